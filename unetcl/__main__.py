@@ -1,0 +1,3 @@
+from unetcl.cli import main
+
+main(prog_name="unetcl")

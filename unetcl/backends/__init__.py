@@ -1,0 +1,45 @@
+"""Backends run a graph: NumPy is the oracle, PyTorch a second opinion, OpenCL the product."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from unetcl.errors import DeviceError, InputError
+
+if TYPE_CHECKING:
+    from unetcl.backends.engine import Engine, Precision
+    from unetcl.graph import Graph
+
+log = logging.getLogger("unetcl")
+
+
+def open_engine(
+    graph: "Graph", device: str | None = None, precision: "Precision" = "fp32", threads: int | None = None
+) -> "Engine":
+    """The graph on a device: "gpu", "cpu", "numpy", "torch", "PLATFORM:DEVICE" or part of a name.
+
+    None picks the fastest. NumPy stands in, with a notice, for a CPU that OpenCL cannot use.
+    """
+    if precision not in ("fp32", "fp16"):
+        raise InputError(f"The precision is {precision!r}, but must be 'fp32' or 'fp16'.")
+    if device == "torch":
+        try:
+            from unetcl.backends.torch import TorchEngine
+        except ImportError as error:
+            raise DeviceError(f"PyTorch cannot be imported ({error}). Install the 'torch' extra.") from None
+        return TorchEngine(graph)
+    if device != "numpy":
+        from unetcl.backends.opencl.devices import NoDeviceError, select_device
+
+        try:
+            chosen = select_device(device)
+        except NoDeviceError as reason:
+            if device not in (None, "cpu"):
+                raise
+            log.warning("Running on NumPy, which is slower. %s", reason)
+        else:
+            from unetcl.backends.opencl.engine import OpenCLEngine
+
+            return OpenCLEngine(graph, chosen, precision, threads=threads)
+    from unetcl.backends.numpy import NumpyEngine
+
+    return NumpyEngine(graph)

@@ -1,0 +1,110 @@
+"""What every backend offers, and a base for those that compute on the host."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from unetcl.errors import InputError
+from unetcl.graph import Graph, Node, Shape, Window
+from unetcl.graph.ops import NO_PADS, Pads
+from unetcl.graph.shape import Array
+
+Precision = Literal["fp32", "fp16"]
+
+
+class Job(NamedTuple):
+    """What is done to pixels before the network, and to its output after it."""
+
+    scale: tuple[float, ...] | None = None  # pixel * scale + shift, for each channel
+    shift: tuple[float, ...] | None = None
+    pads: Pads = NO_PADS  # reflected round the pixels, as numpy.pad does it
+    window: Window | None = None  # the part of the output that is wanted
+    threshold: float | None = None  # makes a mask: output > threshold, or the best of several channels
+
+    def input_shape(self, pixels: tuple[int, ...]) -> Shape:
+        """The network's input for pixels of shape N×H×W×C."""
+        batch, height, width, channels = pixels
+        top, left, bottom, right = self.pads
+        return Shape(batch, channels, top + height + bottom, left + width + right)
+
+
+class Engine(ABC):
+    """A graph on one device. Its methods may be called from several threads."""
+
+    graph: Graph
+    kind: str  # "cpu", "gpu", "numpy" or "torch"
+    description: str  # the device, in words
+    precision: Precision = "fp32"
+
+    @abstractmethod
+    def run(self, pixels: Array, job: Job) -> Array:
+        """The graph's first output, by the fastest path, for N×H×W×C pixels: uint8, uint16 or float32.
+
+        Returns a new array: N×H×W×C float32, or an N×H×W uint8 mask if the job has a threshold.
+        A NaN or an infinity in it is an error.
+        """
+
+    @abstractmethod
+    def layers(self, x: Array) -> Iterator[tuple[str, Array]]:
+        """Every layer's name and output in order, one plain op at a time. Arrays are NCHW float32."""
+
+    @abstractmethod
+    def apply(self, node: Node, inputs: Sequence[Array]) -> Array:
+        """One node alone, as `layers` computes it."""
+
+    def tuned_tensors(self, x: Array) -> Iterator[tuple[str, Array]]:
+        """The layers that `run` holds in memory after fusion. Nothing, where it has no path of its own."""
+        return iter(())
+
+    @abstractmethod
+    def bytes_needed(self, shape: Shape) -> int:
+        """The working memory that `run` takes for this input, weights aside. Allocates nothing."""
+
+    def fits(self, shape: Shape) -> bool:
+        """Whether the device's own limits allow this input."""
+        return True
+
+
+def not_finite(layer: str, precision: Precision) -> InputError:
+    advice = (
+        "fp16 holds values up to 65504: use fp32." if precision == "fp16" else "Check the input's scaling."
+    )
+    return InputError(f"Layer {layer!r} overflowed or gave NaN. {advice}")
+
+
+class HostEngine(Engine):
+    """Runs a graph node by node through `apply`."""
+
+    def _tensors(self, x: Array) -> Iterator[tuple[Node, Array]]:
+        self.graph.shapes(Shape(*x.shape))
+        last_reader = {name: node for node in self.graph for name in node.inputs}
+        live: dict[str, Array] = {}
+        for node in self.graph:
+            live[node.name] = self.apply(node, [live[name] for name in node.inputs]) if node.inputs else x
+            yield node, live[node.name]
+            for name in set(node.inputs):
+                if last_reader[name] is node:
+                    del live[name]
+
+    def layers(self, x: Array) -> Iterator[tuple[str, Array]]:
+        return ((node.name, value) for node, value in self._tensors(x) if node.part_of is None)
+
+    def run(self, pixels: Array, job: Job) -> Array:
+        x = pixels.astype(np.float32) * np.float32(job.scale or 1) + np.float32(job.shift or 0)
+        x = np.pad(x, [(0, 0), job.pads[0::2], job.pads[1::2], (0, 0)], "reflect").transpose(0, 3, 1, 2)
+        output = next(value for node, value in self._tensors(x) if node.name == self.graph.outputs[0])
+        top, left, bottom, right = job.window or Window.whole(Shape(*output.shape))
+        output = output[:, :, top:bottom, left:right].transpose(0, 2, 3, 1)
+        if not np.isfinite(output).all():
+            first = next(node for node, value in self._tensors(x) if not np.isfinite(value).all())
+            raise not_finite(first.part_of or first.name, self.precision)
+        if job.threshold is None:
+            return output.copy()
+        mask = output[..., 0] > np.float32(job.threshold) if output.shape[-1] == 1 else output.argmax(-1)
+        return mask.astype(np.uint8)
+
+    def bytes_needed(self, shape: Shape) -> int:
+        # The skip connections, an op's operands and its temporaries each fit in twice the largest tensor.
+        return 6 * 4 * max(int(np.prod(size)) for size in self.graph.shapes(shape).values())

@@ -1,0 +1,1 @@
+"""The OpenCL backend: devices, programs, memory plans and kernel families."""

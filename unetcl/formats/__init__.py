@@ -1,0 +1,1 @@
+"""Model files and extracted folders, read into a Graph."""

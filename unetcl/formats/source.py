@@ -1,0 +1,36 @@
+"""A model as read from a file or a folder: its graph, and what is known about how to feed it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from unetcl.graph import Graph
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How pixels become the network's input. `mean` and `std` apply after `method`."""
+
+    method: Literal["zf", "unit", "none", "zscore", "minmax", "percentile", "imagenet"] = "unit"
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a model file does not say about itself."""
+
+    architecture: str | None = None  # path of a Keras JSON, for a file that holds only weights
+    lambdas: dict[str, str] = field(default_factory=dict)  # layer name: "identity", "scale:1/255", ...
+    flip_kernels: bool | None = None  # Theano's convolution; None detects it
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    graph: Graph
+    format: str  # in words, such as "Keras 2.1.3 weights"
+    sha256: str = ""  # of the original model file
+    preprocessing: Preprocessing = Preprocessing()
+    trained_size: tuple[int, int] | None = None  # height and width, where the file fixes them
+    notes: tuple[str, ...] = ()  # told to the user whenever the model is used

@@ -1,0 +1,99 @@
+"""The graph: named nodes in running order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from unetcl.errors import ModelError, ShapeError
+from unetcl.graph.ops import Input, Op
+from unetcl.graph.shape import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One op. Its output tensor has the node's name.
+
+    Where one layer of the source model becomes several nodes, the last takes the layer's name and the
+    others name it in `part_of`. Only layers are dumped.
+    """
+
+    name: str
+    op: Op
+    inputs: tuple[str, ...] = ()
+    part_of: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """The first node is the only Input.
+
+    `fingerprint` identifies the weights of the nodes, so that their packed forms can be cached on disk.
+    Leave it empty, and nothing is cached.
+    """
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    fingerprint: str = field(default="", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if [index for index, node in enumerate(self.nodes) if isinstance(node.op, Input)] != [0]:
+            raise ModelError("A model needs exactly one image input, before its other layers.")
+        seen: set[str] = set()
+        for node in self.nodes:
+            if node.name in seen:
+                raise ModelError(f"Two layers are named {node.name!r}.")
+            if missing := [name for name in node.inputs if name not in seen]:
+                raise ModelError(f"Layer {node.name!r} reads {missing[0]!r}, which does not come before it.")
+            seen.add(node.name)
+        if not self.outputs or not seen.issuperset(self.outputs):
+            raise ModelError(f"The model's outputs {list(self.outputs)} are not among its layers.")
+
+    def __getitem__(self, name: str) -> Node:
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.nodes)
+
+    @cached_property
+    def _by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        """The nodes that read each tensor; one that reads it twice is listed twice."""
+        readers: dict[str, list[Node]] = {node.name: [] for node in self.nodes}
+        for node in self.nodes:
+            for name in node.inputs:
+                readers[name].append(node)
+        return readers
+
+    @property
+    def input(self) -> str:
+        return self.nodes[0].name
+
+    @property
+    def input_channels(self) -> int:
+        op = self.nodes[0].op
+        assert isinstance(op, Input)
+        return op.channels
+
+    @property
+    def layers(self) -> list[str]:
+        """The names of the source model's layers, the input included."""
+        return [node.name for node in self.nodes if node.part_of is None]
+
+    def shapes(self, input_shape: Shape) -> dict[str, Shape]:
+        """Every tensor's shape, or a ShapeError that names the first layer that cannot take its inputs."""
+        shapes: dict[str, Shape] = {}
+        for node in self.nodes:
+            inputs = [shapes[name] for name in node.inputs] or [input_shape]
+            try:
+                shape = node.op.output_shape(*inputs)
+                if min(shape) < 1:
+                    raise ValueError("nothing would be left of it")
+            except ValueError as reason:
+                found = " and ".join(map(str, inputs))
+                layer = node.part_of or node.name
+                raise ShapeError(f"Layer {layer!r} cannot take {found} (N×C×H×W): {reason}.") from None
+            shapes[node.name] = shape
+        return shapes

@@ -1,0 +1,1 @@
+"""Reading, preprocessing, tiling and writing images."""

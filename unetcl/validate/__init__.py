@@ -1,0 +1,1 @@
+"""Dumps, comparison, self-test and benchmark."""
