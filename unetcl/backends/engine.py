@@ -15,7 +15,10 @@ Precision = Literal["fp32", "fp16"]
 
 
 class Job(NamedTuple):
-    """What is done to pixels before the network, and to its output after it."""
+    """What is done to pixels before the network, and to its output after it.
+
+    An engine keeps a plan for each job, so a scaling that differs for every image belongs on the host.
+    """
 
     scale: tuple[float, ...] | None = None  # pixel * scale + shift, for each channel
     shift: tuple[float, ...] | None = None
@@ -28,6 +31,11 @@ class Job(NamedTuple):
         batch, height, width, channels = pixels
         top, left, bottom, right = self.pads
         return Shape(batch, channels, top + height + bottom, left + width + right)
+
+    def network_input(self, pixels: Array) -> Array:
+        """Scales and pads on the host: N×H×W×C pixels to NCHW float32."""
+        x = pixels * np.array(self.scale or (1,), np.float32) + np.array(self.shift or (0,), np.float32)
+        return np.pad(x, [(0, 0), self.pads[0::2], self.pads[1::2], (0, 0)], "reflect").transpose(0, 3, 1, 2)
 
 
 class Engine(ABC):
@@ -92,8 +100,7 @@ class HostEngine(Engine):
         return ((node.name, value) for node, value in self._tensors(x) if node.part_of is None)
 
     def run(self, pixels: Array, job: Job) -> Array:
-        x = pixels.astype(np.float32) * np.float32(job.scale or 1) + np.float32(job.shift or 0)
-        x = np.pad(x, [(0, 0), job.pads[0::2], job.pads[1::2], (0, 0)], "reflect").transpose(0, 3, 1, 2)
+        x = job.network_input(pixels)
         output = next(value for node, value in self._tensors(x) if node.name == self.graph.outputs[0])
         top, left, bottom, right = job.window or Window.whole(Shape(*output.shape))
         output = output[:, :, top:bottom, left:right].transpose(0, 2, 3, 1)

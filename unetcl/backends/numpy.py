@@ -34,11 +34,13 @@ def _per_channel(values: Array) -> Array:
 def _taps(
     x: Array, kernel: Sequence[int], stride: ops.Pair, dilation: ops.Pair, size: Sequence[int]
 ) -> Iterator[Array]:
-    """For each position in the kernel, row by row: the view of x that it meets, of height and width `size`."""
+    """For each position in the kernel, row by row: the view of x, of this size, that it meets."""
     for row, column in np.ndindex(*kernel):
-        yield x[..., row * dilation[0] :: stride[0], column * dilation[1] :: stride[1]][
-            ..., : size[0], : size[1]
-        ]
+        rows, columns = (
+            slice(row * dilation[0], None, stride[0]),
+            slice(column * dilation[1], None, stride[1]),
+        )
+        yield x[..., rows, columns][..., : size[0], : size[1]]
 
 
 def _padded(x: Array, pads: Sequence[int], value: float = 0.0) -> Array:

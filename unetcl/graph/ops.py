@@ -36,7 +36,8 @@ ActivationKind = Literal[
 ]
 
 
-def _expect_channels(shape: Shape, channels: int) -> Shape:
+def _expect_channels(inputs: tuple[Shape, ...], channels: int) -> Shape:
+    (shape,) = inputs
     if shape.channels != channels:
         raise ValueError(f"its weights are for {channels} channels")
     return shape
@@ -53,7 +54,7 @@ class Input(Op):
     channels: int
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        return _expect_channels(*inputs, channels=self.channels)
+        return _expect_channels(inputs, self.channels)
 
 
 class Sliding(Op):
@@ -110,7 +111,7 @@ class Conv(Sliding):
         return _span(self.weights, self.dilation)
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        shape = _expect_channels(*inputs, channels=self.weights.shape[1] * self.groups)
+        shape = _expect_channels(inputs, self.weights.shape[1] * self.groups)
         return Shape(shape.batch, len(self.weights), *self._positions(shape))
 
 
@@ -134,7 +135,7 @@ class ConvTranspose(Op):
         return _span(self.weights, self.dilation)
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        shape = _expect_channels(*inputs, channels=self.weights.shape[1] * self.groups)
+        shape = _expect_channels(inputs, self.weights.shape[1] * self.groups)
         height, width = (
             (shape[2 + axis] - 1) * self.stride[axis] + self.span[axis] - sum(self.crop[axis::2])
             for axis in (0, 1)
@@ -155,7 +156,7 @@ class Affine(Op):
     shift: Array
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        return _expect_channels(*inputs, channels=len(self.scale))
+        return _expect_channels(inputs, len(self.scale))
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +168,7 @@ class BatchNorm(Op):
     epsilon: float = 1e-3
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        return _expect_channels(*inputs, channels=len(self.gamma))
+        return _expect_channels(inputs, len(self.gamma))
 
     def as_affine(self) -> Affine:
         scale = self.gamma / np.sqrt(self.rvar.astype(np.float64) + self.epsilon)
@@ -186,7 +187,7 @@ class GroupNorm(Op):
     def output_shape(self, *inputs: Shape) -> Shape:
         if len(self.gamma) % self.groups:
             raise ValueError(f"{len(self.gamma)} channels do not divide into {self.groups} groups")
-        return _expect_channels(*inputs, channels=len(self.gamma))
+        return _expect_channels(inputs, len(self.gamma))
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,7 +204,7 @@ class PRelu(Op):
     slope: Array
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        return _expect_channels(*inputs, channels=len(self.slope))
+        return _expect_channels(inputs, len(self.slope))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,119 @@
+"""An engine's device memory: packed weights, uploaded once, and a pool that all its plans share."""
+
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from unetcl import __version__
+from unetcl.backends.opencl import cache
+from unetcl.backends.opencl.hardware import Hardware
+from unetcl.backends.opencl.plan import Constant
+from unetcl.errors import DeviceError
+from unetcl.graph.shape import Array
+
+_WORTH_CACHING = 1 << 16  # bytes
+
+
+def upload(queue: Any, values: Array) -> Any:
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    return cl.Buffer(queue.context, flags, hostbuf=np.ascontiguousarray(values).view(np.uint8))
+
+
+class Constants:
+    def __init__(self, queue: Any, hardware: Hardware, fingerprint: str) -> None:
+        self._queue, self._hardware = queue, hardware
+        self._folder = cache.weights_folder(fingerprint) if fingerprint else None
+        self._buffers: dict[tuple[Any, ...], Any] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.size for buffer in self._buffers.values())
+
+    def get(self, constant: Constant) -> Any:
+        if constant.key not in self._buffers:
+            data = self._load(constant)
+            if isinstance(data, mmap.mmap) and self._hardware.kind == "cpu":  # used in place, never copied
+                flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+                self._buffers[constant.key] = cl.Buffer(self._queue.context, flags, hostbuf=data)
+            else:
+                self._buffers[constant.key] = upload(self._queue, np.frombuffer(data, np.uint8))
+        return self._buffers[constant.key]
+
+    def _load(self, constant: Constant) -> Any:
+        if self._folder is None:
+            return np.ascontiguousarray(constant.make())
+        packer = os.stat(constant.make.__code__.co_filename)  # changed code may pack differently
+        path = self._folder / cache.entry("", __version__, packer.st_size, packer.st_mtime, constant.key).name
+        if stored := cache.read(path):
+            return stored
+        values = np.ascontiguousarray(constant.make())
+        if values.nbytes >= _WORTH_CACHING:
+            cache.write(path, values.data)
+        return cache.read(path) or values
+
+
+class Pool:
+    """Buffers by slot. They only grow, so changing shapes leave memory flat."""
+
+    def __init__(self, queue: Any) -> None:
+        self.queue = queue
+        self.buffers: list[Any] = []
+
+    def holds(self, sizes: list[int]) -> bool:
+        return len(sizes) <= len(self.buffers) and all(
+            b.size >= n for b, n in zip(self.buffers, sizes, strict=False)
+        )
+
+    def reserve(self, sizes: list[int], limit: int) -> None:
+        """Make each slot at least this large. Drop the plans bound to the old buffers first."""
+        old = [buffer.size for buffer in self.buffers]
+        grown = [
+            max(pair)
+            for pair in zip(old + [0] * len(sizes), sizes + [0] * len(old), strict=True)
+            if any(pair)
+        ]
+        self.buffers = []
+        self.buffers = [self._allocate(size) for size in (grown if sum(grown) <= limit else sizes)]
+
+    def _allocate(self, size: int) -> Any:
+        return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
+
+    def before_run(self) -> None:
+        pass
+
+    def after_run(self) -> None:
+        pass
+
+
+class GuardedPool(Pool):
+    """For tests of kernels: buffers fit exactly, start each run as NaN, and have sentinels round them."""
+
+    MARGIN = 4096
+    POISON = np.uint8(0xFF)  # NaN in fp32 and fp16
+    SENTINEL = np.uint8(0xFE)
+
+    def __init__(self, queue: Any) -> None:
+        super().__init__(queue)
+        self._parents: list[Any] = []
+
+    def holds(self, sizes: list[int]) -> bool:
+        return sizes == [buffer.size for buffer in self.buffers]
+
+    def reserve(self, sizes: list[int], limit: int) -> None:
+        self._parents = [upload(self.queue, np.full(size + 2 * self.MARGIN, self.SENTINEL)) for size in sizes]
+        self.buffers = [parent[self.MARGIN : -self.MARGIN] for parent in self._parents]
+
+    def before_run(self) -> None:
+        for buffer in self.buffers:
+            cl.enqueue_copy(self.queue, buffer, np.full(buffer.size, self.POISON))
+
+    def after_run(self) -> None:
+        margin = np.empty(self.MARGIN, np.uint8)
+        for parent in self._parents:
+            for side, offset in ("before", 0), ("past", parent.size - self.MARGIN):
+                cl.enqueue_copy(self.queue, margin, parent, src_offset=offset)
+                if (margin != self.SENTINEL).any():
+                    raise DeviceError(f"A kernel wrote {side} its buffer.")

@@ -1,0 +1,198 @@
+"""A graph on an OpenCL device."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from unetcl.backends.engine import Engine, Job, Precision, not_finite
+from unetcl.backends.opencl.buffers import Constants, GuardedPool, Pool
+from unetcl.backends.opencl.devices import Device, check_not_forked
+from unetcl.backends.opencl.executable import Executable
+from unetcl.backends.opencl.family import choose_families
+from unetcl.backends.opencl.plan import Plan
+from unetcl.backends.opencl.planner import RESULT_HEADER, Planner
+from unetcl.backends.opencl.programs import programs_for
+from unetcl.errors import DeviceError, DeviceMemoryError
+from unetcl.graph import Graph, Node, Shape, Window
+from unetcl.graph.shape import Array
+
+log = logging.getLogger("unetcl")
+_PLANS_KEPT = 32
+_MAX_VECTORS = 2**31 - 2**16  # kernels count a tensor's vectors in 32 bits
+_OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+
+
+class Timing(NamedTuple):
+    layer: str
+    family: str  # or "transfer"
+    kernel: str
+    seconds: float  # on the device's clock
+
+
+class OpenCLEngine(Engine):
+    """`families` names the kernel families to use, and `guarded` checks every kernel's use of memory."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device,
+        precision: Precision = "fp32",
+        *,
+        threads: int | None = None,
+        families: Sequence[str] | None = None,
+        guarded: bool = False,
+    ) -> None:
+        self.graph, self.device, self.kind, self.description = graph, device, device.kind, device.description
+        hardware = device.hardware
+        if device.kind == "cpu":
+            hardware = hardware._replace(compute_units=threads or hardware.compute_units)
+            if precision == "fp16" and families is None:
+                log.warning("The CPU computes in fp32, which is faster there than fp16.")
+                precision = "fp32"
+        self.precision = precision
+        self.planner = Planner(graph, hardware, precision, choose_families(hardware, precision, families))
+        self._lock = threading.RLock()
+        self._pool_type = GuardedPool if guarded else Pool
+        self._prepared: dict[Any, tuple[Executable, tuple[int, ...]]] = {}
+        with self._device():
+            self._programs = programs_for(device)
+            self._queue = cl.CommandQueue(self._programs.context)
+        self._constants = Constants(self._queue, hardware, graph.fingerprint)
+        self._pool = self._pool_type(self._queue)
+
+    @contextmanager
+    def _device(self) -> Iterator[None]:
+        """Sole use of the engine, with the driver's errors put into words."""
+        check_not_forked()
+        with self._lock:
+            try:
+                yield
+            except cl.Error as error:
+                self._prepared.clear()
+                if any(code in str(error) for code in _OUT_OF_MEMORY):
+                    raise self._out_of_memory() from error
+                raise DeviceError(f"{self.description} failed: {error}. Run `unetcl selftest`.") from error
+
+    def _out_of_memory(self) -> DeviceMemoryError:
+        return DeviceMemoryError(
+            f"{self.description} is out of memory. Use smaller tiles: --tile or --max-memory."
+        )
+
+    def _within_limits(self, plan: Plan) -> bool:
+        sizes, hardware = plan.assign_slots()[1], self.device.hardware
+        weights = self._constants.nbytes or sum(
+            getattr(n.op, "weights", np.empty(0)).nbytes for n in self.graph
+        )
+        return (
+            max(sizes) <= hardware.max_allocation
+            and sum(sizes) + weights <= 0.9 * hardware.global_bytes
+            and all(tensor.layout.vectors(tensor.shape) <= _MAX_VECTORS for tensor in plan.tensors.values())
+        )
+
+    def _bind(self, plan: Plan, pool: Pool) -> Executable:
+        if not self._within_limits(plan):
+            raise self._out_of_memory()
+        sizes = plan.assign_slots()[1]
+        if not pool.holds(sizes):
+            if pool is self._pool:
+                self._prepared.clear()
+            pool.reserve(
+                sizes, limit=min(int(1.1 * sum(sizes)) + (64 << 20), self.device.hardware.global_bytes // 2)
+            )
+        return Executable(plan, self._programs, self._constants, pool)
+
+    def _prepare(self, pixels: Array, job: Job) -> tuple[Executable, tuple[int, ...]]:
+        plan = self.planner.tuned(pixels.shape, pixels.dtype, job)
+        output = plan.shapes[self.planner.simplified.outputs[0]]
+        window = job.window or Window.whole(output)
+        shape = (
+            output.batch,
+            window.height,
+            window.width,
+            *([output.channels] if job.threshold is None else []),
+        )
+        if len(self._prepared) >= _PLANS_KEPT:
+            del self._prepared[next(iter(self._prepared))]
+        return self._bind(plan, self._pool), shape
+
+    def run(self, pixels: Array, job: Job) -> Array:
+        key = pixels.shape, pixels.dtype, job
+        with self._device():
+            if key not in self._prepared:
+                self._prepared[key] = self._prepare(pixels, job)
+            executable, shape = self._prepared[key]
+            result = executable.run(pixels)
+        if result[0]:
+            tensors = self.tuned_tensors(job.network_input(pixels))
+            culprits = (name for name, value in tensors if not np.isfinite(value).all())
+            raise not_finite(next(culprits, self.graph.outputs[0]), self.precision)
+        return result[RESULT_HEADER:].view(np.float32 if job.threshold is None else np.uint8).reshape(shape)
+
+    def _tensors(self, plan: Plan, inputs: Sequence[Array]) -> Iterator[tuple[str, Array]]:
+        """The caller may pause between tensors, so they get a pool of their own."""
+        with self._device():
+            tensors = self._bind(plan, self._pool_type(self._queue)).tensors(inputs)
+        while True:
+            with self._device():
+                item = next(tensors, None)
+            if item is None:
+                return
+            yield item
+
+    def layers(self, x: Array) -> Iterator[tuple[str, Array]]:
+        tensors = self._tensors(self.planner.layers(Shape(*x.shape)), [self.planner.layout.pack(x)])
+        return ((name, value) for name, value in tensors if self.graph[name].part_of is None)
+
+    def tuned_tensors(self, x: Array) -> Iterator[tuple[str, Array]]:
+        pixels = x.transpose(0, 2, 3, 1).astype(np.float32)
+        tensors = self._tensors(self.planner.tuned(pixels.shape, np.float32, Job(), stepwise=True), [pixels])
+        return ((name, value) for name, value in tensors if self.graph[name].part_of is None)
+
+    def apply(self, node: Node, inputs: Sequence[Array]) -> Array:
+        plan = self.planner.single(node, [Shape(*x.shape) for x in inputs])
+        packed = {name: self.planner.layout.pack(x) for name, x in zip(node.inputs, inputs, strict=True)}
+        return dict(self._tensors(plan, list(packed.values())))[node.name]
+
+    def _plan_for(self, shape: Shape) -> Plan:
+        return self.planner.tuned((shape.batch, shape.height, shape.width, shape.channels), np.float32, Job())
+
+    def bytes_needed(self, shape: Shape) -> int:
+        return sum(self._plan_for(shape).assign_slots()[1])
+
+    def fits(self, shape: Shape) -> bool:
+        return self._within_limits(self._plan_for(shape))
+
+    def profile(self, pixels: Array, job: Job, *, tuned: bool = True, rounds: int = 5) -> list[Timing]:
+        """The median device time of the upload, of each launch of one path, and of the download."""
+        if tuned:
+            plan, values = self.planner.tuned(pixels.shape, pixels.dtype, job, stepwise=True), pixels
+        else:
+            plan = self.planner.layers(job.input_shape(pixels.shape))
+            values = self.planner.layout.pack(job.network_input(pixels))
+        result = plan.result or plan.tensors[self.graph.outputs[0]].memory
+        with self._device():
+            queue = cl.CommandQueue(
+                self._programs.context, properties=cl.command_queue_properties.PROFILING_ENABLE
+            )
+            executable, samples = self._bind(plan, Pool(queue)), []
+            for _ in range(rounds + 1):
+                events = [
+                    cl.enqueue_copy(queue, executable.buffers[plan.inputs[0]], np.ascontiguousarray(values))
+                ]
+                events += executable.enqueue()
+                events.append(
+                    cl.enqueue_copy(queue, np.empty(result.nbytes, np.uint8), executable.buffers[result])
+                )
+                samples.append([(event.profile.end - event.profile.start) * 1e-9 for event in events])
+        labels = [(launch.layer, launch.family, launch.kernel) for launch in plan.launches]
+        labels = [
+            (self.graph.input, "transfer", "upload"),
+            *labels,
+            (self.graph.outputs[0], "transfer", "download"),
+        ]
+        return [Timing(*label, float(t)) for label, t in zip(labels, np.median(samples[1:], 0), strict=True)]

@@ -1,0 +1,126 @@
+"""Turns a graph into a plan: the layer path, the tuned path, or one node alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from unetcl.backends.engine import Job, Precision
+from unetcl.backends.opencl import plain
+from unetcl.backends.opencl.family import Family
+from unetcl.backends.opencl.hardware import Hardware
+from unetcl.backends.opencl.layout import Layout, pad_axis
+from unetcl.backends.opencl.plan import Memory, Plan, Program, Table, Tensor
+from unetcl.graph import Graph, Node, Shape, Window, ops
+from unetcl.graph.fusion import ConvBlock, Step, fuse
+from unetcl.graph.passes import simplify
+from unetcl.graph.windows import needed_windows
+
+PIXEL_TYPES = (np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32))
+RESULT_HEADER = 64  # bytes before the result; the first word is set if any value was not finite
+
+
+class Planner:
+    def __init__(
+        self, graph: Graph, hardware: Hardware, precision: Precision, families: Sequence[Family]
+    ) -> None:
+        self.graph, self.hardware, self.families = graph, hardware, families
+        self.simplified = simplify(graph)
+        self.layout = families[0].layout(self.simplified) if families else Layout(8, precision == "fp16")
+
+    def steps(self, shapes: dict[str, Shape]) -> list[tuple[Step, Family | None]]:
+        """The tuned path's steps, each with its family; None stands for the plain kernels."""
+        steps = fuse(self.simplified, shapes, [family.accepts for family in self.families])
+        return [
+            (step, next(f for f in self.families if f.accepts(step)) if isinstance(step, ConvBlock) else None)
+            for step in steps
+        ]
+
+    def tuned(self, pixels: tuple[int, ...], dtype: Any, job: Job, *, stepwise: bool = False) -> Plan:
+        """From N×H×W×C pixels to the job's result. `stepwise` leaves every step's output to be read."""
+        graph = self.simplified
+        shapes = graph.shapes(job.input_shape(pixels))
+        windows = needed_windows(graph, shapes, job.window) if job.window else {}
+        plan = Plan(self.hardware, self.layout, shapes, windows)
+        batch, channels = shapes[graph.outputs[0]][:2]
+        window = job.window or Window.whole(shapes[graph.outputs[0]])
+        result_bytes = batch * window.height * window.width * (4 * channels if job.threshold is None else 1)
+        plan.result = Memory(RESULT_HEADER + result_bytes)
+        _import_pixels(plan, pixels, np.dtype(dtype), job)
+
+        last = graph[graph.outputs[0]]
+        # The export applies a final sigmoid itself, so that a head can end on its logits.
+        sigmoid = isinstance(last.op, ops.Activation) and last.op.kind == "sigmoid"
+        steps = self.steps(shapes)
+        if sigmoid := sigmoid and steps[-1][0] is last and not stepwise:
+            steps.pop()
+        for step, family in steps:
+            _emit(plan, step, family)
+        plan.layer, plan.family = last.name, "plain"
+        _export(plan, plan.input(last.inputs[0] if sigmoid else last.name), sigmoid, window, job)
+        for family in () if stepwise else self.families:
+            family.finish(plan)
+        return plan
+
+    def layers(self, shape: Shape) -> Plan:
+        """Every node by its plain kernel, from an input that the host packs."""
+        return self._plain(self.graph.nodes[1:], self.graph.shapes(shape), [self.graph.input])
+
+    def single(self, node: Node, inputs: Sequence[Shape]) -> Plan:
+        """One node by its plain kernel, from its distinct inputs in order."""
+        shapes = dict(zip(node.inputs, inputs, strict=True))
+        return self._plain([node], {**shapes, node.name: node.op.output_shape(*inputs)}, list(shapes))
+
+    def _plain(self, nodes: Sequence[Node], shapes: dict[str, Shape], inputs: list[str]) -> Plan:
+        plan = Plan(self.hardware, self.layout, shapes, {})
+        plan.inputs = [plan.output(name).memory for name in inputs]
+        plan.ready = dict.fromkeys(inputs, 0)
+        for node in nodes:
+            _emit(plan, node, None)
+        return plan
+
+
+def _emit(plan: Plan, step: Step, family: Family | None) -> None:
+    plan.layer, plan.family = step.name, family.name if family else "plain"
+    if isinstance(step, ConvBlock):
+        assert family
+        family.emit(step, plan)
+    else:
+        plain.emit(step, plan)
+    for name in step.outputs if isinstance(step, ConvBlock) else [step.name]:
+        plan.ready[name] = len(plan.launches)
+
+
+def _import_pixels(plan: Plan, shape: tuple[int, ...], dtype: np.dtype[Any], job: Job) -> None:
+    _, height, width, channels = shape
+    plan.inputs = [pixels := Memory(int(np.prod(shape)) * dtype.itemsize)]
+    scaling = np.array(
+        [np.broadcast_to(job.scale or 1, channels), np.broadcast_to(job.shift or 0, channels)], np.float32
+    )
+
+    def importer(name: str, layout: Layout) -> Tensor:
+        out = plan.allocate(name, layout)
+        table = Table(pad_axis(scaling, 1, layout.lanes).reshape(2, -1, layout.lanes).transpose(1, 0, 2))
+        args = (
+            pixels,
+            PIXEL_TYPES.index(dtype),
+            height,
+            width,
+            *job.pads[:2],
+            table,
+            plan.result,
+            out,
+            out.shape,
+        )
+        program = Program.of("layers/import.cl", **layout.defines)
+        plan.launch_each(program, "import_pixels", layout.vectors(out.shape), *args)
+        return out
+
+    plan.importer = importer
+
+
+def _export(plan: Plan, source: Tensor, sigmoid: bool, window: Window, job: Job) -> None:
+    count = source.shape.batch * window.height * window.width
+    mask = job.threshold is not None
+    args = source, source.shape, window, int(sigmoid), int(mask), float(job.threshold or 0), plan.result
+    plan.launch_each(Program.of("layers/export.cl", **source.layout.defines), "export_result", count, *args)

@@ -1,0 +1,91 @@
+"""Builds small graphs with seeded random weights, for self-tests, probes and benchmarks."""
+
+from typing import Any
+
+import numpy as np
+
+from unetcl.graph import ops
+from unetcl.graph.graph import Graph, Node
+from unetcl.graph.shape import Array
+
+
+class RandomGraph:
+    """Each method adds a node and returns its name."""
+
+    def __init__(self, channels: int, seed: int = 0) -> None:
+        self.rng = np.random.default_rng(seed)
+        self.input = "input"
+        self.nodes = [Node(self.input, ops.Input(channels))]
+        self.channels = {self.input: channels}
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Array:
+        return self.rng.standard_normal(shape, np.float32) * np.float32(scale)
+
+    def add(self, op: ops.Op, *inputs: str) -> str:
+        name = f"{type(op).__name__.lower()}_{len(self.nodes)}"
+        counts = [self.channels[source] for source in inputs]
+        if isinstance(op, ops.Conv | ops.ConvTranspose):
+            self.channels[name] = len(op.weights)
+        elif isinstance(op, ops.Channels):
+            self.channels[name] = len(op.indices)
+        elif isinstance(op, ops.Concat):
+            self.channels[name] = sum(counts)
+        else:
+            self.channels[name] = max(counts) if isinstance(op, ops.Binary) else counts[0]
+        self.nodes.append(Node(name, op, inputs))
+        return name
+
+    def _weights(self, source: str, outputs: int, kernel: ops.Pair, groups: int) -> tuple[Array, Array]:
+        inputs = self.channels[source] // groups
+        scale = (2 / (inputs * kernel[0] * kernel[1])) ** 0.5
+        return self.normal(outputs, inputs, *kernel, scale=scale), self.normal(outputs, scale=0.2)
+
+    def conv(
+        self, source: str, outputs: int, kernel: ops.Pair = (3, 3), groups: int = 1, **options: Any
+    ) -> str:
+        options.setdefault("padding", "same")
+        return self.add(
+            ops.Conv(*self._weights(source, outputs, kernel, groups), groups=groups, **options), source
+        )
+
+    def conv_transpose(
+        self, source: str, outputs: int, kernel: ops.Pair = (2, 2), groups: int = 1, **options: Any
+    ) -> str:
+        options.setdefault("stride", (2, 2))
+        return self.add(
+            ops.ConvTranspose(*self._weights(source, outputs, kernel, groups), groups=groups, **options),
+            source,
+        )
+
+    def batch_norm(self, source: str) -> str:
+        count = self.channels[source]
+        gamma, variance = self.rng.uniform(0.5, 1.5, (2, count)).astype(np.float32)
+        beta, mean = self.normal(2, count, scale=0.2)
+        return self.add(ops.BatchNorm(gamma, beta, mean, variance), source)
+
+    def relu(self, source: str) -> str:
+        return self.add(ops.Activation("relu"), source)
+
+    def graph(self) -> Graph:
+        """The last node is the output."""
+        return Graph(tuple(self.nodes), (self.nodes[-1].name,))
+
+
+def random_unet(width: int = 32, depth: int = 5, inputs: int = 3, outputs: int = 1, seed: int = 0) -> Graph:
+    """ZF_UNET_224's topology, which the defaults give at full size."""
+    net = RandomGraph(inputs, seed)
+
+    def block(x: str, channels: int) -> str:
+        for _ in range(2):
+            x = net.relu(net.batch_norm(net.conv(x, channels)))
+        return x
+
+    x, skips = net.input, []
+    for level in range(depth):
+        skips.append(block(x, width << level))
+        x = net.add(ops.Pool("max", (2, 2), (2, 2)), skips[-1])
+    x = block(x, width << depth)
+    for level in reversed(range(depth)):
+        x = block(net.add(ops.Concat(), net.add(ops.Resize("nearest"), x), skips[level]), width << level)
+    net.add(ops.Activation("sigmoid"), net.conv(x, outputs, (1, 1)))
+    return net.graph()
