@@ -1,0 +1,154 @@
+"""Options that several commands share."""
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+METHODS = ("zf", "unit", "none", "zscore", "minmax", "percentile", "imagenet")
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """Height and width from "HxW", or from one number for a square."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[x×]\s*(\d{1,9})\s*)?", text, re.IGNORECASE)
+    size = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not all(size):
+        raise click.BadParameter(f"{text!r} is not a size. Give height and width in pixels, such as 192x352.")
+    return size
+
+
+def size_option(default: str | None, description: str) -> Callable[[Command], Command]:
+    """--size HxW, passed as `size`: (height, width), or None."""
+    return click.option(
+        "--size",
+        metavar="HxW",
+        default=default,
+        show_default=True,
+        callback=lambda ctx, param, text: None if text is None else parse_size(text),
+        help=description,
+    )
+
+
+def _lambdas(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    lambdas: dict[str, str] = {}
+    for text in texts:
+        name, _, meaning = (part.strip() for part in text.rpartition("="))
+        if not (name and meaning):
+            raise click.BadParameter(f"{text!r} is not NAME=MEANING, such as lambda_1=scale:1/255.")
+        if lambdas.setdefault(name, meaning) != meaning:
+            raise click.BadParameter(f"Layer {name!r} is given two meanings. Keep one.")
+    return lambdas
+
+
+def _numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        numbers = tuple(float(part) for part in text.strip(" []()").replace(",", " ").split())
+    except ValueError:
+        numbers = ()
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise click.BadParameter(
+            f"{text!r} is not one number, or one for each channel, such as 0.485,0.456,0.406."
+        )
+    if param.name == "std" and min(numbers) <= 0:
+        raise click.BadParameter(f"Pixels are divided by it, so it must be above zero, not {text!r}.")
+    return numbers
+
+
+def file_options(command: Command) -> Command:
+    """What a model file does not say about itself, passed as `read_options`."""
+
+    @click.option(
+        "--architecture",
+        metavar="JSON",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="The Keras architecture, for a file that holds only weights.",
+    )
+    @click.option(
+        "--lambda",
+        "lambdas",
+        metavar="NAME=MEANING",
+        multiple=True,
+        callback=_lambdas,
+        help="What a Keras Lambda layer does, such as NAME=scale:1/255 or NAME=identity.",
+    )
+    @click.option(
+        "--flip-kernels/--no-flip-kernels",
+        default=None,
+        help="Whether the kernels are Theano's, which are flipped.  [default: detected]",
+    )
+    @functools.wraps(command)
+    def wrapper(
+        *args: Any, architecture: Path | None, lambdas: dict[str, str], flip_kernels: bool | None, **rest: Any
+    ) -> Any:
+        from unetcl.formats.source import ReadOptions
+
+        path = str(architecture.absolute()) if architecture else None
+        return command(*args, read_options=ReadOptions(path, lambdas, flip_kernels), **rest)
+
+    return wrapper
+
+
+def model_options(command: Command) -> Command:
+    """Which model to use and how to read it, passed as `weights` and `read_options`."""
+    return click.option(
+        "-w",
+        "--weights",
+        metavar="MODEL",
+        help="A model file or an extracted folder.  [default: $UNETCL_WEIGHTS, else the newest model "
+        "extracted under ./weights, else the demo model]",
+    )(file_options(command))
+
+
+def preprocess_options(command: Command) -> Command:
+    """How pixels are scaled, passed as `preprocessing`: those fields of Preprocessing that were given."""
+
+    @click.option(
+        "--preprocess",
+        "method",
+        type=click.Choice(METHODS, case_sensitive=False),
+        help="How pixels are scaled: zf is x/256 - 0.5, unit is 0 to 1.  [default: the model's]",
+    )
+    @click.option(
+        "--channel-order",
+        type=click.Choice(["rgb", "bgr"], case_sensitive=False),
+        help="The order of colours that the model takes.  [default: the model's]",
+    )
+    @click.option(
+        "--mean", metavar="M[,M...]", callback=_numbers, help="Subtracted from each channel after scaling."
+    )
+    @click.option("--std", metavar="S[,S...]", callback=_numbers, help="Divides each channel after --mean.")
+    @functools.wraps(command)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        values = {name: options.pop(name) for name in ("method", "channel_order", "mean", "std")}
+        given = {name: value for name, value in values.items() if value is not None}
+        return command(*args, preprocessing=given, **options)
+
+    return wrapper
+
+
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["fp32", "fp16"], case_sensitive=False),
+    default="fp32",
+    show_default=True,
+    help="The number type on a GPU.",
+)
+threads_option = click.option(
+    "--threads", metavar="N", type=click.IntRange(min=1), help="CPU threads.  [default: all that are allowed]"
+)
+
+
+def device_options(command: Command) -> Command:
+    """One device, passed as `device`, `precision` and `threads`."""
+    return click.option(
+        "--device",
+        metavar="DEVICE",
+        help="gpu, cpu, numpy, torch, PLATFORM:DEVICE or part of a name.  [default: the fastest]",
+    )(precision_option(threads_option(command)))
