@@ -1,0 +1,184 @@
+"""A second opinion: every op by PyTorch's own functions, on the CPU.
+
+Nothing here leans on the oracle or on the ops' helpers for padding and resizing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from unetcl.backends.engine import HostEngine
+from unetcl.graph import Graph, Node, ops
+from unetcl.graph.shape import Array
+
+
+class TorchEngine(HostEngine):
+    kind = "torch"
+    description = f"PyTorch {torch.__version__}"
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def apply(self, node: Node, inputs: Sequence[Array]) -> Array:
+        with torch.inference_mode():
+            return _RULES[type(node.op)](node.op, *map(_tensor, inputs)).contiguous().numpy()
+
+
+def _tensor(array: Array) -> Tensor:
+    # PyTorch takes neither read-only arrays, such as mapped weights, nor negative strides.
+    return torch.from_numpy(np.array(array, np.float32, order="C"))
+
+
+def _padding(padding: ops.Padding, x: Tensor, span: Sequence[int], stride: ops.Pair) -> list[int]:
+    """In PyTorch's order: left, right, top, bottom."""
+    if not isinstance(padding, str):
+        top, left, bottom, right = padding
+        return [left, right, top, bottom]
+    amounts = []
+    for axis in 1, 0:
+        total = max(span[axis] - (x.shape[2 + axis] % stride[axis] or stride[axis]), 0)
+        amounts += sorted([total // 2, total - total // 2], reverse=padding == "same_lower")
+    return amounts
+
+
+def _conv(op: ops.Conv, x: Tensor) -> Tensor:
+    x = functional.pad(x, _padding(op.padding, x, op.span, op.stride))
+    return functional.conv2d(x, _tensor(op.weights), _tensor(op.bias), op.stride, 0, op.dilation, op.groups)
+
+
+def _conv_transpose(op: ops.ConvTranspose, x: Tensor) -> Tensor:
+    weights = _tensor(op.weights).unflatten(0, (op.groups, -1)).transpose(1, 2).flatten(0, 1)
+    full = functional.conv_transpose2d(x, weights, None, op.stride, groups=op.groups, dilation=op.dilation)
+    top, left, bottom, right = op.crop
+    return _pad_or_crop(full, [-left, -right, -top, -bottom]) + _tensor(op.bias).view(-1, 1, 1)
+
+
+def _pool(op: ops.Pool, x: Tensor) -> Tensor:
+    # PyTorch's own padding is even and at most half the kernel, so the padding is added beforehand.
+    pads = _padding(op.padding, x, op.kernel, op.stride)
+    if op.kind == "max":
+        padded = functional.pad(x, pads, value=-math.inf)
+        pooled = functional.max_pool2d(padded, op.kernel, op.stride, ceil_mode=op.ceil_mode)
+    else:
+        counted = functional.pad(torch.ones_like(x), pads, value=float(op.count_padding))
+        values, share = (
+            functional.avg_pool2d(part, op.kernel, op.stride, ceil_mode=op.ceil_mode)
+            for part in (functional.pad(x, pads), counted)
+        )
+        pooled = values / share
+    for dim, before in (2, pads[2]), (3, pads[0]):
+        room = x.shape[dim] + sum(pads[2:] if dim == 2 else pads[:2]) - op.kernel[dim - 2]
+        last_start = (pooled.shape[dim] - 1) * op.stride[dim - 2]
+        if last_start > room and last_start >= before + x.shape[dim]:  # ceil_mode's window of only padding
+            pooled = pooled.narrow(dim, 0, pooled.shape[dim] - 1)
+    return pooled
+
+
+def _global_pool(op: ops.GlobalPool, x: Tensor) -> Tensor:
+    return x.amax((2, 3), keepdim=True) if op.kind == "max" else x.mean((2, 3), keepdim=True)
+
+
+def _batch_norm(op: ops.BatchNorm, x: Tensor) -> Tensor:
+    mean, variance, gamma, beta = map(_tensor, (op.rmean, op.rvar, op.gamma, op.beta))
+    return torch.batch_norm(x, gamma, beta, mean, variance, False, 0.0, op.epsilon, False)
+
+
+def _group_norm(op: ops.GroupNorm, x: Tensor) -> Tensor:
+    gamma, beta = _tensor(op.gamma).double(), _tensor(op.beta).double()
+    return torch.group_norm(x.double(), op.groups, gamma, beta, op.epsilon).float()
+
+
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+    "round_prefer_floor": lambda at: torch.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: torch.floor(at + 0.5),
+}
+
+
+def _source_positions(rule: str, before: int, after: int, scale: float | None) -> Tensor:
+    """Where each output pixel lies in the input, by ONNX's formulas."""
+    at = torch.arange(after, dtype=torch.float64)
+    if rule == "align_corners" or (rule == "pytorch_half_pixel" and after == 1):
+        return at * (before - 1) / max(after - 1, 1)
+    centre = 0.0 if rule == "asymmetric" else 0.5
+    return ((at + centre) / scale if scale else (at + centre) * before / after) - centre
+
+
+def _resize(op: ops.Resize, x: Tensor, like: Tensor | None = None) -> Tensor:
+    # `interpolate` knows only some of the rules. `grid_sample` takes any positions.
+    size = op.size if like is None else like.shape[2:]
+    axes = []
+    for axis, before in enumerate(x.shape[2:]):
+        after = size[axis] if size else math.floor(before * op.scale[axis])
+        at = _source_positions(op.rule, before, after, None if size else op.scale[axis])
+        at = _ROUNDINGS[op.rounding](at) if op.mode == "nearest" else at
+        axes.append((2 * at + 1) / before - 1)
+    rows, columns = torch.meshgrid(*axes, indexing="ij")
+    grid = torch.stack([columns, rows], -1).expand(len(x), -1, -1, -1)
+    mode = "nearest" if op.mode == "nearest" else "bilinear"
+    return functional.grid_sample(x.double(), grid, mode, "border", align_corners=False).float()
+
+
+def _pad_or_crop(x: Tensor, amounts: list[int], mode: str = "constant", value: float = 0.0) -> Tensor:
+    added = [max(amount, 0) for amount in amounts]
+    if mode == "constant":
+        x = functional.pad(x, added, value=value)
+    elif mode == "edge":
+        x = functional.pad(x, added, "replicate")
+    else:  # PyTorch mirrors only once, and never repeats the border
+        for dim, (before, after) in (3, added[:2]), (2, added[2:]):
+            forward = torch.arange(x.shape[dim])
+            cycle = torch.cat([forward, forward.flip(0)[1:-1] if mode == "reflect" else forward.flip(0)])
+            x = x.index_select(dim, cycle[torch.arange(-before, len(forward) + after) % len(cycle)])
+    return functional.pad(x, [min(amount, 0) for amount in amounts])
+
+
+def _pad(op: ops.Pad, x: Tensor, like: Tensor | None = None) -> Tensor:
+    top, left, bottom, right = op.pads
+    if like is not None:
+        rows, columns = like.shape[2] - x.shape[2], like.shape[3] - x.shape[3]
+        top, left = math.trunc(rows / 2), math.trunc(columns / 2)
+        bottom, right = rows - top, columns - left
+    return _pad_or_crop(x, [left, right, top, bottom], op.mode, op.value)
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
+    "relu": lambda x, a, b: functional.relu(x),
+    "leaky_relu": lambda x, a, b: functional.leaky_relu(x, a),
+    "clip": lambda x, a, b: torch.clamp(x, a, b),
+    "elu": lambda x, a, b: b * functional.elu(x, a),
+    "swish": lambda x, a, b: functional.silu(x),
+    "gelu": lambda x, a, b: functional.gelu(x),
+    "gelu_tanh": lambda x, a, b: functional.gelu(x, approximate="tanh"),
+    "tanh": lambda x, a, b: torch.tanh(x),
+    "sigmoid": lambda x, a, b: torch.sigmoid(x),
+    "hard_sigmoid": lambda x, a, b: functional.hardtanh(a * x + b, 0.0, 1.0),
+    "hard_swish": lambda x, a, b: x * functional.hardtanh(a * x + b, 0.0, 1.0),
+    "softplus": lambda x, a, b: functional.softplus(x),
+    "mish": lambda x, a, b: functional.mish(x),
+}
+
+_RULES: dict[type[ops.Op], Callable[..., Any]] = {
+    ops.Conv: _conv,
+    ops.ConvTranspose: _conv_transpose,
+    ops.Identity: lambda op, x: x,
+    ops.Affine: lambda op, x: x * _tensor(op.scale).view(-1, 1, 1) + _tensor(op.shift).view(-1, 1, 1),
+    ops.BatchNorm: _batch_norm,
+    ops.GroupNorm: _group_norm,
+    ops.Activation: lambda op, x: _ACTIVATIONS[op.kind](x, op.alpha, op.beta),
+    ops.PRelu: lambda op, x: functional.prelu(x, _tensor(op.slope)),
+    ops.Softmax: lambda op, x: torch.softmax(x, 1),
+    ops.Pool: _pool,
+    ops.GlobalPool: _global_pool,
+    ops.Resize: _resize,
+    ops.Pad: _pad,
+    ops.Concat: lambda op, *inputs: torch.cat(inputs, 1),
+    ops.Channels: lambda op, x: x[:, list(op.indices)],
+    ops.Binary: lambda op, a, b: getattr(torch, op.kind)(a, b),
+}
