@@ -1,0 +1,151 @@
+"""`unetcl selftest`"""
+
+import platform
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from unetcl import __version__
+from unetcl.cli.output import json_option, print_json, print_table
+from unetcl.errors import InputError
+
+if TYPE_CHECKING:
+    from unetcl.backends.opencl.devices import Device
+    from unetcl.validate.selftest import Suite
+
+_FAILURES_SHOWN = 12  # for each family
+
+
+@click.command("selftest")
+@click.option(
+    "--device",
+    "wanted",
+    multiple=True,
+    metavar="D",
+    help="gpu, cpu, PLATFORM:DEVICE or part of a name. Default: every usable OpenCL device.",
+)
+@click.option(
+    "--family",
+    "families",
+    multiple=True,
+    metavar="NAME",
+    help="Only this kernel family, such as plain. Default: all that the device can run.",
+)
+@click.option("--precision", type=click.Choice(["fp32", "fp16"]), help="Only this precision.")
+@click.option("--match", default="", metavar="TEXT", help="Only the cases whose name holds this text.")
+@click.option("--full", is_flag=True, help="More sizes, every layout and random blocks. Takes some minutes.")
+@click.option(
+    "-v", "--verbose", is_flag=True, help="Print each case as it starts, to find one that crashes a driver."
+)
+@json_option
+def command(
+    wanted: tuple[str, ...],
+    families: tuple[str, ...],
+    precision: Any,
+    match: str,
+    full: bool,
+    verbose: bool,
+    as_json: bool,
+) -> None:
+    """Check every kernel on a device against NumPy. Paste the output into a bug report.
+
+    A family takes the cases that it has a kernel for, and leaves the others to the next family.
+    The exit status is 1 if any case fails.
+
+    \b
+    Examples:
+      unetcl selftest
+      unetcl selftest --device gpu --full
+      unetcl selftest --family plain --match "pool max"
+    """
+    import numpy as np
+    import pyopencl as cl
+
+    from unetcl.backends.opencl.devices import list_devices, select_device
+    from unetcl.validate.selftest import suites
+
+    usable = [device for device in list_devices() if device.problem is None]
+    devices = [select_device(name) for name in wanted] or usable or [select_device()]
+    versions = (
+        f"unetcl {__version__}, Python {platform.python_version()}, NumPy {np.__version__}, "
+        f"pyopencl {cl.VERSION_TEXT}, {platform.platform()}"
+    )
+    started, reports = time.monotonic(), []
+    if not as_json:
+        click.echo(versions)
+    for device in dict.fromkeys(devices):
+        report: dict[str, Any] = {"id": device.id, "kind": device.kind, "description": device.description}
+        report |= {"platform": device.handle.platform.version.strip(), "hardware": device.hardware._asdict()}
+        chosen = suites(device, families, precision, full)
+        if not as_json:
+            _print_device(device)
+        report["families"] = [_run(device, suite, full, match, verbose) for suite in chosen]
+        reports.append(report)
+        if not as_json:
+            _print_results(report["families"])
+    results = [result for report in reports for result in report["families"]]
+    taken, failed = sum(r["taken"] for r in results), sum(len(r["failures"]) for r in results)
+    if not taken:
+        raise InputError(
+            "No case was run: no family here takes any that match. Leave out --match or --family."
+        )
+    if as_json:
+        print_json({"passed": not failed, "versions": versions, "devices": reports})
+    else:
+        verdict = f"FAIL: {failed} of {taken} cases" if failed else f"PASS: all {taken} cases"
+        click.secho(f"\n{verdict}, in {time.monotonic() - started:.0f} s.", fg="red" if failed else "green")
+    raise SystemExit(int(failed > 0))
+
+
+def _run(device: "Device", suite: "Suite", full: bool, match: str, verbose: bool) -> dict[str, Any]:
+    from unetcl.validate.selftest import run_case
+
+    cases = [case for case in suite.cases(full) if match in case.name]
+    started, outcomes, stderr = time.monotonic(), [], click.get_text_stream("stderr")
+    label, hidden = f"{suite.name} {suite.precision}", verbose or not stderr.isatty()
+    with click.progressbar(cases, label=label, file=stderr, hidden=hidden, show_eta=False) as progress:
+        for case in progress:
+            if verbose:
+                click.echo(f"{label}: {case.name}", err=True)
+            outcomes.append(run_case(case, device, suite))
+    return {
+        "family": suite.name,
+        "precision": suite.precision,
+        "cases": len(cases),
+        "taken": sum(outcome.taken for outcome in outcomes),
+        "largest_error": max((outcome.error for outcome in outcomes if not outcome.failure), default=0.0),
+        "seconds": round(time.monotonic() - started, 1),
+        "failures": [{"case": each.case.name, "failure": each.failure} for each in outcomes if each.failure],
+        "left_to_others": [outcome.case.name for outcome in outcomes if not outcome.taken],
+    }
+
+
+def _print_device(device: "Device") -> None:
+    hardware = device.hardware
+    click.echo(f"\n{device.kind.upper()} {device.id}: {device.description}")
+    click.echo(device.handle.platform.version.strip())
+    click.echo(
+        f"{hardware.compute_units} compute units, vector width {hardware.vector_width}, "
+        f"groups of {hardware.max_group_size}, {hardware.local_bytes // 1024} KiB local memory\n"
+    )
+
+
+def _print_results(results: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            *(r[key] for key in ("family", "precision", "cases", "taken")),
+            len(r["failures"]),
+            f"{r['largest_error']:.1e}",
+            r["seconds"],
+        ]
+        for r in results
+    ]
+    print_table(["Family", "Precision", "Cases", "Taken", "Failed", "Largest error", "Seconds"], rows)
+    for result in results:
+        for failure in result["failures"][:_FAILURES_SHOWN]:
+            click.echo(
+                f"FAIL {result['family']} {result['precision']}: {failure['case']}\n     {failure['failure']}"
+            )
+        if (more := len(result["failures"]) - _FAILURES_SHOWN) > 0:
+            click.echo(f"... and {more} more; --json lists them all.")

@@ -1,0 +1,46 @@
+"""A seeded case of the self-test. op_cases.py and block_cases.py list them.
+
+Sizes are never square, and most channel counts are no multiple of any block.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from unetcl.backends.engine import Job
+from unetcl.graph import Graph, Shape
+from unetcl.graph.builder import RandomGraph
+from unetcl.graph.shape import Array
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str  # its first word is its group
+    shape: Shape  # of the input
+    build: Callable[[RandomGraph], str]  # adds the nodes, and returns the one that the case is about
+    job: Job = field(default_factory=Job)
+    dtype: Any = np.float32
+    adjust: Callable[[Array], Array] | None = None  # changes the seeded N×H×W×C pixels
+    overflows: bool = False  # an error that names a layer is a right answer
+    more_shapes: tuple[Shape, ...] = ()  # then run on the same engine
+
+    @property
+    def group(self) -> str:
+        return self.name.split()[0]
+
+    def graph(self) -> tuple[Graph, str]:
+        """The graph, and the node that the case is about."""
+        net = RandomGraph(self.shape.channels, zlib.crc32(self.name.encode()))
+        subject = self.build(net)
+        return net.graph(), subject
+
+    def pixels(self, shape: Shape) -> Array:
+        rng = np.random.default_rng([zlib.crc32(self.name.encode()), *shape])
+        size = shape.batch, shape.height, shape.width, shape.channels
+        if self.dtype is not np.float32:
+            return rng.integers(0, np.iinfo(self.dtype).max, size, self.dtype, endpoint=True)
+        values = rng.standard_normal(size, np.float32)
+        return self.adjust(values) if self.adjust else values

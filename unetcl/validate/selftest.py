@@ -1,0 +1,171 @@
+"""Runs the seeded cases on a device, with guarded buffers, against NumPy."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unetcl.backends.engine import Job, Precision
+from unetcl.backends.numpy import NumpyEngine, evaluate
+from unetcl.backends.opencl.devices import Device
+from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.backends.opencl.family import FAMILIES, choose_families
+from unetcl.backends.opencl.layout import Layout
+from unetcl.errors import DeviceError, InputError
+from unetcl.graph import Shape
+from unetcl.graph.builder import random_unet
+from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.shape import Array
+from unetcl.validate.block_cases import block_cases
+from unetcl.validate.cases import Case
+from unetcl.validate.measure import (
+    KERNEL_TOLERANCE,
+    TOLERANCE,
+    Difference,
+    logits_of,
+    measure,
+    peak_of,
+    squashed_tolerance,
+)
+from unetcl.validate.op_cases import op_cases
+
+PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
+
+
+class Suite(NamedTuple):
+    """Tuned families at one precision; or, with none, the plain kernels in one layout."""
+
+    families: tuple[str, ...]
+    precision: Precision
+    lanes: int = 8
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.families) or f"plain/{self.lanes}"
+
+    def cases(self, full: bool = False) -> Iterator[Case]:
+        if len(self.families) == 1:
+            return block_cases(full)
+        networks = (case for case in block_cases(full) if case.group in ("network", "overflow"))
+        return networks if self.families else iter([*op_cases(full), *networks])
+
+
+class Outcome(NamedTuple):
+    case: Case
+    taken: bool  # False: the family leaves this case to others, and it was not run
+    error: float = 0.0
+    failure: str | None = None
+
+
+class _Wrong(Exception):
+    """A case has failed."""
+
+
+def suites(
+    device: Device, families: Sequence[str] = (), precision: Precision | None = None, full: bool = False
+) -> list[Suite]:
+    """Of the named families, or of all: those that the device can run."""
+    hardware, found = device.hardware, []
+    for each in [precision] if precision else PRECISIONS:
+        usual = choose_families(
+            hardware, each, [n for n, entry in FAMILIES.items() if entry[2] == device.kind]
+        )
+        # A CPU never runs a model in fp16, so it spends time on that only when asked to.
+        if each == "fp16" and device.kind == "cpu" and not (full or precision or families):
+            continue
+        if not families or "plain" in families:
+            lanes = usual[0].layout(random_unet(depth=1)).lanes if usual else 8
+            found += [Suite((), each, count) for count in ((1, 2, 4, 8, 16) if full else (lanes,))]
+        names = [name for name in families or FAMILIES if choose_families(hardware, each, [name])]
+        found += [Suite((name,), each) for name in names]
+        together = tuple(name for name in names if FAMILIES[name][2] == device.kind)
+        if len(together) > 1:
+            found.append(Suite(together, each))
+    return found
+
+
+def run_case(case: Case, device: Device, suite: Suite) -> Outcome:
+    graph, subject = case.graph()
+    try:
+        engine = OpenCLEngine(graph, device, suite.precision, families=suite.families, guarded=True)
+        if not suite.families:
+            engine.planner.layout = Layout(suite.lanes, suite.precision == "fp16")
+        elif not _takes(engine, case, subject):
+            return Outcome(case, taken=False)
+        whole = suite.families or case.group in ("network", "overflow")
+        check = _check_tuned if whole else _check_layers
+        return Outcome(
+            case, True, max(check(case, engine, shape) for shape in (case.shape, *case.more_shapes))
+        )
+    except (_Wrong, DeviceError) as failure:
+        return Outcome(case, True, np.inf, str(failure))
+
+
+def _takes(engine: OpenCLEngine, case: Case, subject: str) -> bool:
+    shapes = engine.graph.shapes(case.job.input_shape(case.pixels(case.shape).shape))
+    return any(
+        isinstance(step, ConvBlock) and step.name == subject for step, _ in engine.planner.steps(shapes)
+    )
+
+
+def _require(what: str, difference: Difference, tolerance: float) -> float:
+    if not difference.passes(tolerance):
+        raise _Wrong(f"{what}: {difference} (tolerance {tolerance:.0e})")
+    return difference.error
+
+
+def _check_layers(case: Case, engine: OpenCLEngine, shape: Shape) -> float:
+    """Each plain kernel against NumPy, on the very input that the kernel had."""
+    x = case.pixels(shape).transpose(0, 3, 1, 2)
+    found, errors = dict(engine.layers(x)), []
+    for node in engine.graph:
+        expected = evaluate(node.op, *(found[name] for name in node.inputs)) if node.inputs else x
+        difference = measure(found[node.name], expected)
+        errors.append(_require(f"layer {node.name}", difference, KERNEL_TOLERANCE[engine.precision]))
+    return max(errors)
+
+
+def _check_tuned(case: Case, engine: OpenCLEngine, shape: Shape) -> float:
+    """Every tensor that survives fusion; then the job's result, twice."""
+    graph, job, pixels = engine.graph, case.job, case.pixels(shape)
+    try:
+        result = engine.run(pixels, job)
+    except InputError as error:
+        if case.overflows:
+            return 0.0
+        raise _Wrong(f"{error} The input was finite: a kernel read memory that was never written.") from None
+    oracle, x = NumpyEngine(graph), job.network_input(pixels)
+    expected = dict(oracle.layers(x))
+    if not np.isfinite(expected[graph.outputs[0]]).all():
+        raise _Wrong("a NaN or an infinity did not reach the output")
+    tolerances = dict.fromkeys(expected, TOLERANCE[engine.precision])
+    for name, logits in logits_of(graph).items():
+        tolerances[name] = squashed_tolerance(
+            tolerances[name], peak_of(expected[logits]), peak_of(expected[name])
+        )
+    errors = [
+        _require(f"layer {name}", measure(value, expected[name]), tolerances[name])
+        for name, value in engine.tuned_tensors(x)
+    ]
+    output, tolerance = expected[graph.outputs[0]], tolerances[graph.outputs[0]]
+    top, left, bottom, right = job.window or (0, 0, None, None)
+    wanted = output[:, :, top:bottom, left:right].transpose(0, 2, 3, 1)
+    if job.threshold is None:
+        scale = peak_of(output) / max(peak_of(wanted), 1e-12)  # a window is judged as the whole would be
+        _require("the result (N×H×W×C)", measure(result, wanted), tolerance * scale)
+    else:
+        _check_mask(result, wanted, job, tolerance * peak_of(output))
+    if engine.run(pixels, job).tobytes() != result.tobytes():
+        raise _Wrong("the same input gave different bits the second time")
+    return max(errors)
+
+
+def _check_mask(mask: Array, output: Array, job: Job, margin: float) -> None:
+    """Each pixel's class must be the best, or within rounding of it."""
+    if output.shape[-1] == 1:
+        output = np.concatenate([np.full_like(output, job.threshold), output], -1)
+    if mask.shape != output.shape[:3] or mask.max() >= output.shape[-1]:
+        raise _Wrong(f"the mask has shape {mask.shape} and classes up to {mask.max()}")
+    behind = output.max(-1) - np.take_along_axis(output, mask[..., None], -1)[..., 0]
+    if wrong := np.count_nonzero(behind > 2 * margin):
+        raise _Wrong(f"{wrong} of {mask.size} mask pixels are wrong")
