@@ -4,8 +4,10 @@ import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 from unetcl.backends.engine import Precision
+from unetcl.backends.opencl import settings
 from unetcl.backends.opencl.hardware import Hardware
 from unetcl.backends.opencl.layout import Layout
 from unetcl.backends.opencl.plan import Plan
@@ -39,8 +41,22 @@ class Family(ABC):
     def emit(self, block: ConvBlock, plan: Plan) -> None:
         """Add the block's launches, reading `plan.input` tensors and writing `plan.output` ones."""
 
-    def finish(self, plan: Plan) -> None:  # noqa: B027
-        """A last look at the whole plan, for instance to merge launches."""
+    def finish(self, plan: Plan, stepwise: bool) -> None:  # noqa: B027
+        """A last look at the whole plan. Launches may be merged, unless it is to run step by step."""
+
+    def variants(self, block: ConvBlock) -> list[settings.Setting]:
+        """The settings that can compute this block, the likeliest first. `unetcl tune` tries them."""
+        return [{}]
+
+    @cached_property
+    def tuned(self) -> dict[str, settings.Setting]:
+        return settings.load(self.hardware)
+
+    def setting(self, block: ConvBlock) -> settings.Setting:
+        """The tuned setting, if there is one and it is still on offer; else the first variant."""
+        variants = self.variants(block)
+        chosen = self.tuned.get(settings.key_for(self.name, self.precision, block))
+        return chosen if chosen is not None and chosen in variants else variants[0]
 
 
 def _create(name: str, hardware: Hardware, precision: Precision) -> Family:

@@ -58,8 +58,8 @@ class Planner:
             _emit(plan, step, family)
         plan.layer, plan.family = last.name, "plain"
         _export(plan, plan.input(last.inputs[0] if sigmoid else last.name), sigmoid, window, job)
-        for family in () if stepwise else self.families:
-            family.finish(plan)
+        for family in self.families:
+            family.finish(plan, stepwise)
         return plan
 
     def layers(self, shape: Shape) -> Plan:
