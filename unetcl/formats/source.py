@@ -1,6 +1,7 @@
 """A model as read from a file or a folder: its graph, and what is known about how to feed it."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from unetcl.graph import Graph
@@ -34,3 +35,4 @@ class Source:
     preprocessing: Preprocessing = Preprocessing()
     trained_size: tuple[int, int] | None = None  # height and width, where the file fixes them
     notes: tuple[str, ...] = ()  # told to the user whenever the model is used
+    path: Path | None = None  # absolute, of the file or folder that was opened; None for the shipped demo
