@@ -1,12 +1,39 @@
 """The demo model: the full-size ZF_UNET_224, whose large kernels are drawn from seeds instead of stored."""
 
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
+from unetcl.files import resource
+from unetcl.formats import memo
+from unetcl.formats.cached import cached
+from unetcl.formats.source import Preprocessing, Source
 from unetcl.graph.shape import Array
 
+FORMAT = "unetcl demo"  # stored in manifests, where it tells the demo from the user's models
+NOTE = (
+    "This is the demo model, which finds ellipses: these are not the published ZF_UNET_224 weights. "
+    "Run `unetcl extract-weights` for those, or choose a model with -w."
+)
+TRAINED = resource("weights/demo.npz")
 WIDTHS = (32, 64, 128, 256, 512, 1024)
+
+
+def sha256() -> str:
+    return memo.sha256(TRAINED)
+
+
+def open_demo() -> Source:
+    return replace(cached(sha256(), build_demo), path=None)
+
+
+def build_demo() -> Source:
+    """The seeded kernels, and what scripts/train_demo.py trained around them."""
+    from unetcl.formats.zf_unet import SIZE, zf_unet_graph
+
+    with np.load(TRAINED) as trained:
+        graph = zf_unet_graph({**seeded_kernels(), **trained})
+    return Source("demo", graph, FORMAT, sha256(), Preprocessing("zf", "bgr"), SIZE, (NOTE,))
 
 
 def seeded_kernels() -> dict[str, Array]:
@@ -19,14 +46,9 @@ def seeded_kernels() -> dict[str, Array]:
     kernels = {}
     for number, (inputs, outputs) in enumerate(channels, 1):
         random, limit = np.random.RandomState(number), np.sqrt(6 / (9 * (inputs + outputs)))
-        kernel = np.empty((3, 3, inputs, outputs), np.float32)
+        # A view of the graph's own layout, which so needs no second copy.
+        kernel = np.empty((outputs, inputs, 3, 3), np.float32).transpose(2, 3, 1, 0)
         for tap in np.ndindex(3, 3):  # tap by tap, to keep the float64 draws small
             kernel[tap] = random.uniform(-limit, limit, (inputs, outputs))
         kernels[f"conv2d_{number}/kernel"] = kernel
     return kernels
-
-
-def demo_parameters(trained: Path) -> dict[str, Array]:
-    """Every weight: the seeded kernels, and what scripts/train_demo.py trained around them."""
-    with np.load(trained) as stored:
-        return {**seeded_kernels(), **stored}

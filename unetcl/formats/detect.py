@@ -1,0 +1,89 @@
+"""Tells a model file's format by its content, and says what to do with a file that is no usable model."""
+
+import re
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from unetcl.errors import ModelError
+
+Kind = Literal["keras", "onnx", "npz"]
+
+_WANTED = "unetcl reads Keras (.h5, .keras) and ONNX files, and the folders that extract-weights writes."
+_TO_ONNX = (
+    "Load it into its network in PyTorch, and export that: torch.onnx.export(model, example, 'model.onnx')."
+)
+PYTORCH = f"is a PyTorch file or another pickle, which is never loaded because it can run code. {_TO_ONNX}"
+SAVED_MODEL = (
+    "is a TensorFlow SavedModel. Save the model from Keras as .keras or .h5, or convert it: "
+    "python -m tf2onnx.convert --saved-model FOLDER --output model.onnx"
+)
+# The start of a file, and what to say of it.
+_REFUSED = {
+    rb"version https://(git-lfs|hawser)": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
+    rb"/annex/objects/": "is a git-annex pointer, not the model. Run `git annex get`.",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype\s+html|html|head|body|!--|script|meta)": (
+        "is a web page, not a model: the download failed, or saved the page about the file. "
+        "Download it again from its raw link."
+    ),
+    rb"(\xef\xbb\xbf)?\s*<\?xml": f"is XML: a server's error message, or an OpenVINO model. {_WANTED}",
+    rb"....TFL3": "is a TensorFlow Lite model. Use the Keras file that it came from, or convert it with tf2onnx.",
+    rb"....ORTM": "is in ONNX Runtime's own format. Use the .onnx file that it came from.",
+    rb'....\x00{4}\{\s*"': f"is a safetensors file, which holds weights but no network. {_TO_ONNX}",
+    rb"\x80[\x02-\x05]|c(collections|torch|copy_reg)[\w.]*\n": PYTORCH,
+    rb"\x08\x01\x12": SAVED_MODEL,
+    rb"(\xef\xbb\xbf)?\s*\{": (
+        "is JSON, which holds no weights. If it is a Keras architecture, give the weights file as the "
+        "model, and this file with --architecture."
+    ),
+    rb"\x1f\x8b|BZh|\xfd7zXZ|7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd|.{257}ustar": "is an archive. Unpack it first.",
+    rb"\x89PNG|\xff\xd8\xff|II[*+]\x00|MM\x00[*+]|GIF8": f"is an image, not a model. {_WANTED}",
+    rb"\x93NUMPY": "is a single array. If it belongs to an extracted model, give that model's folder.",
+    rb"\x0a.{1,4}\x0a.*Placeholder": "is a frozen TensorFlow graph. Convert it with tf2onnx's --graphdef.",
+}
+
+
+def detect(path: Path) -> Kind:
+    with path.open("rb") as file:
+        start = file.read(512)
+        if not start:
+            raise ModelError(f"{path} is empty. Download or copy it again.")
+        if start.startswith(b"PK"):
+            return _detect_zip(path)
+        if start.startswith(b"\x89HDF"):
+            return "keras"
+        if re.match(rb"\x08[\x02-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]", start):  # IR version, then a field
+            return "onnx" if start[4:9] != b"\0\0\0\0{" else _refuse(path, start)
+        return "keras" if _has_user_block(file) and start[257:262] != b"ustar" else _refuse(path, start)
+
+
+def _refuse(path: Path, start: bytes) -> Kind:
+    for pattern, reason in _REFUSED.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise ModelError(f"{path} {reason}")
+    raise ModelError(f"{path} is in no known model format: it starts with {start[:24]!r}. {_WANTED}")
+
+
+def _has_user_block(file: BinaryIO) -> bool:
+    """HDF5's signature may also stand at 512 bytes, 1024, 2048 and so on."""
+    for power in range(9, 24):
+        file.seek(1 << power)
+        if file.read(8) == b"\x89HDF\r\n\x1a\n":
+            return True
+    return False
+
+
+def _detect_zip(path: Path) -> Kind:
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        raise ModelError(f"{path} is a damaged or truncated zip file. Download or copy it again.") from None
+    if "config.json" in names or "model.weights.h5" in names:
+        return "keras"
+    if any(name.endswith(("data.pkl", "archive_format")) for name in names):
+        raise ModelError(f"{path} {PYTORCH}")
+    if names and all(name.endswith(".npy") for name in names):
+        return "npz"
+    raise ModelError(f"{path} is a zip archive, but no .keras model. Unpack it, and give the model inside.")
