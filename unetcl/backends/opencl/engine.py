@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,12 +13,14 @@ from unetcl.backends.engine import Engine, Job, Precision, not_finite
 from unetcl.backends.opencl.buffers import Constants, GuardedPool, Pool
 from unetcl.backends.opencl.devices import Device, check_not_forked
 from unetcl.backends.opencl.executable import Executable
-from unetcl.backends.opencl.family import choose_families
+from unetcl.backends.opencl.family import Family, choose_families
 from unetcl.backends.opencl.plan import Plan
 from unetcl.backends.opencl.planner import RESULT_HEADER, Planner
-from unetcl.backends.opencl.programs import programs_for
+from unetcl.backends.opencl.programs import BuildError, programs_for
+from unetcl.backends.opencl.trust import Trust
 from unetcl.errors import DeviceError, DeviceMemoryError
 from unetcl.graph import Graph, Node, Shape, Window
+from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import Array
 
 log = logging.getLogger("unetcl")
@@ -35,7 +37,10 @@ class Timing(NamedTuple):
 
 
 class OpenCLEngine(Engine):
-    """`families` names the kernel families to use, and `guarded` checks every kernel's use of memory."""
+    """`families` names the kernel families to use, and `guarded` checks every kernel's use of memory.
+
+    Unless they are named, a family that fails its first check or a build gives way to the next.
+    """
 
     def __init__(
         self,
@@ -56,6 +61,7 @@ class OpenCLEngine(Engine):
                 precision = "fp32"
         self.precision = precision
         self.planner = Planner(graph, hardware, precision, choose_families(hardware, precision, families))
+        self._trust = Trust() if families is None else None
         self._lock = threading.RLock()
         self._pool_type = GuardedPool if guarded else Pool
         self._prepared: dict[Any, tuple[Executable, tuple[int, ...]]] = {}
@@ -106,9 +112,29 @@ class OpenCLEngine(Engine):
             )
         return Executable(plan, self._programs, self._constants, pool)
 
+    def _bind_tuned(self, make_plan: Callable[[], Plan], pool: Pool) -> Executable:
+        """Bind a plan of the tuned path, without any family that proves faulty here."""
+        while True:
+            plan, families = make_plan(), self.planner.families
+            if not (doubt := self._trust and self._trust.doubt(self, plan)):
+                try:
+                    return self._bind(plan, pool)
+                except BuildError as error:
+                    if not self._trust or all(family.name != error.family for family in families):
+                        raise
+                    doubt = error.family, str(error)
+            families = [family for family in families if family.name != doubt[0]]
+            log.warning(
+                "Using the %s kernels instead of the %s ones, which fail here (run `unetcl selftest`): %s",
+                families[0].name if families else "plain",
+                *doubt,
+            )
+            self.planner = Planner(self.graph, self.planner.hardware, self.precision, families)
+            self._prepared.clear()
+
     def _prepare(self, pixels: Array, job: Job) -> tuple[Executable, tuple[int, ...]]:
-        plan = self.planner.tuned(pixels.shape, pixels.dtype, job)
-        output = plan.shapes[self.planner.simplified.outputs[0]]
+        executable = self._bind_tuned(lambda: self.planner.tuned(pixels.shape, pixels.dtype, job), self._pool)
+        output = executable.plan.shapes[self.planner.simplified.outputs[0]]
         window = job.window or Window.whole(output)
         shape = (
             output.batch,
@@ -118,7 +144,7 @@ class OpenCLEngine(Engine):
         )
         if len(self._prepared) >= _PLANS_KEPT:
             del self._prepared[next(iter(self._prepared))]
-        return self._bind(plan, self._pool), shape
+        return executable, shape
 
     def run(self, pixels: Array, job: Job) -> Array:
         key = pixels.shape, pixels.dtype, job
@@ -133,10 +159,15 @@ class OpenCLEngine(Engine):
             raise not_finite(next(culprits, self.graph.outputs[0]), self.precision)
         return result[RESULT_HEADER:].view(np.float32 if job.threshold is None else np.uint8).reshape(shape)
 
-    def _tensors(self, plan: Plan, inputs: Sequence[Array]) -> Iterator[tuple[str, Array]]:
+    def _tensors(
+        self, plan: Plan | Callable[[], Plan], inputs: Sequence[Array]
+    ) -> Iterator[tuple[str, Array]]:
         """The caller may pause between tensors, so they get a pool of their own."""
         with self._device():
-            tensors = self._bind(plan, self._pool_type(self._queue)).tensors(inputs)
+            pool = self._pool_type(self._queue)
+            tensors = (self._bind_tuned(plan, pool) if callable(plan) else self._bind(plan, pool)).tensors(
+                inputs
+            )
         while True:
             with self._device():
                 item = next(tensors, None)
@@ -150,13 +181,21 @@ class OpenCLEngine(Engine):
 
     def tuned_tensors(self, x: Array) -> Iterator[tuple[str, Array]]:
         pixels = x.transpose(0, 2, 3, 1).astype(np.float32)
-        tensors = self._tensors(self.planner.tuned(pixels.shape, np.float32, Job(), stepwise=True), [pixels])
+        tensors = self._tensors(
+            lambda: self.planner.tuned(pixels.shape, np.float32, Job(), stepwise=True), [pixels]
+        )
         return ((name, value) for name, value in tensors if self.graph[name].part_of is None)
 
     def apply(self, node: Node, inputs: Sequence[Array]) -> Array:
         plan = self.planner.single(node, [Shape(*x.shape) for x in inputs])
         packed = {name: self.planner.layout.pack(x) for name, x in zip(node.inputs, inputs, strict=True)}
         return dict(self._tensors(plan, list(packed.values())))[node.name]
+
+    def apply_block(self, block: ConvBlock, family: Family, tensors: Mapping[str, Array]) -> dict[str, Array]:
+        """One fused block alone. `tensors` holds every tensor of the graph, and the block reads its inputs."""
+        plan = self.planner.block(block, family, {name: Shape(*x.shape) for name, x in tensors.items()})
+        packed = [self.planner.layout.pack(tensors[name]) for name in dict.fromkeys(block.inputs)]
+        return dict(self._tensors(plan, packed))
 
     def _plan_for(self, shape: Shape) -> Plan:
         return self.planner.tuned((shape.batch, shape.height, shape.width, shape.channels), np.float32, Job())

@@ -20,7 +20,13 @@ class Executable:
         self.buffers: dict[Memory | Table, Any] = {
             memory: pool.buffers[slot] for memory, slot in plan.assign_slots()[0].items()
         }
-        self.kernels = [(self._bind(launch, programs), launch.size, launch.group) for launch in plan.launches]
+        self.kernels = []
+        for launch in plan.launches:
+            try:
+                self.kernels.append((self._bind(launch, programs), launch.size, launch.group))
+            except BuildError as error:
+                error.family = launch.family
+                raise
 
     def _bind(self, launch: Launch, programs: Programs) -> Any:
         kernel = cl.Kernel(programs.get(launch.program), launch.kernel)

@@ -71,6 +71,13 @@ class Planner:
         shapes = dict(zip(node.inputs, inputs, strict=True))
         return self._plain([node], {**shapes, node.name: node.op.output_shape(*inputs)}, list(shapes))
 
+    def block(self, block: ConvBlock, family: Family, shapes: dict[str, Shape]) -> Plan:
+        """One fused block by its family's kernels, from its distinct inputs in order."""
+        plan = self._plain([], shapes, list(dict.fromkeys(block.inputs)))
+        _emit(plan, block, family)
+        family.finish(plan, True)
+        return plan
+
     def _plain(self, nodes: Sequence[Node], shapes: dict[str, Shape], inputs: list[str]) -> Plan:
         plan = Plan(self.hardware, self.layout, shapes, {})
         plan.inputs = [plan.output(name).memory for name in inputs]

@@ -18,6 +18,8 @@ from unetcl.files import resource
 class BuildError(DeviceError):
     """The driver's compiler refused a program."""
 
+    family = "plain"  # whose launch needed it
+
 
 def read_kernel(file: str) -> str:
     return (resource("kernels") / file).read_text(encoding="utf-8")
