@@ -26,7 +26,7 @@ _REFUSED = {
         "Download it again from its raw link."
     ),
     rb"(\xef\xbb\xbf)?\s*<\?xml": f"is XML: a server's error message, or an OpenVINO model. {_WANTED}",
-    rb"....TFL3": "is a TensorFlow Lite model. Use the Keras file that it came from, or convert it with tf2onnx.",
+    rb"....TFL3": "is a TensorFlow Lite model. Use its Keras original, or convert it with tf2onnx.",
     rb"....ORTM": "is in ONNX Runtime's own format. Use the .onnx file that it came from.",
     rb'....\x00{4}\{\s*"': f"is a safetensors file, which holds weights but no network. {_TO_ONNX}",
     rb"\x80[\x02-\x05]|c(collections|torch|copy_reg)[\w.]*\n": PYTORCH,

@@ -131,14 +131,15 @@ def check_destination(folder: Path) -> None:
     """Refuse a place that holds something other than a model of ours."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Choose a folder for the model with -o.")
+    # Listed first, so that a model which arrives meanwhile is recognised.
+    others = [name for name in os.listdir(folder) if not name.startswith(".")] if folder.exists() else []
     if (manifest := peek(folder)) is not None:
         _refuse_newer(folder, manifest)
-    elif folder.exists() and (others := [name for name in os.listdir(folder) if not name.startswith(".")]):
-        if peek(folder) is None:  # a model may have arrived meanwhile
-            raise InputError(
-                f"{folder} holds {min(others)!r}, and is no model that unetcl extracted, so it is left "
-                f"alone. Give the model a folder of its own, such as -o {folder / 'model'}."
-            )
+    elif others:
+        raise InputError(
+            f"{folder} holds {min(others)!r}, and is no model that unetcl extracted, so it is left alone. "
+            f"Give the model a folder of its own, such as -o {folder / 'model'}."
+        )
 
 
 def write_store(source: Source, folder: Path) -> int:

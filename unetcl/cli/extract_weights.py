@@ -1,0 +1,101 @@
+"""unetcl extract-weights"""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from unetcl.cli.options import file_options, preprocess_options
+from unetcl.cli.output import format_bytes, json_option, print_json, printable
+from unetcl.errors import InputError
+
+if TYPE_CHECKING:
+    from unetcl.formats.source import ReadOptions, Source
+
+
+@click.command("extract-weights")
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="The model's own folder.  [default: weights/<the file's stem>]",
+)
+@click.option("--demo", is_flag=True, help="Extract the demo model, which needs no download.")
+@file_options
+@preprocess_options
+@json_option
+def command(
+    file: Path | None,
+    output: Path | None,
+    demo: bool,
+    read_options: "ReadOptions",
+    preprocessing: dict[str, Any],
+    as_json: bool,
+) -> None:
+    """Convert a Keras or ONNX model to .npy files and a manifest.
+
+    With no FILE, looks for the published zf_unet_224.h5 in the current folder, weights/ and Keras's
+    cache, and else downloads it. The preprocessing is stored with the model. Extracting again replaces
+    the model whole.
+
+    \b
+    Examples:
+      unetcl extract-weights
+      unetcl extract-weights --demo
+      unetcl extract-weights nuclei.onnx --preprocess zscore
+      unetcl extract-weights best.h5 --architecture model.json -o weights/retina
+    """
+    from unetcl.formats import download, store
+    from unetcl.formats.demo import TRAINED
+    from unetcl.formats.open import WEIGHTS_FOLDER, open_model
+    from unetcl.graph.cost import parameters
+    from unetcl.images.preprocess import describe
+
+    if demo and file:
+        raise click.UsageError("Give either FILE or --demo, not both.")
+    file = TRAINED if demo else file
+    if file is None:
+        store.check_destination(output := output or WEIGHTS_FOLDER / download.NAME)  # before the download
+        source = replace(open_model(download.published_file(), read_options, cache=False), name=download.NAME)
+    else:
+        source = open_model(file, read_options, cache=False)
+    source = _with_preprocessing(source, preprocessing)
+    folder = output or WEIGHTS_FOLDER / _folder_name(source)
+    size = store.write_store(source, folder)
+    source = store.read_store(folder)  # checks what was written, and spares the first run the hashing
+
+    for note in source.notes:
+        logging.getLogger("unetcl").warning("%s", printable(note))
+    layers, count = len(source.graph.layers), sum(map(parameters, source.graph))
+    if as_json:
+        facts = {"name": source.name, "format": source.format, "sha256": source.sha256}
+        sizes = {"layers": layers, "parameters": count, "bytes": size}
+        print_json({**facts, "folder": folder, **sizes, "preprocessing": asdict(source.preprocessing)})
+        return
+    click.echo(
+        printable(f"Model:         {source.name} ({source.format}), {layers} layers, {count:,} parameters")
+    )
+    click.echo(f"Preprocessing: {describe(source.preprocessing)}")
+    click.echo(printable(f"Extracted to:  {folder} ({format_bytes(size)})"))
+
+
+def _with_preprocessing(source: "Source", given: dict[str, Any]) -> "Source":
+    channels = source.graph.input_channels
+    for name in "mean", "std":
+        if name in given and len(given[name]) not in (1, channels):
+            raise InputError(
+                f"--{name} has {len(given[name])} values, but {source.name} takes {channels} channels. "
+                "Give one value, or one for each channel."
+            )
+    return replace(source, preprocessing=replace(source.preprocessing, **given))
+
+
+def _folder_name(source: "Source") -> str:
+    """From the path, for a name in a manifest could lead anywhere."""
+    assert source.path
+    name = source.path.resolve().name if source.path.is_dir() else source.path.stem
+    return name.lstrip(".") or "model"
