@@ -16,7 +16,9 @@ from unetcl.graph import Graph
 from unetcl.graph.fusion import ConvBlock
 
 # Name: (module, class, the kind of device that it is tuned for), the preferred first.
-FAMILIES: dict[str, tuple[str, str, str]] = {}
+FAMILIES: dict[str, tuple[str, str, str]] = {
+    "cpu": ("cpu", "CpuFamily", "cpu"),
+}
 
 
 class Family(ABC):

@@ -1,0 +1,23 @@
+// The register tile of the matrix products: up to ROWS pixels, or Winograd tiles, by VECTORS vectors of outputs.
+// Those VECTORS * LANES output channels are a "panel". The host defines ROWS, and two smaller heights,
+// FEWER_ROWS and FEWEST_ROWS, that spare it computing rows that do not exist.
+#include "cpu/tasks.cl"
+
+#if FEWEST_ROWS > FEWER_ROWS || FEWER_ROWS > ROWS
+#error "The register tile's heights are out of order"
+#endif
+
+// The height of the next register tile, such that `left` rows are cut evenly. It may exceed `left`.
+INLINE int next_height(int left) {
+    if (left > ROWS * ROWS) return ROWS;
+    const int tiles = CEIL_DIV(left, ROWS);
+    return left > tiles * FEWER_ROWS ? ROWS : left > tiles * FEWEST_ROWS ? FEWER_ROWS : FEWEST_ROWS;
+}
+
+// Calls a function with its last argument, the height, as a constant, so that its sums stay in registers.
+#define WITH_HEIGHT(height, function, ...)                          \
+    if (height == ROWS) function(__VA_ARGS__, ROWS);                \
+    else if (height == FEWER_ROWS) function(__VA_ARGS__, FEWER_ROWS); \
+    else function(__VA_ARGS__, FEWEST_ROWS)
+
+#define EACH_SUM(row, column, height) REPEAT(row, ROWS, height) UNROLL for (int column = 0; column < VECTORS; column++)
