@@ -22,7 +22,7 @@ class Converter:
         if self._pick is not None:
             if not all(0 <= band < bands for band in self._pick):
                 raise Unreadable(
-                    f"has {_count(bands)}, numbered from 0, so --channels {_listed(self._pick)} cannot be used."
+                    f"has {_count(bands)}, counted from 0, so --channels {_listed(self._pick)} is wrong."
                 )
             if len(self._pick) != channels and (len(self._pick), channels) != (1, 3):
                 raise Unreadable(

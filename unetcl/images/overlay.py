@@ -14,7 +14,7 @@ MAX_SIDE = 4096
 
 
 def overlay_step(height: int, width: int) -> int:
-    """An overlay shows every n-th pixel, to stay within MAX_SIDE. Callers short of memory may thin out first."""
+    """An overlay shows every n-th pixel, to stay within MAX_SIDE. Callers may thin out first."""
     return math.ceil(max(height, width) / MAX_SIDE)
 
 

@@ -1,7 +1,6 @@
 """How pixels become a network's input. Every method comes down to `pixel * scale + shift` for each channel.
 
-    scaling = fixed_scaling(preprocessing, image.dtype, channels) or measure_scaling(preprocessing, image.pieces)
-
+Ask `fixed_scaling` first, and `measure_scaling` if that gives None.
 The caller reports what `fill_missing` counts and what `depth_warning` returns.
 """
 
@@ -76,7 +75,7 @@ def fill_missing(pixels: Array, scale: tuple[float, ...], shift: tuple[float, ..
 
 
 def depth_warning(preprocessing: Preprocessing, dtype: DTypeLike, peak: float) -> str | None:
-    """What to tell the user of 16-bit data that its scaling leaves nearly black. `peak` is its largest value."""
+    """A notice for 16-bit data that its scaling leaves nearly black. `peak` is its largest value."""
     if preprocessing.method not in _BY_RANGE or np.dtype(dtype) != np.uint16 or not 0 < peak < 4096:
         return None
     return (

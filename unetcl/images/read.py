@@ -62,7 +62,7 @@ class Image:
 
     def windows(self) -> Iterator[Window]:
         """Windows of a few megabytes that cover a frame, row by row."""
-        pixels = _PIECE_VALUES // self.raster.size("C")
+        pixels = _PIECE_VALUES // max(4, self.raster.size("C"))  # the same for any mask, grey or in colour
         across = min(self.width, 4096)
         down = 1 << max(1, pixels // across).bit_length() - 1
         for top in range(0, self.height, down):

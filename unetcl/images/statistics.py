@@ -49,7 +49,7 @@ def _merged(total: Array, values: Array) -> tuple[float, ...]:
 def percentiles(pieces: Callable[[], Iterable[Array]], wanted: Sequence[float], moments: Moments) -> Array:
     """percentiles×channels, interpolated as numpy.percentile does.
 
-    Values are counted by their top 16 bits. Floats take a second pass, for the low bits in the bins that matter.
+    Values are counted by their top 16 bits. Floats take a second pass, for the low bits of a few bins.
     """
     position = np.outer(np.maximum(moments.count - 1, 0), wanted) / 100
     ranks = np.concatenate([np.floor(position), np.ceil(position)], axis=1).astype(np.int64)
