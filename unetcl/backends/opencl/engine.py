@@ -192,7 +192,7 @@ class OpenCLEngine(Engine):
         return dict(self._tensors(plan, list(packed.values())))[node.name]
 
     def apply_block(self, block: ConvBlock, family: Family, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        """One fused block alone. `tensors` holds every tensor of the graph, and the block reads its inputs."""
+        """One fused block alone, on its inputs among `tensors`, which holds all of the graph's."""
         plan = self.planner.block(block, family, {name: Shape(*x.shape) for name, x in tensors.items()})
         packed = [self.planner.layout.pack(tensors[name]) for name in dict.fromkeys(block.inputs)]
         return dict(self._tensors(plan, packed))
