@@ -85,7 +85,8 @@ def not_finite(layer: str, precision: Precision) -> InputError:
 class HostEngine(Engine):
     """Runs a graph node by node through `apply`."""
 
-    def _tensors(self, x: Array) -> Iterator[tuple[Node, Array]]:
+    def tensors(self, x: Array) -> Iterator[tuple[Node, Array]]:
+        """Every node and its output, the parts of layers included."""
         self.graph.shapes(Shape(*x.shape))
         last_reader = {name: node for node in self.graph for name in node.inputs}
         live: dict[str, Array] = {}
@@ -97,15 +98,15 @@ class HostEngine(Engine):
                     del live[name]
 
     def layers(self, x: Array) -> Iterator[tuple[str, Array]]:
-        return ((node.name, value) for node, value in self._tensors(x) if node.part_of is None)
+        return ((node.name, value) for node, value in self.tensors(x) if node.part_of is None)
 
     def run(self, pixels: Array, job: Job) -> Array:
         x = job.network_input(pixels)
-        output = next(value for node, value in self._tensors(x) if node.name == self.graph.outputs[0])
+        output = next(value for node, value in self.tensors(x) if node.name == self.graph.outputs[0])
         top, left, bottom, right = job.window or Window.whole(Shape(*output.shape))
         output = output[:, :, top:bottom, left:right].transpose(0, 2, 3, 1)
         if not np.isfinite(output).all():
-            first = next(node for node, value in self._tensors(x) if not np.isfinite(value).all())
+            first = next(node for node, value in self.tensors(x) if not np.isfinite(value).all())
             raise not_finite(first.part_of or first.name, self.precision)
         if job.threshold is None:
             return output.copy()
