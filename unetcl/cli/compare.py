@@ -37,7 +37,7 @@ def _limit(ctx: click.Context, param: click.Parameter, value: float | None) -> f
     type=float,
     callback=_limit,
     metavar="E",
-    help="The largest error that passes. Default: 1e-4 in fp32 and 1e-2 in fp16; 1e-5 for an isolated plain fp32 kernel.",
+    help="The largest error that passes. Default: 1e-4 in fp32 (1e-5 for an isolated layer), 1e-2 in fp16.",
 )
 @click.option(
     "--mask-tolerance",

@@ -52,7 +52,8 @@ class MaskCheck(NamedTuple):
         if self.problem:
             return self.problem
         ties = f", {self.ties} of them ties" if self.ties else ""
-        return f"{100 - 100 * self.changed / self.pixels:.4f}% agree ({self.changed} of {self.pixels} differ{ties})"
+        share = 1 - self.changed / self.pixels
+        return f"{share:.4%} agree ({self.changed} of {self.pixels} differ{ties})"
 
 
 @dataclass

@@ -112,7 +112,7 @@ def _as_nchw(value: Value, channels_last: bool) -> Value:
 
 
 def _layouts(a: Dumps, b: Dumps, files: list[tuple[Path, Path]]) -> tuple[bool, bool]:
-    """Whether each folder has its channels last: as makes most shapes equal, then by values, then by looks."""
+    """Whether each folder has its channels last: judged by shapes, then by values, then by looks."""
     loaded = ((load_tensor(first), load_tensor(second)) for first, second in files)
     arrays = [(x, y) for x, y in loaded if not isinstance(x, str) and not isinstance(y, str)]
 

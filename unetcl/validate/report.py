@@ -16,6 +16,7 @@ from unetcl.validate.compare import Check, Comparison, Value
 from unetcl.validate.measure import FLOOR
 
 _START = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="unetcl">\n'
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _COLOURS = "#2f7ed8", "#e08a00", "#1fa187", "#9a6fd0", "#8c8c8c", "#c76d9e", "#8a9a1b"
 _CHANNELS_SHOWN = 4
 
@@ -64,7 +65,7 @@ class Report:
     def _page(self, result: Comparison) -> Iterator[str]:
         anchors = {name: f"layer-{number}" for number, name in enumerate(result.shapes)}
         yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        yield """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+        yield f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         yield f"<title>{escape(result.title)}</title>"
         yield f"<style>{Path(__file__).with_suffix('.css').read_text(encoding='utf-8')}</style>"
         yield f"<h1>{escape(result.title)}</h1>"
@@ -72,7 +73,8 @@ class Report:
         link = f' <a href="#{anchors[first.layer]}">Go to it</a>' if first else ""
         yield f'<p class="verdict {_word(result.passed)}">{escape(result.verdict())}{link}</p>'
         isolated = " Each kernel ran on the reference's input." if result.isolated else ""
-        yield f'<p class="hint">Reference: {escape(result.reference)}. An error is max|a − b| / max|b|.{isolated} unetcl {__version__}.</p>'
+        yield f'<p class="hint">Reference: {escape(result.reference)}.{isolated}'
+        yield f"An error is max|a − b| / max|b|. Written by unetcl {__version__}.</p>"
         yield from (f"<p>{escape(note)}</p>" for note in result.notes)
         yield _summary(result)
         yield from _masks(result)
@@ -109,7 +111,8 @@ def _word(passed: bool) -> str:
 
 
 def _figure(url: str, caption: str) -> str:
-    return f'<figure><img alt="{escape(caption)}" src="{url}"><figcaption>{escape(caption)}</figcaption></figure>'
+    text = escape(caption)
+    return f'<figure><img alt="{text}" src="{url}"><figcaption>{text}</figcaption></figure>'
 
 
 def _table(headers: Sequence[str], rows: Iterable[tuple[Sequence[object], bool]]) -> str:
@@ -157,7 +160,7 @@ def _masks(result: Comparison) -> Iterator[str]:
 
 
 def _chart(result: Comparison, anchors: Mapping[str, str]) -> Iterator[str]:
-    """Each side's error on a log scale. Zero lies on the lower edge, and a NaN or a missing dump on the upper."""
+    """Errors on a log scale. Zero lies on the lower edge, and a NaN or a missing dump on the upper."""
     limits = sorted({side.tolerance for side in result.sides if side.tolerance > 0})
     errors = [check.difference.error for check in result.checks if 0 < check.difference.error < math.inf]
     low, high = -9, min(math.floor(math.log10(max([*errors, *limits, 1e-8]))) + 1, 3)
@@ -172,7 +175,8 @@ def _chart(result: Comparison, anchors: Mapping[str, str]) -> Iterator[str]:
     yield '<div class="scroll"><svg viewBox="0 0 1180 310" role="img" aria-label="Error by depth">'
     for power in range(low, high + 1):
         at, label = y(10.0**power), f"{'≤' * (power == low)}1e{power}"
-        yield f'<path d="M56 {at}H1166" stroke="#8883"/><text x="48" y="{at + 4}" text-anchor="end">{label}</text>'
+        yield f'<path d="M56 {at}H1166" stroke="#8883"/>'
+        yield f'<text x="48" y="{at + 4}" text-anchor="end">{label}</text>'
     for number in range(0, len(depth), max(len(depth) // 12, 1)):
         yield f'<text x="{x(number)}" y="290" text-anchor="middle">{number}</text>'
     yield '<text x="611" y="307" text-anchor="middle">layer; a point leads to its pictures</text>'
@@ -187,6 +191,7 @@ def _chart(result: Comparison, anchors: Mapping[str, str]) -> Iterator[str]:
         for check, (a, b) in zip(checks, points, strict=True):
             look = f'r="3" fill="{colour}"' if check.passed else f'r="4.5" fill="#e5484d" stroke="{colour}"'
             title = escape(f"{check.layer}, {label}: {check.difference}")
-            yield f'<a href="#{anchors[check.layer]}"><circle cx="{a}" cy="{b}" {look}><title>{title}</title></circle></a>'
+            yield f'<a href="#{anchors[check.layer]}">'
+            yield f'<circle cx="{a}" cy="{b}" {look}><title>{title}</title></circle></a>'
         keys.append(f'<span class="key"><i style="background:{colour}"></i>{escape(label)}</span>')
     yield f"</svg></div><p>{' '.join(keys)}</p>"
