@@ -1,0 +1,209 @@
+"""Cuts an image into tiles whose outputs join to the whole image's, or are blended where they cannot."""
+
+import math
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from unetcl.graph.geometry import Geometry
+from unetcl.graph.ops import Pads, Pair
+from unetcl.graph.shape import Array, Window, ceil_div
+
+OVERLAP = 0.25  # of a blended tile's side
+_SIGMA = 0.125  # of a blended tile's side
+
+
+class Tile(NamedTuple):
+    source: Window  # the pixels to read
+    pads: Pads  # reflected round them
+    window: Window | None  # the part of the network's output to keep; None is all of it
+
+
+class _Cut(NamedTuple):
+    """A tile along one axis."""
+
+    source: Pair
+    pads: Pair
+    window: Pair
+    length: int  # of the network's input
+    crops: bool
+
+
+def _window(rows: Pair, columns: Pair) -> Window:
+    return Window(rows[0], columns[0], rows[1], columns[1])
+
+
+def crop(values: Array, window: Window) -> Array:
+    """A view of a window of N×H×W or N×H×W×C values."""
+    return values[:, window.top : window.bottom, window.left : window.right]
+
+
+def grid(height: int, width: int, side: int) -> Iterator[Window]:
+    """Windows that cover an image, row by row."""
+    for top, left in product(range(0, height, side), range(0, width, side)):
+        yield Window(top, left, min(top + side, height), min(left + side, width))
+
+
+class Tiling:
+    """The tiles of one image. Each gives a target: a window of the output, of `side` image pixels.
+
+    Without a side the image is one tile, unless the model takes only one size.
+    """
+
+    def __init__(self, geometry: Geometry, height: int, width: int, side: int | None = None) -> None:
+        self.geometry, self.size = geometry, (height, width)
+        self.output_size = geometry.output_size(height, width)
+        sides = geometry.fixed_size or (side or height, side or width)
+        self.sides = geometry.output_size(min(sides[0], height), min(sides[1], width))
+        self.is_whole = self.sides == self.output_size
+        self.blended = geometry.is_global and not self.is_whole
+        self._pad(regular=False)
+        # A layer that stretches by the image's own size is repeated exactly only at a regular size.
+        self.uneven_layer = None if self.is_whole or self.blended else geometry.uneven_layer(self._shapes)
+        if self.uneven_layer:
+            self._pad(regular=True)
+        self._cuts: dict[tuple[int, int, int], _Cut] = {}
+
+    def _pad(self, regular: bool) -> None:
+        self.pads = self.geometry.fit(*self.size, regular=regular)
+        self.padded_size = self.size[0] + sum(self.pads[0::2]), self.size[1] + sum(self.pads[1::2])
+        size = self.geometry.fixed_size or self.padded_size
+        self._shapes = self.geometry.shapes(*size)
+
+    @cached_property
+    def spans(self) -> tuple[list[Pair], list[Pair]]:
+        """The targets' rows, and their columns."""
+        return self._spans(0), self._spans(1)
+
+    def _spans(self, axis: int) -> list[Pair]:
+        size, side = self.output_size[axis], self.sides[axis]
+        if not self.blended or size == side:
+            return [(start, min(start + side, size)) for start in range(0, size, side)]
+        gaps = ceil_div(size - side, max(int(side * (1 - OVERLAP)), 1))
+        starts = (index * (size - side) // gaps for index in range(gaps + 1))
+        return [(start, start + side) for start in starts]
+
+    def __len__(self) -> int:
+        return len(self.spans[0]) * len(self.spans[1])
+
+    def targets(self) -> Iterator[Window]:
+        return (_window(rows, columns) for rows, columns in product(*self.spans))
+
+    def tile(self, target: Window) -> Tile:
+        """What to run for any window of the output."""
+        rows, columns = (self._cut(axis, target[axis], target[axis + 2]) for axis in (0, 1))
+        window = _window(rows.window, columns.window) if rows.crops or columns.crops else None
+        pads = rows.pads[0], columns.pads[0], rows.pads[1], columns.pads[1]
+        return Tile(_window(rows.source, columns.source), pads, window)
+
+    def largest_input(self) -> Pair:
+        """The size of a tile from the middle, which has its halo on every side."""
+        rows, columns = (
+            max(self._cut(axis, *span).length for span in [spans[0], *spans[(len(spans) - 1) // 2 :][:2]])
+            for axis, spans in enumerate(self.spans)
+        )
+        return rows, columns
+
+    def _cut(self, axis: int, start: int, stop: int) -> _Cut:
+        if (axis, start, stop) not in self._cuts:
+            self._cuts[axis, start, stop] = self._new_cut(axis, start, stop)
+        return self._cuts[axis, start, stop]
+
+    def _new_cut(self, axis: int, start: int, stop: int) -> _Cut:
+        along, size, before = self.geometry.axes[axis], self.size[axis], self.pads[axis]
+        skipped = int((before - along.margin) / along.step)  # outputs that lie before the image
+        if self.blended:
+            begin = math.floor(start * along.step)
+            least = math.ceil((stop - start) * along.step) + max(along.lost, 0)
+            smallest = self.geometry.smallest[axis]
+            end = begin + (smallest if self.geometry.fixed_size else along.regular(max(least, smallest)))
+            first = skipped
+        else:
+            whole = stop - start == self.output_size[axis]
+            begin, end = (
+                (0, self.padded_size[axis]) if whole else self._context(axis, start + skipped, stop + skipped)
+            )
+            first = start + skipped - int(begin / along.step)
+        inputs, outputs = (self._shapes[name][2 + axis] for name in self._ends)
+        crops = (first, stop - start) != (0, outputs - (inputs - (end - begin)) / along.step)
+        source = max(begin - before, 0), min(end - before, size)
+        pads = max(before - begin, 0), max(end - before - size, 0)
+        return _Cut(source, pads, (first, first + stop - start), end - begin, crops)
+
+    @property
+    def _ends(self) -> tuple[str, str]:
+        return self.geometry.graph.input, self.geometry.graph.outputs[0]
+
+    def _context(self, axis: int, start: int, stop: int) -> Pair:
+        """The part of the padded input for these outputs. It lies a whole number of strides from both ends,
+        so every layer pads, pools and rounds as it does in the whole image."""
+        stride, padded = self.geometry.stride[axis], self.padded_size[axis]
+        first, last = self.pads[axis], self.pads[axis] + self.size[axis]  # the image, within its padding
+        wanted = _window((0, 1), (start, stop)) if axis else _window((start, stop), (0, 1))
+        begin, end = self.geometry.context(self._shapes, wanted)[axis::2]
+
+        def aligned(begin: int, end: int) -> Pair:
+            return max(begin - begin % stride, 0), min(end + (padded - end) % stride, padded)
+
+        smallest = self.geometry.smallest[axis]
+        begin, end = aligned(begin, end)
+        begin, end = aligned(begin, max(end, begin + smallest))
+        begin, end = aligned(min(begin, end - smallest), end)
+        # Hold the pixels that the padding mirrors.
+        return aligned(min(begin, 2 * last - 1 - end), max(end, 2 * first + 1 - begin))
+
+    def blend(self, outputs: Iterable[Array]) -> Iterator[tuple[Window, Array]]:
+        """From each target's N×H×W×C output, in order, to windows that no longer overlap."""
+        if not self.blended:
+            yield from zip(self.targets(), outputs, strict=True)
+            return
+        rows, columns = (
+            _shares(spans, size) for spans, size in zip(self.spans, self.output_size, strict=True)
+        )
+        beside: Array | None = None  # what earlier tiles add to the next in its row
+        below: dict[int, Array] = {}  # and to the next in each column
+        for (row, column), output in zip(product(rows, columns), outputs, strict=True):
+            values = output * np.outer(row.weights, column.weights)[..., None]
+            if beside is not None:
+                values[:, :, : beside.shape[2]] += beside
+            values, beside = np.split(values, [column.stop - column.start], axis=2)
+            if (above := below.get(column.start)) is not None:
+                values[:, : above.shape[1]] += above
+            values, rest = np.split(values, [row.stop - row.start], axis=1)
+            below[column.start] = rest.copy()
+            yield Window(row.start, column.start, row.stop, column.stop), values
+
+    def to_image_scale(self, target: Window, mask: Array) -> tuple[Window, Array]:
+        """A target's N×H×W mask at the image's resolution: each pixel takes the output that it lies in."""
+        spans = []
+        for axis, (along, size) in enumerate(zip(self.geometry.axes, self.size, strict=True)):
+            start, stop = (min(math.ceil(at * along.step - Fraction(1, 2)), size) for at in target[axis::2])
+            if along.step != 1:
+                centres = (2 * np.arange(start, stop) + 1) * along.step.denominator
+                mask = mask.take(centres // (2 * along.step.numerator) - target[axis], 1 + axis)
+            spans.append((start, stop))
+        return _window(*spans), mask
+
+
+class _Share(NamedTuple):
+    start: int
+    stop: int  # where the next tile starts, so that no later tile adds to what lies before
+    weights: Array
+
+
+def _shares(spans: list[Pair], size: int) -> list[_Share]:
+    """Gaussian weights for overlapping spans of one length. They sum to one at every position."""
+    side = spans[0][1] - spans[0][0]
+    bell = np.exp(-0.5 * ((np.arange(side) - (side - 1) / 2) / (_SIGMA * side)) ** 2)
+    total = np.zeros(size)
+    for start, stop in spans:
+        total[start:stop] += bell
+    nexts = [start for start, _ in spans[1:]] + [size]
+    return [
+        _Share(start, following, (bell / total[start:stop]).astype(np.float32))
+        for (start, stop), following in zip(spans, nexts, strict=True)
+    ]

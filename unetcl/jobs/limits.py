@@ -1,0 +1,110 @@
+"""Chooses tiles and batches that fit the device and the memory limit."""
+
+import math
+from functools import lru_cache
+
+from unetcl.errors import DeviceMemoryError, InputError
+from unetcl.graph import Shape
+from unetcl.graph.ops import Pair
+from unetcl.graph.shape import ceil_div
+from unetcl.images.tiling import OVERLAP, Tiling
+from unetcl.jobs.memory import default_limit, resident_bytes
+from unetcl.jobs.network import Network, Worker
+
+# The sides that tiles take. Larger ones are hardly faster, and fixed ones keep memory the same for any image.
+SIDES = (2048, 1792, 1536, 1280, 1024, 896, 768, 640, 512, 384, 256, 192, 128, 96, 64, 32)
+_WHOLE_PIXELS = 2432**2  # no more than the largest tile with a wide halo
+_BATCH_PIXELS = {"gpu": 1 << 20, "cluster": 1 << 20}  # and a quarter of that on a processor
+_IMAGE_SHARE = 0.2  # of the spare memory, kept for decoded images and their masks
+_LIBRARIES = 48 << 20  # codecs and built kernels, which load later
+_COMPILER = 100 << 20
+_PACKING = 2.5  # packed weights, as a multiple of the model's
+
+
+class Limits:
+    """`lanes` is how many runs the worker does at once."""
+
+    def __init__(self, network: Network, worker: Worker, max_memory: int | None, lanes: int = 1) -> None:
+        self.network, self.worker, self.lanes, self.max_memory = network, worker, lanes, max_memory
+        weights = sum(node.op.weights.nbytes for node in network.graph if hasattr(node.op, "weights"))
+        opencl = worker.kind in ("cpu", "gpu")
+        self._fixed = (
+            resident_bytes() + _LIBRARIES + (_COMPILER + int(_PACKING * weights) if opencl else weights)
+        )
+        self._spare = (max_memory or default_limit()) - self._fixed
+        self._too_many = math.inf  # pixels in the smallest run that the device has refused
+        self.tiling = lru_cache(64)(self._tiling)
+        self.batch = lru_cache(256)(self._batch)
+
+    @property
+    def image_bytes(self) -> int:
+        """What decoded images and their results may take together."""
+        return max(int(_IMAGE_SHARE * self._spare), 0)
+
+    def refused(self, shape: Shape) -> None:
+        """The device had no room for this input: choose smaller ones from now on."""
+        self._too_many = min(0.9 * self._too_many, 0.75 * shape.batch * shape.height * shape.width)
+        self.tiling.cache_clear()
+        self.batch.cache_clear()
+
+    def _tiling(self, height: int, width: int, tile: int | None = None, held: int = 0) -> Tiling:
+        """The image whole, or in the largest tiles that fit beside `held` bytes; `tile` is their side."""
+        geometry = self.network.geometry
+        stride = math.lcm(*geometry.stride)
+        room = self._spare - max(held, self.image_bytes)
+        tiling = Tiling(geometry, height, width, tile)
+        large = tile is None and height * width > _WHOLE_PIXELS
+        if large and not geometry.is_global and not Tiling(geometry, height, width, SIDES[0]).uneven_layer:
+            tiling = Tiling(geometry, height, width, ceil_div(SIDES[0], stride) * stride)
+        below = min(tile or math.inf, max(height, width))
+        sides = sorted({side for wanted in SIDES if (side := ceil_div(wanted, stride) * stride) < below})
+        while True:
+            shape = self._shape(1, tiling.largest_input())
+            carried = 4 * self.network.classes * int(OVERLAP * shape.height) * width if tiling.blended else 0
+            if self._fits(shape, room - carried):
+                return tiling
+            if not sides or geometry.fixed_size:
+                break
+            tiling = Tiling(geometry, height, width, sides.pop())
+        if not self._device_takes(shape):
+            raise DeviceMemoryError(
+                f"{self.worker.description} has too little memory for {self.network.source.name}, even in "
+                "the smallest tiles. Close other programs that use it, or choose another device."
+            )
+        needed = self._fixed + held + carried + self._cost(shape)
+        if self.max_memory and needed > self.max_memory:
+            advice = " Tiled TIFF and .npy files are read piece by piece, and need less." * (
+                held > needed / 4
+            )
+            raise InputError(
+                f"{self.network.source.name} needs about {ceil_div(needed, 1 << 20)}M for this image, even in "
+                f"the smallest tiles, but the memory limit is {self.max_memory >> 20}M. Raise it.{advice}"
+            )
+        return tiling
+
+    def _batch(self, size: Pair, most: int | None = None) -> int:
+        """How many inputs of this size to run at once: as many as fit of `most`, or as many as pay."""
+        pixels = math.prod(size)
+        paying = min(_BATCH_PIXELS.get(self.worker.kind, 1 << 18) // pixels, 64)
+        count = min(most, _WHOLE_PIXELS // pixels) if most else 1 << max(paying.bit_length() - 1, 0)
+        while count > 1 and not self._fits(self._shape(count, size), self._spare - self.image_bytes):
+            count = ceil_div(count, 2)
+        return max(count, 1)
+
+    def _shape(self, batch: int, size: Pair) -> Shape:
+        return Shape(batch, self.network.graph.input_channels, *size)
+
+    def _fits(self, shape: Shape, room: int) -> bool:
+        tensors = 4 * sum(map(math.prod, self.network.graph.shapes(shape).values()))
+        if 4 * tensors < min(room, 1 << 30) and self._too_many == math.inf:  # too small to plan for
+            return True
+        return self._cost(shape) <= room and self._device_takes(shape)
+
+    def _device_takes(self, shape: Shape) -> bool:
+        return shape.batch * shape.height * shape.width <= self._too_many and self.worker.fits(shape)
+
+    def _cost(self, shape: Shape) -> int:
+        """Resident bytes: the inputs and outputs under way, and the engine's buffers unless a GPU has them."""
+        values = shape.batch * shape.height * shape.width * (shape.channels + self.network.classes)
+        on_host = self.worker.kind not in ("gpu", "cluster")
+        return 8 * values * (self.lanes + 1) + (int(1.1 * self.worker.bytes_needed(shape)) if on_host else 0)

@@ -1,0 +1,34 @@
+"""Overlaps work on threads, with a bound on what is held at once."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+A, B = TypeVar("A"), TypeVar("B")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ordered_map(
+    function: Callable[[A], B], items: Iterable[A], threads: int, ahead: Callable[[], int] | None = None
+) -> Iterator[B]:
+    """Like `map`, on threads. At most `ahead()` items, by default one a thread, are started and not taken."""
+    if threads <= 1 and ahead is None:
+        yield from map(function, items)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="unetcl")
+    started: deque[Future[B]] = deque()
+    try:
+        for item in items:
+            started.append(pool.submit(function, item))
+            while started and (started[0].done() or len(started) >= (ahead() if ahead else threads)):
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, whoever called can stop the rest
