@@ -1,19 +1,141 @@
 """Reads the model files of Keras 1, 2 and 3 with h5py alone. No code that a file holds is ever run."""
 
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from unetcl.errors import ModelError
 from unetcl.formats import zf_unet
+from unetcl.formats.keras import dialect
 from unetcl.formats.keras.bare import read_bare
-from unetcl.formats.keras.files import open_keras
-from unetcl.formats.keras.stored import stored_layers
+from unetcl.formats.keras.config import Layer, Network, is_network, parse_network
+from unetcl.formats.keras.convert import BAD_SETTINGS, Converter, describe, without_multi_gpu
+from unetcl.formats.keras.files import KerasFile, open_keras, read_architecture
+from unetcl.formats.keras.lambdas import user_rules
+from unetcl.formats.keras.matching import match_weights
+from unetcl.formats.keras.site import Draft
+from unetcl.formats.keras.stored import Stored, stored_layers
 from unetcl.formats.source import Preprocessing, ReadOptions, Source
+from unetcl.graph import Graph, ops
+from unetcl.graph.shape import Array
+
+_ZF = Preprocessing("zf", "bgr")
 
 
 def read_keras(path: Path, options: ReadOptions) -> Source:
+    """A whole model, or weights with `options.architecture`, or weights of the ZF_UNET family."""
     with open_keras(path) as file:
-        graph = read_bare(file, stored_layers(file), bool(options.flip_kernels))
+        stored = stored_layers(file)
+        config = read_architecture(options.architecture) if options.architecture else file.config
+        if config is None:
+            return _read_weights(path, file, stored, options)
+        where = options.architecture or path.name
+        if not is_network(config):
+            raise ModelError(
+                f"{where} lists no layers. It must describe a functional or Sequential Keras model: one that "
+                "is a Python class keeps its architecture in code, so export that to ONNX."
+            )
+        try:
+            return _read_model(path, file, stored, config, options)
+        except (*BAD_SETTINGS, RecursionError) as error:
+            raise ModelError(
+                f"The architecture in {where} is damaged ({describe(error)}). Save the model again."
+            ) from None
+
+
+def _read_weights(path: Path, file: KerasFile, stored: list[Stored], options: ReadOptions) -> Source:
+    theano = dialect.is_theano(file, stored)
+    graph = read_bare(file, stored, theano if options.flip_kernels is None else options.flip_kernels)
     if graph is None:
-        raise ModelError(f"{path.name} is not of the ZF_UNET family.")
-    kind = f"Keras {file.version} weights"
-    return Source(path.stem, graph, kind, preprocessing=Preprocessing("zf", "bgr"), trained_size=zf_unet.SIZE)
+        beside = sorted(path.parent.glob("*.json"))
+        raise ModelError(
+            f"{path.name} holds weights but no architecture, and they are not a ZF_UNET's. Give the JSON "
+            f"of Keras's model.to_json(), as in --architecture {beside[0] if beside else 'model.json'}"
+        )
+    notes = _flip_notes(theano, options)
+    published = zf_unet.is_zf_unet(graph)
+    if not published:
+        notes.append(
+            f"{path.name} holds no architecture. It is read as a ZF_UNET of another depth, with ReLUs and a "
+            "sigmoid; if it is not, give --architecture."
+        )
+    size = zf_unet.SIZE if published else None
+    return Source(_stem(path), graph, _format(file.version, "weights"), "", _ZF, size, tuple(notes))
+
+
+def _read_model(
+    path: Path, file: KerasFile, stored: list[Stored], config: Any, options: ReadOptions
+) -> Source:
+    whole = parse_network(config)
+    network = without_multi_gpu(whole)
+    theano = dialect.is_theano(file, stored, config.get("backend", ""))
+    version = str(config.get("keras_version", file.version))
+    draft = Draft(dialect.detect(network, version, theano, options.flip_kernels))
+    weights = _Weights(file, whole, network, stored)
+    graph = Converter(draft, weights.of, user_rules(network, options.lambdas)).graph(network)
+    return Source(
+        _stem(path),
+        graph,
+        _format(version, "weights and architecture" if options.architecture else "model"),
+        preprocessing=_ZF
+        if zf_unet.is_zf_unet(graph)
+        else Preprocessing("none" if _rescales(graph) else "unit"),
+        trained_size=draft.tensors[graph.input].size,
+        notes=(*_flip_notes(theano, options), *dict.fromkeys(draft.notes)),
+    )
+
+
+class _Weights:
+    """Reads each layer's weights once. A mismatch is raised on use, so that unsupported layers come first."""
+
+    def __init__(self, file: KerasFile, whole: Network, network: Network, stored: list[Stored]) -> None:
+        self.file, self.arrays = file, dict[Layer, list[Array]]()
+        self.found: dict[Layer, Stored] = {}
+        self.mismatch: ModelError | None = None
+        for candidate in dict.fromkeys([network, whole]):  # the weights may or may not be the wrapper's
+            try:
+                self.found, self.mismatch = match_weights(candidate, stored), None
+                break
+            except ModelError as error:
+                self.mismatch = error
+
+    def of(self, layer: Layer) -> list[Array]:
+        if self.mismatch:
+            raise self.mismatch
+        if layer not in self.arrays:
+            # A layer that two nested models share is stored with the first.
+            twins = (item for other, item in self.found.items() if other.config == layer.config)
+            stored = self.found.get(layer) or next(twins, Stored(layer.name))
+            self.arrays[layer] = [self.file.array(dataset, layer.name) for dataset in stored.datasets]
+        return self.arrays[layer]
+
+
+def _stem(path: Path) -> str:
+    return path.stem.removesuffix(".weights") or path.stem
+
+
+def _format(version: str, content: str) -> str:
+    return " ".join(filter(None, ["Keras", version[:20], content]))
+
+
+def _flip_notes(theano: bool, options: ReadOptions) -> list[str]:
+    if theano and options.flip_kernels is None:
+        return [
+            "The weights are Theano's, so their kernels are flipped. If they were converted, use --no-flip-kernels."
+        ]
+    return []
+
+
+def _rescales(graph: Graph) -> bool:
+    """Whether the first layer that changes values is made for raw pixels, rather than for 0 to 1."""
+    for node in graph:
+        match node.op:
+            case ops.Input() | ops.Identity() | ops.Channels() | ops.Resize() | ops.Pad():
+                continue
+            case ops.Affine(scale=scale, shift=shift):
+                return bool(np.abs(scale).max() < 1 or (np.abs(shift) > 2 * np.abs(scale)).any())
+            case ops.BatchNorm(rmean=mean):
+                return bool(mean.max() > 2)
+        break
+    return False
