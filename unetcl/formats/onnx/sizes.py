@@ -1,0 +1,189 @@
+"""Resizing, padding and cropping: finds the op that gives the model's own sizes at every probe."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from unetcl.formats.onnx.trace import Trace
+from unetcl.formats.onnx.values import Call, Image, Padded, Probe, Tensor, Unsupported, Varying, shortest
+from unetcl.graph import ops
+
+RULES_OF_RESIZE = ("asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners")
+ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
+NO_RULE = "it follows the image's size in a way that is not supported: export the model with a fixed size"
+LARGEST_SIZE = 1 << 20
+
+
+def _resize_op(call: Call) -> ops.Resize:
+    mode: Any = "nearest" if call.get("mode", "nearest") == "nearest" else "linear"
+    if call.opset < 11:
+        return ops.Resize(mode)
+    rule = call.get("coordinate_transformation_mode", "half_pixel")
+    rounding = call.get("nearest_mode", "round_prefer_floor") if mode == "nearest" else "floor"
+    if (rule, mode, rounding) == ("tf_half_pixel_for_nn", "nearest", "floor"):
+        rule, rounding = "half_pixel", "round_prefer_ceil"  # floor(p + 0.5) either way
+    if rule not in RULES_OF_RESIZE or rounding not in ROUNDINGS:
+        raise Unsupported(f"its rule is {rule!r} with {rounding!r}")
+    return ops.Resize(mode, rule=rule, rounding=rounding)
+
+
+def _resize(trace: Trace, call: Call) -> Tensor:
+    x, op = call.tensor(), _resize_op(call)
+    layout = trace.layout(x)
+    axes, index = call.get("axes") or range(x.rank), 1 if call.opset < 11 else 2
+    spatial = [layout.index("h"), layout.index("w")]
+
+    def scales(probe: Probe) -> Any:
+        full = np.ones(x.rank, np.float32)
+        full[list(axes)] = call.known(index, "scales", probe).reshape(len(axes))
+        return full
+
+    def target(probe: Probe) -> ops.Pair:
+        dims = np.array(x.dims[probe])
+        if sizes := call.integers(3, probe=probe):
+            dims[list(axes)] = np.reshape(sizes, len(axes))
+        else:  # a scale that stands for a size may be a rounding short of it
+            dims = np.floor(dims * scales(probe).astype(np.float64) * (1 + 1e-7)).astype(np.int64)
+        if (np.delete(dims, spatial) != np.delete(x.dims[probe], spatial)).any():
+            raise Unsupported("it resizes the batch or the channels")
+        if dims.min() < 1 or dims[spatial].max() > LARGEST_SIZE:
+            raise ValueError(f"its output would be {dims.tolist()}")
+        return int(dims[spatial[0]]), int(dims[spatial[1]])
+
+    sizes = trace.each(target)
+    first = trace.probes[0]
+    shrinks = any(np.less(sizes[p], trace.shapes[x.node][p][2:]).any() for p in trace.probes)
+    if shrinks and op.mode == "linear" and call.get("antialias"):
+        raise Unsupported("it shrinks with antialiasing")
+    if shrinks and op.mode == "nearest" and call.opset < 11:
+        raise Unsupported("runtimes disagree on shrinking before opset 11: export with a newer opset")
+    if not call.integers(3, probe=first) and not isinstance(
+        call.inputs[index:][0] if call.inputs[index:] else 0, Varying
+    ):
+        rows, columns = map(shortest, scales(first)[spatial])
+        stands_for_size = np.allclose(np.multiply(x.dims[first], scales(first))[spatial], sizes[first], 1e-6)
+        if not (trace.fixed and stands_for_size):
+            op = replace(op, scale=(rows, columns))
+            if not trace.always(lambda p: op.output_shape(trace.shapes[x.node][p])[2:] == sizes[p]):
+                raise Unsupported(f"its scale {op.scale} gives sizes that depend on rounding")
+            return trace.view(trace.add(call, op, x.node), layout)
+    return trace.view(resize_to(trace, call, op, x.node, sizes), layout)
+
+
+def resize_to(trace: Trace, call: Call, op: ops.Resize, node: str, sizes: dict[Probe, ops.Pair]) -> str:
+    """By a whole or halving scale, else to an earlier tensor's size, else to a constant size."""
+    shapes = trace.shapes[node]
+    scales = {(sizes[p][0] / shapes[p].height, sizes[p][1] / shapes[p].width) for p in trace.probes}
+    scale, like = next(iter(scales)), next(trace.sized(sizes), None)
+    exact = len(scales) == 1 and all(s.is_integer() or s in (0.5, 0.25, 0.125, 0.0625) for s in scale)
+    if exact and not (like and _is_pooled(trace, node)):
+        return trace.add(call, replace(op, scale=scale), node)
+    if like:
+        return trace.add(call, op, node, like)
+    if len({sizes[probe] for probe in trace.probes}) > 1:
+        raise Unsupported(NO_RULE)
+    return trace.add(call, replace(op, size=sizes[trace.probes[0]]), node)
+
+
+def _is_pooled(trace: Trace, name: str) -> bool:
+    """Whether a tensor is 1×1 because of a global pool, and so at any input size."""
+    while not set(trace.long_axes(name)) & set("hw") and (node := trace.nodes[name]).inputs:
+        if isinstance(node.op, ops.GlobalPool):
+            return True
+        name = node.inputs[0]
+    return False
+
+
+def _pad(trace: Trace, call: Call) -> Image:
+    x = call.tensor()
+    layout, axes = trace.layout(x), call.integers(3) or list(range(x.rank))
+
+    def amounts(probe: Probe) -> ops.Pads:
+        full = np.zeros((2, x.rank), np.int64)
+        full[:, axes] = np.reshape(call.integers(1, "pads", probe), (2, len(axes)))
+        spatial = [layout.index("h"), layout.index("w")]
+        if np.delete(full, spatial, 1).any():
+            raise Unsupported("it pads the batch or the channels")
+        if call.get("mode", "constant") != "constant" and full.min() < 0 < full.max():
+            raise Unsupported("it both crops and mirrors")
+        if full.min() < -LARGEST_SIZE or full.max() > LARGEST_SIZE:
+            raise ValueError(f"its pads are {full.ravel().tolist()}")
+        return tuple(full[:, spatial].ravel().tolist())
+
+    value = call.known(2, "value")
+    fill = 0.0 if value is None or not value.size else shortest(value)
+    return pad_by(trace, call, x, trace.each(amounts), call.get("mode", "constant"), fill)
+
+
+def pad_by(
+    trace: Trace,
+    call: Call,
+    x: Tensor,
+    amounts: dict[Probe, ops.Pads],
+    mode: Any = "constant",
+    value: float = 0.0,
+) -> Image:
+    """By constant amounts, else to the middle of an earlier tensor's size, else left to the next node."""
+    layout, shapes = trace.layout(x), trace.shapes[x.node]
+    distinct = {amounts[probe] for probe in trace.probes}
+    if distinct == {ops.NO_PADS}:
+        return x
+    padded = {p: ops.Pad(amounts[p]).output_shape(shapes[p]) for p in trace.probes}
+    if np.isfinite(value):
+        if len(distinct) == 1:
+            return trace.view(trace.add(call, ops.Pad(distinct.pop(), mode, value), x.node), layout)
+        op, like = (
+            ops.Pad(mode=mode, value=value),
+            next(trace.sized({p: padded[p][2:] for p in padded}), None),
+        )
+        if like and trace.always(lambda p: op.amounts(shapes[p], padded[p]) == amounts[p]):
+            return trace.view(trace.add(call, op, x.node, like), layout)
+    dims = {p: tuple(shape["nchw".index(letter)] for letter in layout) for p, shape in padded.items()}
+    problem = Unsupported(NO_RULE if np.isfinite(value) else f"it pads with {value}", call.label)
+    return Padded(dims, x, problem, amounts, mode, value)
+
+
+def crop_by(trace: Trace, call: Call, x: Tensor | Padded, amounts: dict[Probe, ops.Pads]) -> Image:
+    """Exporters crop rows and columns in two nodes, which become one."""
+    if isinstance(x, Padded):
+        source, earlier = x.source, x.amounts
+        if any(max(earlier[probe]) > 0 for probe in trace.probes):
+            raise x.problem
+    elif isinstance(op := (node := trace.nodes[x.node]).op, ops.Pad) and min(op.pads) < 0 >= max(op.pads):
+        source, earlier = trace.view(node.inputs[0], trace.layout(x)), dict.fromkeys(trace.probes, op.pads)
+    else:
+        return pad_by(trace, call, x, amounts)
+    return pad_by(
+        trace, call, source, {p: tuple(np.add(earlier[p], amounts[p]).tolist()) for p in trace.probes}
+    )
+
+
+def settle(trace: Trace, call: Call) -> Call:
+    """For a node that joins tensors of one size: makes a Padded input constant, where that is safe.
+
+    It is safe if, at each probe where the amounts differ, the constant ones give a size that the join
+    refuses. The graph then takes fewer sizes than the file, and agrees with it on those.
+    """
+    inputs = list(call.inputs)
+    partners = [x for x in inputs if isinstance(x, Tensor) and set("hw") <= set(trace.long_axes(x.node))]
+    for index, x in enumerate(inputs):
+        if not isinstance(x, Padded) or not partners or not np.isfinite(x.value):
+            continue
+        shapes, wanted = trace.shapes[x.source.node], trace.shapes[partners[0].node]
+
+        def fits(pads: ops.Pads, probe: Probe) -> bool:
+            return ops.Pad(pads).output_shape(shapes[probe])[2:] == wanted[probe][2:]  # noqa: B023
+
+        runs = [probe for probe in trace.probes if fits(x.amounts[probe], probe)]
+        for pads, count in Counter(x.amounts[probe] for probe in runs).most_common():
+            if count > 2 and all(x.amounts[probe] == pads for probe in runs if fits(pads, probe)):
+                node = trace.add(call, ops.Pad(pads, x.mode, x.value), x.source.node, part=True)
+                inputs[index] = trace.view(node, trace.layout(x.source))
+                break
+    return replace(call, inputs=inputs)
+
+
+RULES: dict[str, Callable[[Trace, Call], Any]] = {"Pad": _pad, "Resize": _resize, "Upsample": _resize}

@@ -1,0 +1,205 @@
+"""Nodes that only move values: reshapes, transposes, joins, slices and repeats."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from unetcl.formats.onnx import constants
+from unetcl.formats.onnx.file import FLOAT_TYPES
+from unetcl.formats.onnx.sizes import crop_by, resize_to, settle
+from unetcl.formats.onnx.trace import MAX_CHANNELS, Trace
+from unetcl.formats.onnx.values import (
+    Call,
+    Decision,
+    Dims,
+    Image,
+    Padded,
+    Probe,
+    Repeated,
+    Tensor,
+    Unsupported,
+)
+from unetcl.graph import ops
+
+
+def _new_dims(trace: Trace, call: Call) -> Dims:
+    def dims(probe: Probe) -> tuple[int, ...]:
+        others = [call.known(index, probe=probe) for index in range(1, len(call.inputs))]
+        x = constants.hollow(call.inputs[0].dims[probe])
+        return constants.RULES[call.op](replace(call, inputs=[x, *others])).shape
+
+    return trace.each(dims)
+
+
+def _reshape(trace: Trace, call: Call) -> Image:
+    x = call.inputs[0]
+    if isinstance(x, Decision):
+        return x
+    if isinstance(x, Repeated):
+        x = _upsample(trace, call, x)
+    x = replace(call, inputs=[x]).tensor()
+    return Tensor(_new_dims(trace, call), x.node, x.order)
+
+
+def _upsample(trace: Trace, call: Call, x: Repeated) -> Tensor:
+    """Copies that follow each row or column directly, once merged with it, are a nearest upsampling."""
+    axes, scale, last = trace.axes(x.source), {"h": 1, "w": 1}, ""
+    for axis, letters in enumerate(axes):
+        (count, *others) = {x.dims[p][axis] // x.source.dims[p][axis] for p in trace.probes}
+        if count > 1 and (others or letters or last not in scale):
+            raise x.problem
+        last = letters[-1:] or last
+        if count > 1:
+            scale[last] *= count
+    node, factors = trace.nodes[x.source.node], (float(scale["h"]), float(scale["w"]))
+    before = node.op
+    source = node.name
+    if isinstance(before, ops.Resize) and len(node.inputs) == 1 and not before.size:
+        plain = (before.mode, before.rule, before.rounding) == ("nearest", "asymmetric", "floor")
+        if plain and all(factor.is_integer() for factor in before.scale):  # rows first, then columns
+            source, factors = node.inputs[0], (factors[0] * before.scale[0], factors[1] * before.scale[1])
+    return Tensor(x.dims, trace.add(call, ops.Resize("nearest", factors), source), x.source.order)
+
+
+def _transpose(trace: Trace, call: Call) -> Image:
+    x = call.inputs[0]
+    if isinstance(x, Decision) and x.dims == x.source.dims:
+        source = _transpose(trace, replace(call, inputs=[x.source]))
+        assert isinstance(source, Tensor)
+        return replace(x, dims=source.dims, source=source)
+    source = x.source if isinstance(x, Padded) else call.tensor()
+    dims, axes = _new_dims(trace, call), trace.axes(source)
+    moved = trace.view(source.node, [axes[axis] for axis in call.get("perm") or reversed(range(x.rank))])
+    return replace(x, dims=dims, source=moved) if isinstance(x, Padded) else moved
+
+
+def _unchanged(trace: Trace, call: Call) -> Image:
+    x = call.inputs[0]
+    if call.op == "Dropout" and any(call.integers(2)):
+        raise Unsupported("it is in training mode: call model.eval() before exporting")
+    if isinstance(x, Decision):
+        return x
+    like = call.inputs[1] if call.op == "CastLike" else None
+    if call.get("to", FLOAT_TYPES[0]) not in FLOAT_TYPES or (
+        isinstance(like, np.ndarray) and like.dtype.kind != "f"
+    ):
+        raise Unsupported("it turns the image into whole numbers")
+    return x if isinstance(x, Image) else np.asarray(call.known(0), np.float32)  # type: ignore[return-value]
+
+
+def _concat(trace: Trace, call: Call) -> Tensor:
+    call = settle(trace, call)
+    parts = [call.tensor(index) for index in range(len(call.inputs))]
+    if len(parts) == 1:
+        return parts[0]
+    axes, *others = (trace.channel_axes(x, call.attributes["axis"]) for x in parts)
+    if any(other != axes for other in others):
+        trace.add(call, ops.Concat(), *(x.node for x in parts))  # sizes that differ are the likelier cause
+        raise Unsupported("its inputs are laid out differently")
+    return trace.view(trace.add(call, ops.Concat(), *(x.node for x in parts)), axes)
+
+
+def _pick(trace: Trace, call: Call, x: Tensor, axes: Sequence[str], indices: Sequence[int]) -> Tensor:
+    if list(indices) == list(range(trace.channels(x))):
+        return trace.view(x.node, axes)
+    call = replace(call, name=trace.free_name(call.name))
+    return trace.view(trace.add(call, ops.Channels(tuple(indices)), x.node), axes)
+
+
+def _slice(trace: Trace, call: Call) -> Image:
+    x = call.inputs[0] if isinstance(call.inputs[0], Padded) else call.tensor()
+    axes = trace.axes(x.source if isinstance(x, Padded) else x)
+    picks = set()
+
+    def amounts(probe: Probe) -> Any:
+        crop = dict.fromkeys("hw", (0, 0))
+        for letters, length, part in zip(
+            axes, x.dims[probe], constants.slices(call, x.rank, probe), strict=True
+        ):
+            taken = range(length)[part]
+            if not taken:
+                raise ValueError("nothing would be left")
+            if letters == "c":
+                picks.add(taken)
+            elif letters in crop and taken.step == 1:
+                crop[letters] = -taken.start, taken.stop - length
+            elif taken != range(length):
+                raise Unsupported("only channels, and runs of rows or columns, can be sliced")
+        return crop["h"][0], crop["w"][0], crop["h"][1], crop["w"][1]
+
+    crops = trace.each(amounts)
+    if len(picks) > 1:
+        raise Unsupported("its channels depend on the image's size")
+    if picks and picks != {range(x.dims[trace.probes[0]][axes.index("c")])}:
+        x = _pick(trace, call, call.tensor(), axes, picks.pop())
+    if set(crops.values()) == {ops.NO_PADS}:
+        return x
+    return crop_by(trace, replace(call, name=trace.free_name(call.name)), x, crops)
+
+
+def _gather(trace: Trace, call: Call) -> Tensor:
+    x, indices, axis = call.tensor(), call.known(1), call.get("axis", 0)
+    axes = trace.axes(x)
+    if indices.size == 1 and not axes[axis]:  # such as the only image of the batch
+        return Tensor(_new_dims(trace, call), x.node, x.order)
+    if indices.ndim > 1 or indices.size > MAX_CHANNELS:
+        raise Unsupported("its indices are no list of channels")
+    channels = range(trace.channels(x))
+    picked = _pick(trace, call, x, trace.channel_axes(x, axis), [channels[i] for i in call.integers(1)])
+    return Tensor(_new_dims(trace, call), picked.node, picked.order)
+
+
+def _split(trace: Trace, call: Call) -> list[Tensor]:
+    x = call.tensor()
+    axes, count = trace.channel_axes(x, call.get("axis", 0)), trace.channels(x)
+    parts = np.split(np.arange(count), constants.split_points(call, count))
+    return [_pick(trace, call, x, axes, part.tolist()) for part in parts]
+
+
+def _repeat(trace: Trace, call: Call) -> Image:
+    x = call.tensor()
+
+    def repeated(probe: Probe) -> tuple[int, ...]:
+        given = tuple(call.integers(1, probe=probe))
+        if min(given, default=1) < 1:
+            raise ValueError(f"it repeats to {given}")
+        if call.op == "Expand":
+            return np.broadcast_shapes(x.dims[probe], given)
+        return tuple(map(math.prod, zip(x.dims[probe], given, strict=True)))
+
+    dims = trace.each(repeated)
+    rank = len(dims[trace.probes[0]])
+    x = Tensor({p: (1,) * (rank - x.rank) + x.dims[p] for p in dims}, x.node, x.order)
+    if x.dims == dims:
+        return x
+    problem = Unsupported("it repeats the image in a way that is not supported", call.label)
+    if rank > 4:
+        return Repeated(dims, x, problem)
+    layout = trace.layout(x)
+    grown = {letter for i, letter in enumerate(layout) if any(dims[p][i] != x.dims[p][i] for p in dims)}
+    counts = {dims[probe][layout.index("c")] for probe in dims} if "c" in grown else set()
+    if grown == {"c"} and len(counts) == 1 and (count := counts.pop()) <= MAX_CHANNELS:
+        result = _pick(trace, call, x, layout, [index % trace.channels(x) for index in range(count)])
+        return replace(result, compact=x if trace.channels(x) == 1 else None)
+    if grown <= set("hw") and not set(trace.long_axes(x.node)) & set("hw"):
+        sizes = {p: (dims[p][layout.index("h")], dims[p][layout.index("w")]) for p in dims}
+        return replace(
+            trace.view(resize_to(trace, call, ops.Resize("nearest"), x.node, sizes), layout), compact=x
+        )
+    raise problem
+
+
+RULES: dict[str, Callable[[Trace, Call], Any]] = {
+    **dict.fromkeys(["Flatten", "Reshape", "Squeeze", "Unsqueeze"], _reshape),
+    **dict.fromkeys(["Cast", "CastLike", "Dropout", "Identity"], _unchanged),
+    "Concat": _concat,
+    "Expand": _repeat,
+    "Gather": _gather,
+    "Slice": _slice,
+    "Split": _split,
+    "Tile": _repeat,
+    "Transpose": _transpose,
+}
