@@ -79,7 +79,8 @@ def command(
     opened = (open_engine(work.graph, name, precision, threads) for name in names)
     engines = {(engine.kind, getattr(engine, "device", None)): engine for engine in opened}.values()
 
-    results, seen, numpy = [], Counter[str](), []
+    results, seen = [], Counter[str]()
+    numpy: list[bench.Step] = []
     for engine in engines:
         seen[engine.kind] += 1
         label = engine.kind + (f"-{seen[engine.kind]}" if seen[engine.kind] > 1 else "")

@@ -1,6 +1,7 @@
 """unetcl extract-weights"""
 
 import logging
+import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,6 +82,7 @@ def command(
     )
     click.echo(f"Preprocessing: {describe(source.preprocessing)}")
     click.echo(printable(f"Extracted to:  {folder} ({format_bytes(size)})"))
+    click.echo(printable(f"Next:          unetcl infer IMAGE -w {shlex.quote(str(folder))}"))
 
 
 def _with_preprocessing(source: "Source", given: dict[str, Any]) -> "Source":

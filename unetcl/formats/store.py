@@ -9,6 +9,7 @@ A model is replaced in place, so that the folder and any other files in it are n
    next writer completes it.
 """
 
+import hashlib
 import json
 import math
 import mmap
@@ -35,9 +36,9 @@ _REMEDY = "Run `unetcl extract-weights` on the model file again."
 
 def _open(folder: Path, name: str) -> BinaryIO:
     try:
-        return (folder / _WORK / "new" / name).open("rb")
+        return open(os.path.join(folder, _WORK, "new", name), "rb")
     except (FileNotFoundError, NotADirectoryError):
-        return (folder / name).open("rb")
+        return open(os.path.join(folder, name), "rb")
 
 
 def _manifest_bytes(folder: Path) -> bytes:
@@ -59,7 +60,8 @@ def peek(folder: Path) -> dict[str, Any] | None:
     """The unchecked manifest: empty if it is damaged or lost, None if unetcl wrote no model here."""
     text = _manifest_bytes(folder)
     if table := _table(text):
-        return table if table.get("format") == manifests.FORMAT else None
+        ours = table.get("format") == manifests.FORMAT or table.keys() >= {"unetcl", "graph", "arrays"}
+        return table if ours else None
     marked = (folder / _WORK).is_dir() and any(folder.glob("*.npy"))
     return {} if marked or f'"{manifests.FORMAT}"'.encode() in text else None
 
@@ -105,26 +107,30 @@ def _read(folder: Path, text: bytes) -> Source:
 
 
 def _load(folder: Path, entry: manifests.Entry) -> Array:
-    path = folder / entry.file
+    size = 4 * math.prod(entry.shape)
     try:
         with _open(folder, entry.file) as file:
-            if memo.sha256(file) != entry.sha256:
-                file.seek(0)
-                if file.read(40).startswith(b"version https://git-lfs"):
-                    raise ModelError(f"{path} is a Git LFS pointer, not the array. Run `git lfs pull`.")
-                raise ModelError(f"{path} is damaged: its hash is not the manifest's. {_REMEDY}")
-            file.seek(0)
-            np.lib.format.read_magic(file)
-            if (found := np.lib.format.read_array_header_1_0(file)) != (entry.shape, False, np.dtype("<f4")):
-                raise ValueError(f"{entry.file} holds {found[2]} {found[0]}, not float32 {entry.shape}")
-            if 4 * math.prod(entry.shape) < memo.LARGE:  # each mapping holds a file descriptor
-                return np.frombuffer(file.read(), "<f4").reshape(entry.shape)
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return np.frombuffer(mapped, "<f4", offset=file.tell()).reshape(entry.shape)
+            data: Any
+            if os.fstat(file.fileno()).st_size < memo.LARGE:  # each mapping holds a file descriptor
+                digest = hashlib.sha256(data := file.read()).hexdigest()
+            else:
+                digest, data = memo.sha256(file), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError:
-        raise ModelError(f"{path} is missing. {_REMEDY}") from None
+        raise ModelError(f"{folder / entry.file} is missing. {_REMEDY}") from None
     except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}.") from None
+        raise ModelError(f"{folder / entry.file} cannot be read: {error.strerror}.") from None
+    if digest != entry.sha256:
+        if data[:23] == b"version https://git-lfs":
+            raise ModelError(
+                f"{folder / entry.file} is a Git LFS pointer, not the array. Run `git lfs pull`."
+            )
+        raise ModelError(f"{folder / entry.file} is damaged: its hash is not the manifest's. {_REMEDY}")
+    # The header is matched as text, because NumPy's parser would take a third of a warm start's reading.
+    start = 10 + int.from_bytes(data[8:10], "little")
+    header = f"'descr': '<f4', 'fortran_order': False, 'shape': {entry.shape}".encode()
+    if header not in data[:start] or len(data) != start + size:
+        raise ValueError(f"{entry.file} does not hold float32 values of the shape {entry.shape}")
+    return np.frombuffer(data, "<f4", offset=start).reshape(entry.shape)
 
 
 def check_destination(folder: Path) -> None:
