@@ -17,6 +17,7 @@ from unetcl.backends.opencl.family import Family, choose_families
 from unetcl.backends.opencl.plan import Plan
 from unetcl.backends.opencl.planner import RESULT_HEADER, Planner
 from unetcl.backends.opencl.programs import BuildError, programs_for
+from unetcl.backends.opencl.staging import StagedRun, Staging
 from unetcl.backends.opencl.trust import Trust
 from unetcl.errors import DeviceError, DeviceMemoryError
 from unetcl.graph import Graph, Node, Shape, Window
@@ -64,12 +65,13 @@ class OpenCLEngine(Engine):
         self._trust = Trust() if families is None else None
         self._lock = threading.RLock()
         self._pool_type = GuardedPool if guarded else Pool
-        self._prepared: dict[Any, tuple[Executable, tuple[int, ...]]] = {}
+        self._prepared: dict[Any, tuple[Callable[[Array], Array], tuple[int, ...]]] = {}
         with self._device():
             self._programs = programs_for(device)
-            self._queue = cl.CommandQueue(self._programs.context)
+            self._queue = self._programs.queue(threads)
         self._constants = Constants(self._queue, hardware, graph.fingerprint)
         self._pool = self._pool_type(self._queue)
+        self._staging = Staging(self._queue) if device.kind == "gpu" and not guarded else None
 
     @contextmanager
     def _device(self) -> Iterator[None]:
@@ -132,7 +134,8 @@ class OpenCLEngine(Engine):
             self.planner = Planner(self.graph, self.planner.hardware, self.precision, families)
             self._prepared.clear()
 
-    def _prepare(self, pixels: Array, job: Job) -> tuple[Executable, tuple[int, ...]]:
+    def _prepare(self, pixels: Array, job: Job) -> tuple[Callable[[Array], Array], tuple[int, ...]]:
+        """What runs this job and returns its bytes, and the shape of the result."""
         executable = self._bind_tuned(lambda: self.planner.tuned(pixels.shape, pixels.dtype, job), self._pool)
         output = executable.plan.shapes[self.planner.simplified.outputs[0]]
         window = job.window or Window.whole(output)
@@ -144,15 +147,17 @@ class OpenCLEngine(Engine):
         )
         if len(self._prepared) >= _PLANS_KEPT:
             del self._prepared[next(iter(self._prepared))]
-        return executable, shape
+        if self._staging and StagedRun.suits(executable):
+            return StagedRun(executable, self._staging, pixels), shape
+        return executable.run, shape
 
     def run(self, pixels: Array, job: Job) -> Array:
         key = pixels.shape, pixels.dtype, job
         with self._device():
             if key not in self._prepared:
                 self._prepared[key] = self._prepare(pixels, job)
-            executable, shape = self._prepared[key]
-            result = executable.run(pixels)
+            run, shape = self._prepared[key]
+            result = run(pixels)
         if result[0]:
             tensors = self.tuned_tensors(job.network_input(pixels))
             culprits = (name for name, value in tensors if not np.isfinite(value).all())
@@ -206,10 +211,15 @@ class OpenCLEngine(Engine):
     def fits(self, shape: Shape) -> bool:
         return self._within_limits(self._plan_for(shape))
 
-    def profile(self, pixels: Array, job: Job, *, tuned: bool = True, rounds: int = 5) -> list[Timing]:
-        """The median device time of the upload, of each launch of one path, and of the download."""
+    def profile(
+        self, pixels: Array, job: Job, *, tuned: bool = True, merged: bool = False, rounds: int = 5
+    ) -> list[Timing]:
+        """The median device time of the upload, of each launch of one path, and of the download.
+
+        With `merged` the tuned path's launches are those of `run`, where one may cover many layers.
+        """
         if tuned:
-            plan, values = self.planner.tuned(pixels.shape, pixels.dtype, job, stepwise=True), pixels
+            plan, values = self.planner.tuned(pixels.shape, pixels.dtype, job, stepwise=not merged), pixels
         else:
             plan = self.planner.layers(job.input_shape(pixels.shape))
             values = self.planner.layout.pack(job.network_input(pixels))

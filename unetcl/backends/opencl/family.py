@@ -18,6 +18,8 @@ from unetcl.graph.fusion import ConvBlock
 # Name: (module, class, the kind of device that it is tuned for), the preferred first.
 FAMILIES: dict[str, tuple[str, str, str]] = {
     "cpu": ("cpu", "CpuFamily", "cpu"),
+    "wgmma": ("tensor.family", "WgmmaFamily", "gpu"),
+    "mma": ("tensor.family", "MmaFamily", "gpu"),
     "portable": ("portable", "PortableFamily", "gpu"),
 }
 

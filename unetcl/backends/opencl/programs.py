@@ -9,8 +9,10 @@ from typing import Any
 import pyopencl as cl
 
 from unetcl.backends.opencl import cache as disk
+from unetcl.backends.opencl import pocl
 from unetcl.backends.opencl.devices import Device
 from unetcl.backends.opencl.plan import Program
+from unetcl.backends.opencl.tensor import ptx
 from unetcl.errors import DeviceError
 from unetcl.files import resource
 
@@ -46,6 +48,18 @@ class Programs:
         self.context = cl.Context([device.handle])
         self._built: dict[Program, Any] = {}
         self._lock = threading.Lock()
+        self._parts: dict[int, Any] = {}
+
+    def queue(self, threads: int | None = None) -> Any:
+        """A new queue. On PoCL it leaves all but `threads` of the driver's threads idle."""
+        handle = self.device.handle
+        if threads and threads < self.device.hardware.compute_units and pocl.is_cpu(handle):
+            with self._lock:
+                if threads not in self._parts:
+                    split = cl.device_partition_property
+                    self._parts[threads] = handle.create_sub_devices([split.EQUALLY, threads])
+                handle = self._parts[threads][0]
+        return cl.CommandQueue(self.context, handle)
 
     def get(self, program: Program) -> Any:
         with self._lock:
@@ -55,16 +69,20 @@ class Programs:
 
     def _build(self, program: Program) -> Any:
         text, hardware = source_text(program), self.device.hardware
-        if hardware.kind == "cpu":  # PoCL has a cache of its own, and takes seconds to export a binary
-            return self._compile(program, text)
-        path = disk.entry("programs", hardware.name, hardware.driver, self.device.platform, text)
+        # Processors of one name can differ, and machines can share a cache.
+        target = (self.device.handle.version, *pocl.processor_flags()) if hardware.kind == "cpu" else ()
+        path = disk.entry("programs", hardware.name, hardware.driver, self.device.platform, text, *target)
         if stored := disk.read(path):
             try:
                 return self._compile(program, [self.device.handle], [stored[:]])
             except BuildError:
                 pass
         built = self._compile(program, text)
-        disk.write(path, built.get_info(cl.program_info.BINARIES)[0])
+        binary = built.get_info(cl.program_info.BINARIES)[0]
+        if ptx.MARK in binary:
+            binary = ptx.retarget(binary)
+            built = self._compile(program, [self.device.handle], [binary])
+        disk.write(path, binary)
         return built
 
     def _compile(self, program: Program, *source: Any) -> Any:

@@ -1,0 +1,142 @@
+// Fills the ring. A stage is [plane][halo row][halo column] of 16 bytes, then the weights. Eight neighbouring
+// pixels are then the 128 bytes that the tensor cores take as an 8x8 matrix, and a tap is only an offset.
+//
+// fp16: two planes of 8 channels, copied as they are.
+// fp32: each value x is split into `high`, rounded to tf32, and the rest. Four planes hold 8 channels: x and
+// the rest in bf16, then `high`. x * w is high * high plus two small products, which bf16 is precise enough for.
+//
+// An upsampled source is doubled along its rows only; down the columns, the weights do it.
+#include "gpu/tensor/signals.cl"
+
+#define HALO_SHARE 5  // pixels of the largest halo for each loader
+#define LEAD 2        // stages before a job's end at which the next job is sent for
+
+// Copies 16 bytes, or writes 16 zero bytes.
+INLINE void copy_async(uint to, ulong from, bool real) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+
+INLINE void arrive_after_copies(local ulong *barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(ADDRESS(barrier)) : "memory");
+}
+
+// One warp's copy, which `barrier` will wait for.
+INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulong *barrier, uint lane) {
+#if WGMMA
+    if (lane == 0)
+        asm volatile("mbarrier.expect_tx.shared.b64 [%3], %2;\n"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                     ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)) : "memory");
+#else
+    for (uint i = lane; i < bytes / 16; i += 32) copy_async(to + 16 * i, (ulong)(from + i), true);
+#endif
+}
+#define WEIGHT_ARRIVALS (WGMMA ? 1 : 32)
+
+// One warp. Weights depend on no earlier layer, so they are on their way while the job waits for its inputs.
+INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint lane) {
+    Ring ring = {0, 0, 0, RING_BYTES, 0};
+    Job job;
+    ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
+        const local Layer *layer = shared->layers + job.layer;
+        const uint first_step = ring.step, rows = layer->parameter_rows;
+        ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
+            const local Source *source = layer->source + part % 2;
+            const uint2 chunks = chunks_of(&job, layer, part % 2);
+            const uint bytes = stage_bytes(layer, part % 2), halo = source->halo_bytes;
+            const uint group = source->group_bytes / 16, stride = layer->groups * group;
+            const global uint4 *from = weights + source->weights + job.first_output / 8 * group;
+            ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++) {
+                const uint stage = claim_stage(shared, &ring, bytes, lane);
+                local ulong *full = shared->full + ring.step % SLOTS;
+                if (ring.step == first_step)
+                    copy_block(ADDRESS(shared->parameters[n % QUEUE]), weights + layer->parameters + job.first_output / 4 * rows,
+                               4 * rows * layer->outputs, full, lane);
+                copy_block(stage + halo, from + chunk * stride, bytes - halo, full, lane);
+                if (!WGMMA) arrive_after_copies(full);
+                else if (lane == 0) arrive(ADDRESS(full));
+            }
+        }
+    }
+}
+
+#if HALF
+INLINE void load_chunk(uint to, uint halo_pixels, ulong from, ulong plane_bytes, uint chunk, uint planes,
+                       const int *pixels, uint loader, local ulong *full) {
+    const bool pair = 2 * chunk + 1 < planes;
+    from += 2 * chunk * plane_bytes;
+    const ulong second = pair ? from + plane_bytes : from;
+    UNROLL for (int i = 0; i < HALO_SHARE; i++)
+        if (loader + i * LOADERS < halo_pixels) {
+            const ulong offset = 16 * (ulong)(uint)max(pixels[i], 0);
+            copy_async(to + 16 * LOADERS * i, from + offset, pixels[i] >= 0);
+            copy_async(to + 16 * LOADERS * i + 16 * halo_pixels, second + offset, pair && pixels[i] >= 0);
+        }
+    arrive_after_copies(full);
+}
+#else
+INLINE uint to_bf16_pair(float low, float high) {
+    uint pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+INLINE uint4 to_bf16(float8 x) {
+    return (uint4)(to_bf16_pair(x.s0, x.s1), to_bf16_pair(x.s2, x.s3), to_bf16_pair(x.s4, x.s5), to_bf16_pair(x.s6, x.s7));
+}
+
+INLINE void store_local(uint to, uint4 v) {
+    asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
+INLINE void load_chunk(uint to, uint halo_pixels, ulong from, ulong plane_bytes, uint chunk, uint planes,
+                       const int *pixels, uint loader, local ulong *full) {
+    float8 x[HALO_SHARE];
+    UNROLL for (int i = 0; i < HALO_SHARE; i++) {
+        const ulong at = from + chunk * plane_bytes + 32 * (ulong)(uint)pixels[i];
+        x[i] = 0.0f;
+        if (pixels[i] >= 0) x[i] = (float8)(load_fresh(at), load_fresh(at + 16));
+    }
+    UNROLL for (int i = 0; i < HALO_SHARE; i++, to += 16 * LOADERS)
+        if (loader + i * LOADERS < halo_pixels) {
+            const uint8 high = (as_uint8(x[i]) + 0x1000) & 0xffffe000;
+            store_local(to, to_bf16(x[i]));
+            store_local(to + 16 * halo_pixels, to_bf16(x[i] - as_float8(high)));
+            store_local(to + 32 * halo_pixels, high.lo);
+            store_local(to + 48 * halo_pixels, high.hi);
+        }
+    fence_for_tensor_cores();
+    arrive(ADDRESS(full));
+}
+#endif
+
+INLINE void load_halos(local Shared *shared, uint loader) {
+    Ring ring = {0, 0, 0, RING_BYTES, 0};
+    Job job;
+    ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
+        const local Layer *layer = shared->layers + job.layer;
+        const uint pitch = 8 * layer->across + 2, steps = job.tiles * (job.stop_chunk - job.first_chunk);
+        const uint first_step = ring.step, late_step = first_step + steps - min(steps, (uint)LEAD);
+        ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
+            const uint2 chunks = chunks_of(&job, layer, part % 2);
+            if (chunks.x == chunks.y) continue;
+            const Source source = layer->source[part % 2];
+            const uint bytes = stage_bytes(layer, part % 2), left = job.left + part / 2 * (pitch - 2);
+            const ulong from = layer->address[part % 2];
+            const ulong plane_bytes = (ulong)(layer->batch * source.rows.height * source.rows.width) * (HALF ? 16 : 32);
+            int pixels[HALO_SHARE];
+            UNROLL for (int i = 0; i < HALO_SHARE; i++) {
+                const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16, x = left + at - row * pitch - 1;
+                pixels[i] = at >= source.halo_pixels ? -1
+                    : pixel_at(source.rows, layer->batch, (job.top >> source.upsampled) + row - 1, x >> source.upsampled);
+            }
+            if (ring.step == first_step) AWAIT(shared->ready, n);
+            ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++) {
+                const uint stage = claim_stage(shared, &ring, bytes, loader % 32);
+                if (ring.step == late_step && loader == 0) ARRIVE(shared->loading_last, n);
+                load_chunk(stage + 16 * loader, source.halo_pixels, from, plane_bytes, chunk, source.planes, pixels, loader,
+                           shared->full + ring.step % SLOTS);
+            }
+        }
+    }
+}

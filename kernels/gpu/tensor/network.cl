@@ -1,0 +1,163 @@
+// Any run of 3x3 convolutions in one launch, on NVIDIA's tensor cores. Sizes and tilings are data.
+//
+// The host lists jobs, a few tiles each, so that each needs only jobs before it. Work-groups take them from
+// an atomic counter, and wait on counters for just the rows that they read. So a job waits only on jobs that
+// have started, however many work-groups the GPU runs at once, and one layer begins while another ends.
+//
+// A work-group is two teams that multiply, 128 work-items that load halos, and three warps with a task each:
+// to fetch jobs, to load weights, and to announce finished jobs.
+//
+// state: the next job; then, from word 32, the tickets of split tiles and two sets of counters. Runs use the
+// sets in turn and clear the other, so nothing has to be reset between runs.
+#include "gpu/tensor/load.cl"
+#include "gpu/tensor/wgmma.cl"
+#include "gpu/tensor/mma.cl"
+#include "gpu/tensor/epilogue.cl"
+
+#define GROUP_SIZE 512
+
+INLINE uint take_ticket(global uint *state, uint job_count) {
+    uint ticket;  // every work-group draws one past the end, and the counter wraps after two runs
+    asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(ticket) : "l"((ulong)state), "r"(2 * (job_count + (uint)get_num_groups(0)) - 1) : "memory");
+    return ticket;
+}
+
+INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_count, global uint *state,
+                       uint ticket, uint lane) {
+    const uint words = sizeof(Job) / 4, per_run = job_count + get_num_groups(0);
+    const uint set = from_lane(ticket, 0) >= per_run;
+    ROLLED for (uint n = 0;; n++) {
+        const uint index = from_lane(ticket, 0) - set * per_run;
+        const uint word = index < job_count && lane < words ? jobs[index * words + lane] : -1;
+        if (n >= QUEUE) AWAIT(shared->published, n - QUEUE);
+        local Job *job = shared->jobs + n % QUEUE;
+        if (lane < words) ((local uint *)job)[lane] = word;
+        sync_warp();
+        if (lane == 0) job->counter += set, ARRIVE(shared->posted, n);
+        if (index >= job_count) return;
+
+        // Ten lanes watch each input's counters.
+        const uint input = min(lane / 10, 2u), expected = shared->layers[job->layer].expected[input];
+        for (uint i = lane - 10 * input; i < job->waits[input].count; i += 10)
+            for (uint seen = 0; seen != expected;)
+                asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                             : "=r"(seen) : "l"((ulong)(state + job->waits[input].first + 2 * i + set)) : "memory");
+        sync_warp();
+        if (lane == 0) ARRIVE(shared->ready, n);
+        AWAIT(shared->loading_last, n);  // not sooner: an idle work-group should get the job
+        if (lane == 0) ticket = take_ticket(state, job_count);
+    }
+}
+
+// One work-item. It bears the wait for the stores to land, so that the teams need not.
+INLINE void publish_jobs(local Shared *shared, global uint *state) {
+    ROLLED for (uint n = 0;; n++) {
+        await_or_trap(ADDRESS(shared->posted + n % QUEUE), n / QUEUE % 2);
+        if (shared->jobs[n % QUEUE].layer < 0) return;
+        const uint counter = shared->jobs[n % QUEUE].counter;
+        state[counter ^ 1] = 0;
+        await_or_trap(ADDRESS(shared->done + n % QUEUE), n / QUEUE % 2);
+        asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"((ulong)(state + counter)) : "memory");
+        ARRIVE(shared->published, n);
+    }
+}
+
+INLINE void compute_job(local Shared *shared, uint n, const Job *job, Ring *ring, global uint *state, uint warp,
+                        uint lane, const int patches, const int outputs) {
+    const local Layer *layer = shared->layers + job->layer;
+    const local float4 *parameters = shared->parameters[n % QUEUE];
+    ROLLED for (uint tile = 0; tile < job->tiles; tile++) {
+        float sums[MAX_SUMS];
+        AWAIT(shared->full, ring->step);  // the parameters come with the job's first stage
+        EACH_GROUP(g) {
+            const Lanes bias = parameter(parameters, layer->parameter_rows, g, 0, lane);
+            EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = job->split ? 0.0f : bias.lane[c];
+        }
+        ROLLED for (int source = 0; source < 2; source++) {
+            const uint2 chunks = chunks_of(job, layer, source);
+            const uint count = from_lane(chunks.y - chunks.x, 0), bytes = from_lane(stage_bytes(layer, source), 0);
+            if (count == 0) continue;
+            const Operands operands = operands_of(layer, source, warp / 4, patches);
+            ROLLED for (uint chunk = 0; chunk < count; chunk++, ring->step++) {
+                const uint stage = (ADDRESS(shared->ring) + next_stage(ring, bytes)) / 16;
+                AWAIT(shared->full, ring->step);
+                multiply_stage(sums, operands, stage, warp / 4, patches, outputs);
+                if (lane == 0) ARRIVE(shared->empty, ring->step);
+            }
+        }
+        const int count = patches * outputs / 2;
+        if (count > 64 || layer->splits == 1 || gather_splits(sums, layer, job, state, warp, lane, count))
+            finish_tile(sums, layer, parameters, job->top, job->left + tile * 8 * layer->across, job->first_output,
+                        warp, lane, patches, outputs);
+    }
+}
+
+INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, uint lane) {
+    Ring ring = {0};
+    Job job;
+    if (warp >= 4) pass_turn(1);
+    ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
+        const local Layer *layer = shared->layers + job.layer;
+        AWAIT(shared->ready, n);
+        switch (from_lane(layer->patches + layer->outputs, 0)) {  // TILE_SHAPES on the host
+#define SHAPE(patches, outputs) \
+    case patches + outputs: compute_job(shared, n, &job, &ring, state, warp, lane, patches, outputs); break
+            SHAPE(1, 32); SHAPE(2, 32); SHAPE(4, 32); SHAPE(1, 64); SHAPE(2, 64);
+#if MAX_SUMS == 128
+            SHAPE(4, 64); SHAPE(2, 128);
+#endif
+        }
+        sync_warp();
+        if (lane == 0) ARRIVE(shared->done, n);
+    }
+    if (warp < 4) take_turn(0);
+}
+
+#if WGMMA  // The teams take the registers that the others do not need.
+#define REGISTERS(change) asm volatile(SM90A "setmaxnreg." change ";")
+#else
+#define REGISTERS(change)
+#endif
+
+// tables: the layers, then the jobs. `arena` holds the tensors that only this launch uses.
+kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
+void convolutions(const global ulong *tables, int layer_count, int job_count, global uint *state,
+                  const global uint4 *weights, global uchar *arena, global uchar *a, global uchar *b,
+                  global uchar *c, global uchar *d, global uchar *e) {
+#if WGMMA
+    asm volatile("exit; //sm_90 only");  // the first build is wanted for its PTX alone; the host removes this
+#endif
+    local Shared shared __attribute__((aligned(128)));
+    const uint id = get_local_id(0), lane = id % 32, warp = from_lane(id / 32, 0), words = sizeof(Layer) / 8;
+    const uint ticket = id == 2 * TEAM + LOADERS ? take_ticket(state, job_count) : 0;
+    for (uint i = id; i < layer_count * words; i += GROUP_SIZE) {
+        const ulong word = tables[i];
+        const uint n = i % words < ADDRESSES ? word >> 56 : 0;
+        const ulong base = (ulong)(n == 1 ? arena : n == 2 ? a : n == 3 ? b : n == 4 ? c : n == 5 ? d : e);
+        ((local ulong *)shared.layers)[i] = n ? base + (word << 8 >> 8) : word;
+    }
+    if (id < SLOTS) {
+        prepare(shared.full + id, LOADERS + WEIGHT_ARRIVALS);
+        prepare(shared.empty + id, 2 * TEAM / 32);
+    }
+    if (id < QUEUE) {
+        prepare(shared.posted + id, 1), prepare(shared.ready + id, 1), prepare(shared.loading_last + id, 1);
+        prepare(shared.done + id, 2 * TEAM / 32), prepare(shared.published + id, 1);
+    }
+    fence_for_tensor_cores();
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    if (warp < 8) {
+        REGISTERS("inc.sync.aligned.u32 192");
+        compute_jobs(&shared, state, warp, lane);
+    } else if (warp < 12) {
+        REGISTERS("dec.sync.aligned.u32 88");
+        load_halos(&shared, id - 2 * TEAM);
+    } else {
+        REGISTERS("dec.sync.aligned.u32 40");
+        if (warp == 12) fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state, ticket, lane);
+        else if (warp == 13) load_weights(&shared, weights, lane);
+        else if (id == 14 * 32) publish_jobs(&shared, state);
+    }
+}

@@ -1,0 +1,159 @@
+"""The wgmma and mma families: 3×3 convolutions, with neighbours merged into one launch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unetcl.backends.opencl.family import Family
+from unetcl.backends.opencl.layout import PLANAR, Layout
+from unetcl.backends.opencl.plan import Constant, Launch, Memory, Plan, Program, Table, Tensor
+from unetcl.backends.opencl.settings import Setting
+from unetcl.backends.opencl.tensor import packing
+from unetcl.backends.opencl.tensor.schedule import MAX_LAYERS, Conv, partial_sum_bytes, schedule, slope_of
+from unetcl.backends.opencl.tensor.tiling import Build, Tiling, interleaved, period, tile_shapes, tilings
+from unetcl.graph import Graph
+from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.shape import ceil_div
+
+GROUP_SIZE = 512
+BUFFER_ARGUMENTS = 5  # for tensors that other launches use too
+MAX_WEIGHT_BYTES = 1 << 30  # in one launch
+
+
+class _TensorFamily(Family):
+    @property
+    def build(self) -> Build:
+        return Build(self.name == "wgmma", self.precision == "fp16")
+
+    @property
+    def program(self) -> Program:
+        build = self.build
+        return Program.of(
+            "gpu/tensor/network.cl", LANES=8, HALF=build.half, WGMMA=build.wgmma, RING_BYTES=build.ring_bytes
+        )
+
+    def layout(self, graph: Graph) -> Layout:
+        return Layout(8, self.build.half)
+
+    def accepts(self, block: ConvBlock) -> bool:
+        if not block.is_same_3x3 or len(block.sources) > 2 or slope_of(block) is None:
+            return False
+        if (block.pool and interleaved(block)) or block.shape.batch * period(block) ** 2 >= 1 << 31:
+            return False  # the second: rows are divided by multiplying, in 32 bits
+        return any(tile_shapes(block, self.build))
+
+    def variants(self, block: ConvBlock) -> list[Setting]:
+        return [tiling._asdict() for tiling in tilings(block, self.build, self.hardware.compute_units)]
+
+    def emit(self, block: ConvBlock, plan: Plan) -> None:
+        layout, tiling = Layout(8, self.build.half), Tiling(**self.setting(block))
+        conv = Conv(
+            block,
+            tiling,
+            sources=tuple(plan.input(source.name, layout) for source in block.sources),
+            residual=plan.input(block.residual, layout) if block.residual else None,
+            output=plan.output(block.head.output, PLANAR)
+            if block.head
+            else plan.output(block.output, layout),
+            pooled=plan.output(block.pool, layout) if block.pool else None,
+            partial_sums=Memory(partial_sum_bytes(block, tiling)) if tiling.splits > 1 else None,
+        )
+        plan.launch(self.program, "convolutions", GROUP_SIZE, GROUP_SIZE, conv)  # completed by `finish`
+
+    def finish(self, plan: Plan, stepwise: bool) -> None:
+        last_use = {
+            memory: index for index, launch in enumerate(plan.launches) for memory in _memories(launch)
+        }
+        launches: list[Launch] = []
+        start = 0
+        while start < len(plan.launches):
+            launch, stop = plan.launches[start], start + 1
+            if launch.program == self.program:
+                convs = [launch.args[0]] if stepwise else self._run_from(plan.launches, start, last_use)
+                stop = start + len(convs)
+                visible = _visible(convs, -1 if stepwise else stop, last_use)
+                launch = self._launch(launch, convs, visible)
+            launches.append(launch)
+            start = stop
+        plan.launches = launches
+
+    def _run_from(self, launches: Sequence[Launch], start: int, last_use: dict[Memory, int]) -> list[Conv]:
+        """The most convolutions from here on that one launch can take."""
+        convs: list[Conv] = []
+        best = 1
+        hidden = weights = 0
+        for launch in launches[start : start + MAX_LAYERS]:
+            if launch.program != self.program:
+                break
+            convs.append(conv := launch.args[0])
+            hidden += sum(memory.nbytes for memory in conv.writes if memory)
+            weights += sum(packing.section_sizes(conv.block, self.build))
+            if hidden > self.hardware.max_allocation // 2 or weights > MAX_WEIGHT_BYTES:
+                break
+            if len(_visible(convs, start + len(convs), last_use)) <= BUFFER_ARGUMENTS:
+                best = len(convs)
+        return convs[:best]
+
+    def _launch(self, first: Launch, convs: list[Conv], visible: list[Memory]) -> Launch:
+        """Layers of one launch overlap in time, so its hidden tensors share no memory."""
+        addresses: dict[Memory | None, int] = {None: 0} | {
+            memory: n << 56 for n, memory in enumerate(visible, 2)
+        }
+        arena = 0
+        for memory in (memory for conv in convs for memory in conv.writes):
+            if memory and memory not in addresses:
+                addresses[memory] = 1 << 56 | arena
+                arena += ceil_div(memory.nbytes, 1024) * 1024
+        build, blocks = self.build, [conv.block for conv in convs]
+        layers, jobs, state_words = schedule(convs, build, addresses)
+        weights = Constant(
+            ("tensor", build.half, *(_identity(block) for block in blocks)),
+            lambda: np.concatenate([section for block in blocks for section in packing.pack(block, build)]),
+        )
+        tables = Table(np.concatenate([layers.view(np.uint8), jobs.view(np.uint8)]))
+        buffers = [Memory(arena) if arena else None, *visible, *[None] * (BUFFER_ARGUMENTS - len(visible))]
+        args = tables, len(layers), len(jobs), Table(np.zeros(state_words, np.uint32)), weights, *buffers
+        return first._replace(size=(GROUP_SIZE * min(len(jobs), self.hardware.compute_units),), args=args)
+
+
+def _identity(block: ConvBlock) -> tuple[object, ...]:
+    """All that a block's packed weights depend on."""
+    sources = tuple((source.shape.channels, source.upsampled) for source in block.sources)
+    return block.nodes, sources, block.head.nodes if block.head else None
+
+
+def _memories(launch: Launch) -> list[Memory]:
+    args = launch.args
+    if args and isinstance(args[0], Conv):
+        args = (*args[0].reads, *args[0].writes)
+    found = (arg.memory if isinstance(arg, Tensor) else arg for arg in args)
+    return [memory for memory in found if isinstance(memory, Memory)]
+
+
+def _visible(convs: list[Conv], stop: int, last_use: dict[Memory, int]) -> list[Memory]:
+    """The tensors that these convolutions share with earlier launches, or with those from `stop` on."""
+    written = [memory for conv in convs for memory in conv.writes if memory]
+    private = {conv.partial_sums for conv in convs}
+    read = [memory for conv in convs for memory in conv.reads if memory and memory not in written]
+    return [
+        *dict.fromkeys(read),
+        *(memory for memory in written if last_use[memory] >= stop and memory not in private),
+    ]
+
+
+class WgmmaFamily(_TensorFamily):
+    """Hopper, in fp16, and in fp32 by splitting each value."""
+
+    name = "wgmma"
+
+    def runs_here(self) -> bool:
+        return self.hardware.nvidia_capability == (9, 0)
+
+
+class MmaFamily(_TensorFamily):
+    """Ampere and newer, in fp16."""
+
+    name = "mma"
+
+    def runs_here(self) -> bool:
+        return self.precision == "fp16" and (self.hardware.nvidia_capability or (0, 0)) >= (8, 0)

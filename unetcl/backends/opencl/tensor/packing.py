@@ -1,0 +1,79 @@
+"""Weights and parameters in the order in which the tensor cores read them."""
+
+import numpy as np
+
+from unetcl.backends.opencl.layout import pad_axis
+from unetcl.backends.opencl.tensor.tiling import Build, padded_outputs, parameter_rows
+from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.shape import Array
+
+
+def section_sizes(block: ConvBlock, build: Build) -> list[int]:
+    """The bytes of each source's weights, then of the parameters."""
+    outputs = padded_outputs(block)
+    sizes = [build.chunks(source) * outputs // 8 * build.group_bytes(source) for source in block.sources]
+    return [*sizes, 4 * outputs * parameter_rows(block)]
+
+
+def pack(block: ConvBlock, build: Build) -> list[Array]:
+    """The sections, as bytes."""
+    # A lane holds columns 2t and 2t + 1 of every 8. With column 8j + 2t + e as channel 8t + 2j + e, it has a plane.
+    order = np.arange(padded_outputs(block)).reshape(-1, 4, 4, 2).transpose(0, 2, 1, 3).ravel()
+    weights, sections, first = pad_axis(block.weights(), 0, 32)[order], [], 0
+    for source in block.sources:
+        part = weights[:, first : first + source.shape.channels]
+        first += source.shape.channels
+        taps = pad_axis(fold_rows(part) if source.upsampled else part, 1, build.chunk)
+        sections.append(_fp16(taps) if build.half else _fp32(taps))
+    return [
+        np.ascontiguousarray(section).ravel().view(np.uint8) for section in (*sections, _parameters(block))
+    ]
+
+
+def fold_rows(weights: Array) -> Array:
+    """Four rows of taps on the source of a 2× upsample: two for even output rows, then two for odd ones."""
+    top, middle, bottom = np.moveaxis(weights, 2, 0)
+    return np.stack([top, middle + bottom, top + middle, bottom], 2)
+
+
+def split_tf32(values: Array) -> tuple[Array, Array]:
+    """The values rounded to tf32's 11 bits, and the exact rest."""
+    high = ((values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
+    return high, values - high
+
+
+def to_bf16(values: Array) -> Array:
+    return ((values.view(np.uint32) + np.uint32(0x8000)) >> np.uint32(16)).astype(np.uint16)
+
+
+def _matrices(weights: Array, per_row: int) -> Array:
+    """[chunk][8 outputs][tap][half of the chunk][output][per_row channels, which take 16 bytes]"""
+    outputs, inputs = weights.shape[:2]
+    return weights.reshape(outputs // 8, 8, inputs // (2 * per_row), 2, per_row, -1).transpose(
+        2, 0, 5, 3, 1, 4
+    )
+
+
+def _fp16(weights: Array) -> Array:
+    with np.errstate(over="ignore"):  # an infinity reaches the output, and is reported
+        return _matrices(weights.astype(np.float16), 8)
+
+
+def _fp32(weights: Array) -> Array:
+    """For each 8 outputs, bf16 taps that meet (x, the rest of x) with (the rest of w, w); then tf32 taps."""
+    outputs, inputs = weights.shape[:2]
+    high, rest = split_tf32(np.ascontiguousarray(weights, np.float32))
+    small = np.stack([to_bf16(part).reshape(outputs, inputs // 8, 8, -1) for part in (rest, high)], 2)
+    parts = _matrices(small.reshape(outputs, 2 * inputs, -1), 8), _matrices(high, 4)
+    return np.stack([np.ascontiguousarray(part).view(np.uint8) for part in parts], 2)
+
+
+def _parameters(block: ConvBlock) -> Array:
+    """[32 outputs][row][32]"""
+    rows = [block.bias(), *([block.after.scale, block.after.shift] if block.after else [])]
+    rows += list(block.head.weights()[:, :, 0, 0]) if block.head else []
+    table = np.zeros((parameter_rows(block), padded_outputs(block)), np.float32)
+    table[: len(rows), : block.shape.channels] = rows
+    if block.head:
+        table[-1, : block.head.shape.channels] = block.head.bias()
+    return table.reshape(len(table), -1, 32).transpose(1, 0, 2)
