@@ -121,9 +121,7 @@ def _format(version: str, content: str) -> str:
 
 def _flip_notes(theano: bool, options: ReadOptions) -> list[str]:
     if theano and options.flip_kernels is None:
-        return [
-            "The weights are Theano's, so their kernels are flipped. If they were converted, use --no-flip-kernels."
-        ]
+        return ["Theano wrote these weights, so their kernels are flipped. --no-flip-kernels turns that off."]
     return []
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unetcl.formats.keras.site import Site, Tensor, Unsupported, real
+from unetcl.formats.keras.site import Site, Tensor, Unsupported, WrongAxes, real
 from unetcl.graph import ops
 
 NAMED = {
@@ -25,6 +25,7 @@ NAMED = {
     "softplus": ops.Activation("softplus"),
     "mish": ops.Activation("mish"),
 }
+_SOFTMAX = ("softmax", "softmax_v2")
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -34,22 +35,29 @@ def activate(site: Site, x: Tensor, activation: Any) -> Tensor:
         if (kind := activation["class_name"]) in LAYERS:
             return LAYERS[kind](site, x, activation["config"])
         activation = activation["config"] if kind == "function" else kind
-    name = str(activation or "linear").rpartition(">")[2]
+    require_known(name := _plain_name(activation))
     if name == "linear":
         return x
-    if name in ("softmax", "softmax_v2"):
+    if name in _SOFTMAX:
         return softmax(site, x)
     if name == "hard_sigmoid" and site.dialect.version < (3,):
         return site.add(ops.Activation("hard_sigmoid", 0.2, 0.5), x)
-    if name not in NAMED:
-        raise Unsupported(f"its activation is {name!r}")
     return site.add(NAMED[name], x)
+
+
+def require_known(activation: Any) -> None:
+    if isinstance(activation, str) and _plain_name(activation) not in (*NAMED, "linear", *_SOFTMAX):
+        raise Unsupported(f"its activation is {activation!r}")
+
+
+def _plain_name(activation: Any) -> str:
+    return str(activation or "linear").rpartition(">")[2]  # "Custom>mish"
 
 
 def softmax(site: Site, x: Tensor, axis: Any = -1) -> Tensor:
     axes = axis if isinstance(axis, list) else [-1 if axis is None else axis]
     if [x.axis(index) for index in axes] != ["c"]:
-        raise Unsupported("its softmax is over pixels, not over channels")
+        raise WrongAxes("its softmax is over pixels, not over channels")
     return site.add(ops.Softmax(), x)
 
 

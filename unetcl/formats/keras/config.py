@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 _KERAS_1_CLASSES = {
@@ -105,7 +106,7 @@ def _chain(layers: list[Layer], input_shape: Any) -> Network:
         first = next(layers[0].network.walk()) if layers[0].network else layers[0]
         shape = first.config.get("batch_shape", input_shape)
         layers.insert(0, Layer(f"{layers[0].name}_input", "InputLayer", {"batch_shape": shape}))
-    for before, layer in zip(layers, layers[1:], strict=False):
+    for before, layer in pairwise(layers):
         layer.calls = [Call([Ref(before.name, 0, 0)], {})]
     return Network(layers, [Ref(layers[0].name, 0, 0)], [Ref(layers[-1].name, 0, 0)])
 
@@ -190,7 +191,7 @@ def _decode(value: Any, bare_references: bool = False) -> Any:
 
 def _with_constants(call: Call, config: dict[str, Any]) -> Call:
     """TensorFlow 2.0 to 2.3 kept an op's constant arguments and its attributes in the layer."""
-    args = list(refs(call.args))
+    args: list[Any] = list(refs(call.args))
     for position, constant in sorted((int(key), value) for key, value in config["constants"].items()):
         args.insert(position, constant)
     attributes = config["node_def"].get("attr", {})

@@ -12,7 +12,7 @@ from unetcl.formats.keras import activations, convolutions, norms, shaping
 from unetcl.formats.keras.config import Layer, Network, Ref, call_numbers, refs
 from unetcl.formats.keras.functions import FUNCTIONS
 from unetcl.formats.keras.lambdas import Rule
-from unetcl.formats.keras.site import FIRST, LAST, Draft, Site, Tensor, Unsupported, whole
+from unetcl.formats.keras.site import FIRST, LAST, Draft, Site, Tensor, Unsupported, WrongAxes, whole
 from unetcl.graph import Graph, Node, ops
 from unetcl.graph.shape import Array
 
@@ -20,9 +20,9 @@ from unetcl.graph.shape import Array
 BAD_SETTINGS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 _MAX_CALLS = 50_000
 
-_IDENTITIES = """Identity Dropout SpatialDropout2D AlphaDropout FixedDropout DropConnect DropBlock2D GaussianNoise
-    GaussianDropout ActivityRegularization RandomFlip RandomRotation RandomZoom RandomTranslation RandomContrast
-    RandomBrightness RandomHeight RandomWidth"""
+_IDENTITIES = """Identity Dropout SpatialDropout2D AlphaDropout FixedDropout DropConnect DropBlock2D
+    GaussianNoise GaussianDropout ActivityRegularization RandomFlip RandomRotation RandomZoom
+    RandomTranslation RandomContrast RandomBrightness RandomHeight RandomWidth"""
 
 
 def _activation_layer(kind: str, site: Site) -> Tensor:
@@ -131,7 +131,9 @@ class Converter:
         def resolve(value: Any) -> Any:
             if isinstance(value, Ref):
                 results = done[value.layer, numbers[value.layer, value.call]]
-                return results[min(value.output, len(results) - 1) if self.obstacles else value.output]
+                return results[
+                    min(value.output, len(results) - 1) if self.obstacles or self.errors else value.output
+                ]
             if isinstance(value, dict):
                 return {key: resolve(item) for key, item in value.items()}
             return [resolve(item) for item in value] if isinstance(value, list) else value
@@ -162,6 +164,8 @@ class Converter:
             return self._run(layer.network, inputs)
         site = Site(self.draft, layer, inputs, partial(self.weights, layer))
         try:
+            if layer not in self.rules:  # first, since behind an obstacle the rule may not get that far
+                activations.require_known(layer.config.get("activation"))
             if rule := self.rules.get(layer) or RULES.get(layer.kind):
                 result = rule(site)
             elif layer.kind in FUNCTIONS:
@@ -174,7 +178,8 @@ class Converter:
                 return [*pieces[:-1], site.finish(pieces[-1])]
             return [result]
         except Unsupported as reason:
-            self.obstacles.setdefault(layer, str(reason))
+            if not (isinstance(reason, WrongAxes) and any(x.guessed for x in inputs)):
+                self.obstacles.setdefault(layer, str(reason))
         except ModelError as error:
             self.errors.append(error)
         except BAD_SETTINGS as error:
@@ -186,7 +191,7 @@ class Converter:
             )
         # Go on with a stand-in, to find every other obstacle too.
         stand_in = inputs[0] if inputs else self.draft.tensors[self.draft.nodes[0].name]
-        return [replace(stand_in, size=stand_in.size if self.errors else None)]
+        return [replace(stand_in, guessed=True)]
 
 
 def describe(error: Exception) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from unetcl.formats.keras.activations import activate
-from unetcl.formats.keras.site import Site, Tensor, Unsupported, whole
+from unetcl.formats.keras.site import Site, Tensor, Unsupported, WrongAxes, whole
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 
@@ -103,7 +103,7 @@ def _crop(site: Site, axis: int) -> ops.Pair:
 def dense(site: Site) -> Tensor:
     x, units = site.x, whole(site.config["units"], 1)
     if x.axis(-1) != "c":
-        raise Unsupported("it mixes pixels, where only channels can be mixed")
+        raise WrongAxes("it mixes pixels, where only channels can be mixed")
     kernel, *bias = site.weights((x.channels, units), (units,) if site.config.get("use_bias", True) else None)
     op = ops.Conv(_oihw(kernel[None, None]), bias[0] if bias else np.zeros(units, np.float32))
     return activate(site, site.add(op, x), site.config.get("activation"))

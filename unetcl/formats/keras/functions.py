@@ -11,7 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unetcl.formats.keras import activations, shaping
-from unetcl.formats.keras.site import FIRST, LAST, Site, Tensor, Unsupported, per_channel, real, whole
+from unetcl.formats.keras.site import (
+    FIRST,
+    LAST,
+    Site,
+    Tensor,
+    Unsupported,
+    WrongAxes,
+    as_image,
+    per_channel,
+    real,
+    whole,
+)
 from unetcl.graph import ops
 
 
@@ -50,12 +61,6 @@ def _scaled_lengths(kind: str, a: Any, b: Any) -> Any:
     return [_scaled_lengths(kind, length, factor) for length in lengths]
 
 
-def _image(x: Tensor, data_format: Any = None) -> Tensor:
-    if x.axes != (FIRST if data_format in ("channels_first", "NCHW") else LAST):
-        raise Unsupported("it takes another axis for the channels than the layers before it")
-    return x
-
-
 def _resize(site: Site, x: Tensor, size: Any, method: str = "bilinear", **options: Any) -> Tensor:
     for key in "antialias", "preserve_aspect_ratio", "crop_to_aspect_ratio", "pad_to_aspect_ratio":
         if options.get(key):
@@ -66,7 +71,7 @@ def _resize(site: Site, x: Tensor, size: Any, method: str = "bilinear", **option
             op = replace(op, rule="align_corners")
         elif not options.get("half_pixel_centers"):
             op = replace(op, rule="asymmetric", rounding="floor")
-    x, (height, width) = _image(x, options.get("data_format")), size
+    x, (height, width) = as_image(x, options.get("data_format") or "NHWC"), size
     if not isinstance(height, Length):
         return shaping.resize_to(site, x, op, (whole(height, 1), whole(width, 1)))
     if isinstance(width, Length) and (height.axis, width.axis, height.tensor) == ("h", "w", width.tensor):
@@ -89,7 +94,7 @@ def _reduce(kind: Any, site: Site, x: Tensor, axis: Any = None, **options: Any) 
     if reduced == {"h", "w"} and kind != "sum":
         return site.add(ops.GlobalPool(kind), x, axes=axes)
     if reduced != {"c"}:
-        raise Unsupported(f"it reduces axis {axis}")
+        raise WrongAxes(f"it reduces axis {axis}")
     if kind != "max":
         weights = np.full((1, x.channels, 1, 1), 1 if kind == "sum" else 1 / x.channels, np.float32)
         return site.add(ops.Conv(weights, np.zeros(1, np.float32)), x, axes=axes)
@@ -131,14 +136,14 @@ def _cut(x: Tensor, axis: int, part: slice) -> ops.Pair:
     """How many rows or columns a slice takes off each end."""
     from_ends = (part.start or 0) >= 0 and (part.stop is None or part.stop < 0)
     if part.step not in (None, 1) or not (x.size or from_ends):
-        raise Unsupported("its slice has a step, or a fixed size")
+        raise WrongAxes("its slice has a step, or a fixed size")
     start, stop, _ = part.indices(x.shape[2 + axis])
     return start, x.shape[2 + axis] - stop
 
 
 def _split(site: Site, x: Tensor, *args: Any, axis: int = 0, **options: Any) -> list[Tensor]:
     if x.axis(axis) != "c":
-        raise Unsupported(f"it splits axis {axis}, which is not that of the channels")
+        raise WrongAxes(f"it splits axis {axis}, which is not that of the channels")
     parts = options.get("num_or_size_splits")
     if isinstance(parts, list):  # TensorFlow gives lengths, and Keras 3 the places between them
         parts = np.cumsum([x.channels - sum(parts) - 1 if n == -1 else n for n in parts])[:-1].tolist()
@@ -149,7 +154,7 @@ def _split(site: Site, x: Tensor, *args: Any, axis: int = 0, **options: Any) -> 
 
 def _depth_to_space(site: Site, x: Tensor, block_size: int, **options: Any) -> Tensor:
     """A transposed convolution whose weights put each channel in its place."""
-    x, block = _image(x, options.get("data_format")), whole(block_size, 1)
+    x, block = as_image(x, options.get("data_format") or "NHWC"), whole(block_size, 1)
     if x.channels > 4096:
         raise Unsupported("it has over 4096 channels")
     weights = np.eye(x.channels, dtype=np.float32).reshape(block, block, -1, x.channels).transpose(2, 3, 0, 1)
@@ -158,14 +163,14 @@ def _depth_to_space(site: Site, x: Tensor, block_size: int, **options: Any) -> T
 
 def _expand_dims(site: Site, x: Tensor, axis: int, **_: Any) -> Tensor:
     if x.axes != ("h", "w") or axis not in (1, 3, -1):
-        raise Unsupported("it adds an axis other than that of the channels")
+        raise WrongAxes("it adds an axis other than that of the channels")
     return replace(x, axes=FIRST if axis == 1 else LAST)
 
 
 def _squeeze(site: Site, x: Tensor, axis: Any, **_: Any) -> Tensor:
     dropped = {x.axis(index) for index in (axis if isinstance(axis, list) else [axis])}
     if dropped not in ({"c"}, {"h", "w"}):
-        raise Unsupported(f"it drops axis {axis}")
+        raise WrongAxes(f"it drops axis {axis}")
     return replace(x, axes=tuple(name for name in x.axes if name not in dropped))
 
 

@@ -27,7 +27,7 @@ _FORMS = (
 
 def user_rules(network: Network, lambdas: dict[str, str]) -> dict[Layer, Rule]:
     """The rule for each layer that the user named, exactly or with wildcards."""
-    rules = {}
+    rules: dict[Layer, Rule] = {}
     layers = [layer for layer in network.walk() if layer.kind != "InputLayer"]
     for pattern, text in sorted(lambdas.items(), key=lambda item: "*" not in item[0]):
         named = [layer for layer in layers if layer.name == pattern or fnmatchcase(layer.name, pattern)]

@@ -63,7 +63,8 @@ def _pair(layers: list[Layer], stored: list[Stored]) -> dict[Layer, Stored]:
 def _by_place(
     network: Network, stored: dict[tuple[str, ...], Stored], at: tuple[str, ...]
 ) -> dict[Layer, Stored]:
-    found, seen = {}, Counter[str]()
+    found: dict[Layer, Stored] = {}
+    seen = Counter[str]()
     for layer in network.layers:
         if layer.kind.startswith("op:") and not layer.class_name.startswith(("TF", "Slicing", "TensorFlow")):
             continue  # Keras 3's operations are no layers, and are not counted

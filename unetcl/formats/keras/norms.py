@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from unetcl.formats.keras.site import Site, Tensor, Unsupported, real, whole
+from unetcl.formats.keras.site import Site, Tensor, Unsupported, WrongAxes, real, whole
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 
@@ -24,7 +24,7 @@ def _parameters(site: Site, length: int, statistics: int = 0) -> list[Array]:
 
 def _need_channel_axis(site: Site) -> None:
     if _axes(site) != ["c"]:
-        raise Unsupported(f"its axis, {site.config.get('axis')}, is not that of the channels")
+        raise WrongAxes(f"its axis, {site.config.get('axis')}, is not that of the channels")
 
 
 def _epsilon(site: Site) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from unetcl.formats.keras.site import ANY_SIZE, FIRST, LAST, Axes, Site, Tensor, Unsupported, whole
+from unetcl.formats.keras.site import ANY_SIZE, FIRST, LAST, Axes, Site, Tensor, Unsupported, WrongAxes, whole
 from unetcl.graph import ops
 
 # Every way in which Keras may see a tensor that stays N×C×H×W here.
@@ -15,7 +15,7 @@ _VIEWS: list[Axes] = [LAST, FIRST, ("hw", "c"), ("c", "hw"), ("c",), ("h", "w"),
 
 def concatenate(site: Site, inputs: Sequence[Tensor], axis: int) -> Tensor:
     if {x.axis(axis) for x in inputs} != {"c"} or len({x.axes for x in inputs}) != 1:
-        raise Unsupported(f"it joins along axis {axis}, which is not that of the channels")
+        raise WrongAxes(f"it joins along axis {axis}, which is not that of the channels")
     return site.add(ops.Concat(), *inputs)
 
 
@@ -25,7 +25,7 @@ def combine(site: Site, kind: Any, inputs: Sequence[Tensor]) -> Tensor:
     def pair(a: Tensor, b: Tensor) -> Tensor:
         short, long = sorted((a.axes, b.axes), key=len)
         if short != long and not (short == ("c",) and long[-1] == "c"):
-            raise Unsupported("its inputs have their axes in different orders")
+            raise WrongAxes("its inputs have their axes in different orders")
         return site.add(ops.Binary(kind), a, b, axes=long)
 
     return reduce(pair, inputs)
@@ -133,7 +133,7 @@ def reshape(site: Site, x: Tensor, target: Sequence[int]) -> Tensor:
         )
         if fits and order(view) == order(x.axes):
             return replace(x, axes=view)
-    raise Unsupported(f"its reshape to {list(target)} mixes pixels and channels")
+    raise WrongAxes(f"its reshape to {list(target)} mixes pixels and channels")
 
 
 def _channels_first(site: Site) -> bool:
@@ -152,5 +152,5 @@ def flatten(site: Site) -> Tensor:
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
     axes = tuple(x.axis(index) for index in order)
     if axes not in _VIEWS or sorted(axes) != sorted(x.axes):
-        raise Unsupported(f"its order of axes, {list(order)}, is no change between channels first and last")
+        raise WrongAxes(f"its order of axes, {list(order)}, is no change between channels first and last")
     return replace(x, axes=axes)

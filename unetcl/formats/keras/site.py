@@ -25,6 +25,10 @@ class Unsupported(Exception):
     """Says what about a layer is in the way."""
 
 
+class WrongAxes(Unsupported):
+    """The obstacle is the shape of the layer's input, which is not known behind another obstacle."""
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A node's output, which is always N×C×H×W, and how Keras sees it."""
@@ -33,6 +37,7 @@ class Tensor:
     channels: int
     axes: Axes  # Keras's, after the batch: LAST, FIRST, ("hw", "c") when flattened, ("c",) when pooled
     size: ops.Pair | None  # at the input size that the file fixes
+    guessed: bool = False  # it comes from a stand-in for an unsupported layer
 
     @property
     def shape(self) -> Shape:
@@ -84,9 +89,7 @@ class Site:
     @property
     def image(self) -> Tensor:
         """The one input, laid out as the layer's data_format says."""
-        if self.x.axes != (FIRST if self.config.get("data_format") == "channels_first" else LAST):
-            raise Unsupported("it takes another axis for the channels than the layers before it")
-        return self.x
+        return as_image(self.x, self.config.get("data_format"))
 
     def pair(self, key: str, default: Any = 1) -> ops.Pair:
         value = self.config.get(key) or default
@@ -116,9 +119,8 @@ class Site:
         size = (shape.height, shape.width) if fixed or all(x.size for x in inputs) else None
         name = self.draft.new_name(f"{self.name}.{type(op).__name__.lower()}")
         self.draft.nodes.append(Node(name, op, tuple(x.name for x in inputs), part_of=self.name))
-        self.draft.tensors[name] = Tensor(
-            name, shape.channels, inputs[0].axes if axes is None else axes, size
-        )
+        axes = inputs[0].axes if axes is None else axes
+        self.draft.tensors[name] = Tensor(name, shape.channels, axes, size, any(x.guessed for x in inputs))
         return self.draft.tensors[name]
 
     def affine(self, x: Tensor, scale: Any = 1, shift: Any = 0) -> Tensor:
@@ -133,6 +135,14 @@ class Site:
         nodes[-1] = replace(nodes[-1], name=self.name, part_of=None)
         self.draft.tensors[self.name] = replace(result, name=self.name)
         return self.draft.tensors[self.name]
+
+
+def as_image(x: Tensor, data_format: Any) -> Tensor:
+    """x, if it has that layout. Early versions left it out of some layers: then either will do."""
+    first = data_format in ("channels_first", "NCHW")
+    if x.axes not in ([FIRST] if first else [LAST] if data_format else [FIRST, LAST]):
+        raise WrongAxes("it takes another axis for the channels than the layers before it")
+    return x
 
 
 def _listed(shapes: list[tuple[int, ...]]) -> str:
@@ -161,5 +171,5 @@ def per_channel(constant: Any, x: Tensor) -> Array:
         raise ValueError("a constant is not finite")
     varying = [x.axis(axis - values.ndim) for axis, length in enumerate(values.shape) if length != 1]
     if varying not in ([], ["c"]):
-        raise Unsupported("it has a constant that differs from pixel to pixel")
+        raise WrongAxes("it has a constant that differs from pixel to pixel")
     return np.broadcast_to(values.ravel(), x.channels).copy()
