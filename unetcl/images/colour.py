@@ -41,9 +41,12 @@ class Converter:
                 advice = f"Choose with --channels {_listed(range(channels))}."
             else:
                 advice = "Use an image with the bands that the model was trained on."
+            if raster.colour == "array" and len(raster.shape) == 3:
+                advice += " If it is a stack of images, save it as N×C×H×W."
             raise Unreadable(f"has {_count(bands)}, but the model takes {channels}. {advice}")
 
         stored = raster.dtype
+        self.dtype: np.dtype
         if raster.palette is not None or stored.kind == "b":
             self.dtype = np.dtype(np.uint8)
         elif stored.kind == "u" and stored.itemsize <= 2:

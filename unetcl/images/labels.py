@@ -15,7 +15,7 @@ MAX_CLASS = 65535
 
 
 def label_pieces(image: Image, ignore: int | None = None) -> Iterator[Array]:
-    """The class numbers of an image from `open_stored`, piece by piece. `ignore` is never taken for class 1."""
+    """The class numbers of an `open_stored` image, piece by piece. `ignore` is never taken for class 1."""
     decode = _decoder(image, ignore)
     for frame in range(image.frames):
         for window in image.windows():
@@ -78,6 +78,8 @@ def _decoder(image: Image, ignore: int | None) -> Callable[[Array], Array]:
 
 def _is_blurred(image: Image, levels: set[int]) -> bool:
     """Whether JPEG or resizing has smeared a 0/255 mask: many levels, but nearly all pixels at the ends."""
+    if image.raster.lossy:
+        return max(levels) >= 128
     if len(levels) <= 16 or not 240 <= max(levels) <= 255:
         return False
     counts = np.zeros(256, np.int64)

@@ -40,7 +40,7 @@ def write_overlay(path: Path, pixels: Array, order: str, mask: Array, classes: i
 
 
 def _viewable(pixels: Array, order: str) -> Array:
-    """8-bit RGB, or the first band as grey. Deeper values are stretched, since they seldom fill their range."""
+    """8-bit RGB, or the first band as grey. Deeper values seldom fill their range, and are stretched."""
     if pixels.shape[2] == 3:
         pixels = pixels[..., ::-1] if order == "bgr" else pixels
     else:

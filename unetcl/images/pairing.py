@@ -52,8 +52,11 @@ def pair_files(predictions: Path, truth: Path) -> Pairing:
 
 
 def _key(name: Path, level: int) -> str:
-    """0: the name; 1: without a mark such as _mask, or else the name, for a.bmp_mask.png; 2: the stem
-    without a mark; 3: also without case or an inner suffix."""
+    """What must be equal at each level.
+
+    0: the name. 1: what precedes a mark, which pairs a.bmp_mask.png with a.bmp. 2: the stem without a mark.
+    3: the same without case or an inner suffix.
+    """
     stem = _strip(name.stem.removesuffix(".ome"), "|".join(_MARKS))
     if level < 3:
         return (name.name, name.name if stem == name.stem else stem, stem)[level]

@@ -40,7 +40,7 @@ def fixed_scaling(preprocessing: Preprocessing, dtype: DTypeLike, channels: int)
     if preprocessing.method == "none":
         return _finish(preprocessing, channels, 0, 1)
     if preprocessing.method in _BY_RANGE and np.dtype(dtype) in (np.uint8, np.uint16):
-        return _by_range(preprocessing, channels, np.iinfo(np.dtype(dtype)).max)
+        return _by_range(preprocessing, channels, 256 ** np.dtype(dtype).itemsize - 1)
     return None
 
 

@@ -50,6 +50,7 @@ class Raster:
     palette: Array | None = None  # uint8 rows of RGB or RGBA
     bits: int | None = None  # where the values fill less than their type
     white_is_zero: bool = False
+    lossy: bool = False
     nodata: float | None = None
     orientation: int = 1  # as in EXIF
     metadata: Metadata = field(default_factory=Metadata)
@@ -114,4 +115,4 @@ class StoredArray:
                 self._file.seek(first + sum(offsets))
                 if self._file.readinto(run) != run.size:  # type: ignore[attr-defined]
                     raise damaged("it shrank while it was read")
-        return out[(..., *box[axis + 1 :])]
+        return out[(slice(None),) * (axis + 1) + box[axis + 1 :]]

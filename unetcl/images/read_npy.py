@@ -31,7 +31,7 @@ def _axes(shape: tuple[int, ...], channels: int | None) -> str:
     if (first == channels) != (last == channels):
         return "CYX" if first == channels else "YXC"
     # Nothing fits the model, or both ends do. A few values at one end only are surely the bands.
-    few = 4 if channels == 1 else 64
+    few = 4 if channels == 1 else 32
     if max(shape) == 1 or last <= few < first or last < first <= few:
         return "YXC"
     if first < last and channels != 1:

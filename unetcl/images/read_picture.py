@@ -136,7 +136,7 @@ def _read_jpeg(data: bytes) -> Raster:
         raise damaged("the JPEG has no end marker")
     # OpenCV knows the ways in which CMYK is stored, and gives RGB.
     pixels = decode_with_opencv(data) if components == 4 else _decode(data, "jpeg8_decode")
-    return in_memory(pixels, orientation=orientation)
+    return in_memory(pixels, orientation=orientation, lossy=True)
 
 
 def _webp_chunks(data: bytes) -> dict[bytes, bytes]:

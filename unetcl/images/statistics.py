@@ -1,6 +1,7 @@
 """Exact statistics of each channel of an image that is seen piece by piece. NaN and infinity are left out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -82,7 +83,7 @@ def _keys(values: Array) -> Array:
     return np.where(bits >> 31, ~bits, bits | np.uint32(0x80000000))
 
 
-def _locate(counts: Array, rank: int) -> tuple[int, int]:
+def _locate(counts: Array, rank: Any) -> tuple[int, int]:
     """The bin that holds the value of this rank, and its rank within that bin."""
     index = int(np.searchsorted(counts.cumsum(), rank, side="right"))
     return index, rank - int(counts[:index].sum())

@@ -152,7 +152,7 @@ class _Blocks:
                         max(y - top, 0) : y + BLOCK - top, max(x - left, 0) : x + self._across - left
                     ]
                     size = min(BLOCK, height - y), min(self._across, width - x)
-                    block, filled = self._partial.pop((frame, y, x), None) or (np.zeros(size, np.uint8), 0)
+                    block, filled = self._partial.pop((frame, y, x), (np.zeros(size, np.uint8), 0))
                     target = block[max(top - y, 0) :, max(left - x, 0) :][: part.shape[0], : part.shape[1]]
                     target[:] = (part != 0) * np.uint8(255) if self._binary else part
                     if filled + part.size == block.size:
