@@ -19,6 +19,7 @@ from unetcl.graph.shape import Array
 from unetcl.images.preprocess import fixed_scaling
 from unetcl.images.tiling import crop
 from unetcl.jobs.frames import Frames, frames_of, joined
+from unetcl.jobs.limits import Limits
 from unetcl.jobs.memory import parse_bytes
 from unetcl.jobs.network import Network
 from unetcl.jobs.runner import Request, Runner, assembled, check_request
@@ -102,7 +103,7 @@ class Model:
         limit = None if max_memory is None else parse_bytes(max_memory)
         self._network = Network.of(source, activation)
         self._engine = open_engine(self._network.graph, device, precision, threads)
-        self._runner = Runner(self._network, self._engine, limit)
+        self._runner = Runner(self._network, self._engine, Limits(self._network, self._engine, limit))
         self._shortcuts: dict[tuple[Any, ...], tuple[Job, Any, Any]] = {}  # calls that are one engine run
 
     @property

@@ -29,6 +29,16 @@ class Frames(NamedTuple):
     def pixels(self) -> Array:
         return self.read(Window(0, 0, *self.size))
 
+    def part(self, window: Window) -> "Frames":
+        """A window as an image of its own, with the whole image's scaling."""
+
+        def read(inner: Window) -> Array:
+            top, left = window.top + inner.top, window.left + inner.left
+            return self.read(Window(top, left, top + inner.height, left + inner.width))
+
+        size = window.height, window.width
+        return self._replace(size=size, read=read, mask_size=size)
+
     def holding(self, pixels: Array) -> "Frames":
         return self._replace(read=lambda window: crop(pixels, window))
 

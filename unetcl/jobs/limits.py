@@ -41,6 +41,11 @@ class Limits:
         """What decoded images and their results may take together."""
         return max(int(_IMAGE_SHARE * self._spare), 0)
 
+    def bytes_under_way(self, size: Pair) -> int:
+        """What an image's inputs and outputs take on their way to and from the worker, at most."""
+        pixels = min(math.prod(size), _WHOLE_PIXELS * (self.lanes + 1))
+        return 8 * pixels * (self.network.graph.input_channels + self.network.classes)
+
     def refused(self, shape: Shape) -> None:
         """The device had no room for this input: choose smaller ones from now on."""
         self._too_many = min(0.9 * self._too_many, 0.75 * shape.batch * shape.height * shape.width)
@@ -77,8 +82,8 @@ class Limits:
                 held > needed / 4
             )
             raise InputError(
-                f"{self.network.source.name} needs about {ceil_div(needed, 1 << 20)}M for this image, even in "
-                f"the smallest tiles, but the memory limit is {self.max_memory >> 20}M. Raise it.{advice}"
+                f"{self.network.source.name} needs about {ceil_div(needed, 1 << 20)}M for this image, even "
+                f"in the smallest tiles, but the memory limit is {self.max_memory >> 20}M. Raise it.{advice}"
             )
         return tiling
 
@@ -104,7 +109,7 @@ class Limits:
         return shape.batch * shape.height * shape.width <= self._too_many and self.worker.fits(shape)
 
     def _cost(self, shape: Shape) -> int:
-        """Resident bytes: the inputs and outputs under way, and the engine's buffers unless a GPU has them."""
+        """Resident bytes: the inputs and outputs under way, and the buffers that no GPU holds."""
         values = shape.batch * shape.height * shape.width * (shape.channels + self.network.classes)
         on_host = self.worker.kind not in ("gpu", "cluster")
         return 8 * values * (self.lanes + 1) + (int(1.1 * self.worker.bytes_needed(shape)) if on_host else 0)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import NamedTuple, TypeVar
@@ -48,14 +49,17 @@ class _Refused(DeviceMemoryError):
 
 
 class Runner:
-    """A network on a worker. `lanes` is how many runs the worker does at once."""
+    """A network on a worker."""
 
-    def __init__(
-        self, network: Network, worker: Worker, max_memory: int | None = None, lanes: int = 1
-    ) -> None:
-        self.network, self.worker, self.lanes = network, worker, lanes
-        self.limits = Limits(network, worker, max_memory, lanes)
+    def __init__(self, network: Network, worker: Worker, limits: Limits) -> None:
+        self.network, self.worker, self.limits, self.lanes = network, worker, limits, limits.lanes
         self._said: set[str] = set()
+
+    def on(self, worker: Worker) -> "Runner":
+        """The same on another worker, which the limits allow for too."""
+        other = copy(self)
+        other.worker = worker
+        return other
 
     def resize_to(self, request: Request) -> Pair | None:
         return (
@@ -88,7 +92,7 @@ class Runner:
     def _say(self, notice: str) -> None:
         if notice not in self._said:
             self._said.add(notice)
-            log.warning("%s", notice)
+            log.warning("%s", notice, extra={"kind": notice})
 
     def retrying(self, work: Callable[[], T]) -> T:
         """Do the work again, in smaller tiles or batches, for as long as the device runs out of memory."""

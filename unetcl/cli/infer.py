@@ -1,0 +1,209 @@
+"""unetcl infer"""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from unetcl.cli.options import model_options, precision_option, preprocess_options, threads_option
+from unetcl.cli.output import format_bytes, json_option, print_json, printable
+
+if TYPE_CHECKING:
+    from unetcl.formats.source import ReadOptions
+
+
+def _bands(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is not None and not re.fullmatch(r"\s*\d{1,9}([,\s]+\d{1,9})*[,\s]*", text):
+        raise click.BadParameter(f"{text!r} is not a list of band numbers, such as 0,1,2.")
+    return None if text is None else tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
+    from unetcl.jobs.memory import parse_bytes
+
+    return None if text is None else parse_bytes(text)
+
+
+@click.command("infer")
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@model_options
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="results",
+    show_default=True,
+    help="The folder for the results.",
+)
+@click.option("-r", "--recursive", is_flag=True, help="Take subfolders too, and mirror them in the results.")
+@click.option(
+    "--device",
+    "devices",
+    metavar="DEVICE",
+    multiple=True,
+    help="gpu, cpu, numpy, torch, PLATFORM:DEVICE or part of a name. Given several times, each runs one "
+    "image, or they share many.  [default: CPU and GPU with dumps, else the fastest]",
+)
+@precision_option
+@threads_option
+@click.option("--dump/--no-dump", default=None, help="Write every layer's output.  [default: for one image]")
+@click.option(
+    "--overlay/--no-overlay", default=None, help="Draw the mask over the image.  [default: for one image]"
+)
+@click.option("--probabilities", is_flag=True, help="Write the model's output as <stem>_prob.npy.")
+@click.option(
+    "--objects", is_flag=True, help="Write each object's area, centroid and box as <stem>_objects.csv."
+)
+@preprocess_options
+@click.option(
+    "--channels", metavar="I[,I...]", callback=_bands, help="The file's bands to use, counted from 0."
+)
+@click.option("--resize", is_flag=True, help="Scale each image to the trained size, and its mask back.")
+@click.option(
+    "--activation",
+    type=click.Choice(["auto", "sigmoid", "softmax", "none"], case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="Applied to the output. auto gives logits a sigmoid for one channel, and a softmax for several.",
+)
+@click.option(
+    "--threshold",
+    metavar="T",
+    type=float,
+    help="Foreground is above this, for one or two classes.  [default: 0.5]",
+)
+@click.option("--tta", is_flag=True, help="Average over the image's four flips, in four times the time.")
+@click.option(
+    "--min-size", metavar="N", type=click.IntRange(min=0), default=0, help="Remove objects of fewer pixels."
+)
+@click.option(
+    "--tile", metavar="N", type=click.IntRange(min=1), help="The side of a tile's output.  [default: as fits]"
+)
+@click.option(
+    "--max-memory",
+    metavar="SIZE",
+    callback=_memory,
+    help="The most resident memory to use, such as 4G.  [default: 70% of what is free]",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Spread images and tiles over this Dask cluster.")
+@json_option
+def command(
+    inputs: tuple[str, ...],
+    weights: str | None,
+    read_options: "ReadOptions",
+    preprocessing: dict[str, Any],
+    output: Path,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Segment images. Each INPUT is a file, a folder or a quoted glob.
+
+    One file runs on the CPU and the GPU, and gets a mask, an overlay and every layer's output, for
+    `unetcl compare`. Several files, or a folder, run on the fastest device and get masks; the same command
+    again skips those that are done.
+
+    \b
+    Examples:
+      unetcl infer image.png
+      unetcl infer image.png --no-dump -w model.onnx --preprocess zscore
+      unetcl infer photos/ --recursive -o masks/ --overlay
+      unetcl infer 'plates/*.tif' --min-size 20 --objects
+      unetcl infer slide.tif --no-dump --max-memory 3G
+      unetcl infer photos/ --scheduler tcp://head-node:8786
+    """
+    from unetcl.formats.open import find_model
+    from unetcl.images.preprocess import describe
+    from unetcl.jobs.infer import infer
+    from unetcl.jobs.inputs import find_inputs
+    from unetcl.jobs.options import Options
+
+    options = Options(**flags)
+    found = find_inputs(inputs, options.recursive)
+    source = find_model(weights, read_options)
+    source = replace(source, preprocessing=replace(source.preprocessing, **preprocessing))
+    for note in source.notes:
+        click.echo(f"Note: {printable(note)}", err=True)
+    if not as_json:
+        _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
+        _line("Scaling", describe(source.preprocessing))
+    run = infer(found, source, read_options, options, output, _report_failure)
+    if as_json:
+        print_json(run)
+    elif found.single:
+        _print_one(run, output)
+    else:
+        _print_many(run, output)
+    if (images := run["images"])["failed"]:
+        raise SystemExit(1 if images["done"] or images["skipped"] else 2)
+
+
+def _report_failure(problem: str) -> None:
+    click.echo(f"Error: {printable(problem)}", err=True)
+
+
+def _line(label: str, text: str) -> None:
+    click.echo(f"{label:<10}{printable(text)}")
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.{2 if seconds < 100 else 0}f} s"
+
+
+def _place(window: list[int]) -> str:
+    return "rows {0} to {2}, columns {1} to {3}".format(*window)
+
+
+def _print_devices(run: dict[str, Any]) -> None:
+    for device in run["devices"]:
+        _line("Device", f"{device['label']}: {device['description']}, {device['precision']}")
+
+
+def _print_one(run: dict[str, Any], folder: Path) -> None:
+    image, timings = run["image"], run["timings"]
+    facts = ["{}×{}".format(*image["size"])]
+    facts += [f"{image['frames']} frames"] * (image["frames"] > 1)
+    facts += ["run at {}×{}".format(*image["resized_to"])] if image["resized_to"] else []
+    facts += [f"{image['tiles']} {'blended ' * image['blended']}tiles"] * (image["tiles"] > 1)
+    _line("Image", f"{image['path']}, {', '.join(facts)}; {image['foreground']:.1%} foreground")
+    _print_devices(run)
+    part = f" on {_place(run['compared_window'])}" if run.get("compared_window") else ""
+    for label, times in timings.get("devices", {}).items():
+        first = f"{_time(times['first_s'])} the first time, which includes building or loading kernels"
+        first = first if label.startswith(("cpu", "gpu")) else f"{_time(times['first_s'])} the first time"
+        again = f"{_time(times['again_s'])}; " if "again_s" in times else ""
+        _line("Time", f"{label}{part}: {again}{first}")
+    if part or "devices" not in timings:
+        _line(
+            "Time", f"{_time(timings['segment_s'])}, including building or loading kernels and writing files"
+        )
+    for pair in run.get("agreement", ()):
+        same = f"{pair['different']:,} of {pair['pixels']:,} mask pixels differ"
+        _line("Agreement", f"{' and '.join(pair['devices'])}{part}: {same}")
+    for file in run["files"]:
+        _line("Wrote", f"{file['path']} ({format_bytes(file['bytes'])})")
+    _print_dumps(run, folder)
+
+
+def _print_dumps(run: dict[str, Any], folder: Path) -> None:
+    if dumps := run["dumps"]:
+        what = f"{dumps['layers']} layers from {' and '.join(dumps['devices'])}"
+        what += f", for {_place(dumps['window'])}" if dumps["window"] else ""
+        _line("Wrote", f"{folder / dumps['folder']}/ ({format_bytes(dumps['bytes'])}): {what}")
+        _line("Next", "unetcl compare" + ("" if folder == Path("results") else f" {folder}"))
+
+
+def _print_many(run: dict[str, Any], folder: Path) -> None:
+    images, seconds = run["images"], run["timings"]["segment_s"]
+    _print_devices(run)
+    counts = [f"{images['done']:,} segmented"]
+    counts += [f"{images['skipped']:,} skipped as done before"] * bool(images["skipped"])
+    counts += [f"{len(images['failed']):,} failed"] * bool(images["failed"])
+    _line("Images", ", ".join(counts))
+    if images["done"]:
+        rate = f"{images['done'] / seconds:,.1f} images a second"
+        _line("Time", f"{_time(seconds)}, {rate}, including building kernels, reading and writing")
+    _line("Results", f"{folder}/")
+    _print_dumps(run, folder)

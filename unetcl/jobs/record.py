@@ -1,0 +1,108 @@
+"""The record of a results folder: which files unetcl wrote there, from which image and with which settings.
+
+It is JSON Lines: a header with the version, then one entry for each image, appended before the entry's
+files are put in place. A line that a kill or a full disk cut short is ignored.
+"""
+
+import json
+import os
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from unetcl.errors import InputError
+from unetcl.files import replacing
+
+FORMAT_VERSION = 1
+STATE = ".unetcl"  # the hidden folder, in a results folder, that holds the record
+_SAMPLE = 1 << 20  # bytes of a file that its checksum covers
+
+
+class Signature(NamedTuple):
+    size: int
+    modified: int
+    checksum: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Signature":
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            return cls(status.st_size, status.st_mtime_ns, zlib.crc32(file.read(_SAMPLE)))
+
+    def matches(self, path: Path) -> bool:
+        """Whether the file is the one that was written, or a copy of it."""
+        with suppress(OSError):
+            status = path.stat()
+            return status.st_size == self.size and (
+                status.st_mtime_ns == self.modified or Signature.of(path).checksum == self.checksum
+            )
+        return False
+
+
+class Entry(NamedTuple):
+    name: str  # what the files' names start with
+    image: str  # absolute
+    stamp: str  # changes with the image
+    settings: str  # changes with the model and the options
+    files: dict[str, Signature]  # by path in the results folder
+
+
+def stamp_of(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+class Record:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / STATE / "record.jsonl"
+        self.latest: dict[str, Entry] = {}  # by name
+        self.written: dict[str, list[Signature]] = {}  # the last two versions of each file
+        self._entries: list[Entry] = []
+        self._appendable = False
+        with suppress(FileNotFoundError, NotADirectoryError):
+            self._load(self.path.read_bytes())
+
+    def _load(self, text: bytes) -> None:
+        header, *lines = text.split(b"\n")
+        with suppress(ValueError, KeyError, TypeError):
+            if json.loads(header)["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{self.path.parent.parent} holds results of a newer unetcl. "
+                    "Upgrade unetcl, or choose another folder with -o."
+                )
+            self._appendable = text.endswith(b"\n")
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError, AttributeError):
+                fields = json.loads(line)
+                files = {name: Signature(*values) for name, values in fields["files"].items()}
+                name, image, stamp, settings = (str(fields[key]) for key in Entry._fields[:-1])
+                self._remember(Entry(name, image, stamp, settings, files))
+
+    def _remember(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        self.latest[entry.name] = entry
+        for name, signature in entry.files.items():
+            self.written[name] = [*self.written.get(name, [])[-1:], signature]
+
+    def prepare(self) -> None:
+        """Start the file, mend it, or drop what no longer counts. Only while the folder is locked."""
+        if self._appendable and len(self._entries) <= 4 * len(self.latest) + 100:
+            return
+        self._entries = [
+            entry
+            for entry in self._entries
+            if any(signature in self.written[name] for name, signature in entry.files.items())
+        ]
+        lines = [{"format_version": FORMAT_VERSION}, *(entry._asdict() for entry in self._entries)]
+        with replacing(self.path) as temporary:
+            temporary.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="ascii")
+        self._appendable = True
+
+    def add(self, entry: Entry) -> None:
+        line = ("" if self._appendable else "\n") + json.dumps(entry._asdict()) + "\n"
+        self._appendable = False
+        with self.path.open("ab") as file:
+            file.write(line.encode())
+        self._appendable = True
+        self._remember(entry)
