@@ -31,7 +31,7 @@ typedef struct {
     int patch_rows, patch_columns, parts, rescale;  // the panels are cut into `parts` ranges
 } Layer;
 
-INLINE void copy_line(const global source_vec *in, const Source *s, Line line, int image, int row, int column,
+OUTLINED void copy_line(const global source_vec *in, const Source *s, Line line, int image, int row, int column,
                       int length, global source_vec *to) {
     const int y = row * s->stride_y + line.y, left = column * s->stride_x + line.x;
     int i = 0;
@@ -72,7 +72,7 @@ INLINE void convolve(const global source_vec *lines, const global int *offsets, 
 }
 
 // One phase and panel of a patch. Grid positions whose pixel is outside the output's window are left out.
-INLINE void convolve_patch(const Layer *l, int image, Window patch, Phase phase, int block,
+OUTLINED void convolve_patch(const Layer *l, int image, Window patch, Phase phase, int block,
                            const global source_vec *lines, const global int *offsets, const global vec *weights,
                            const Epilogue *e, global vec *out) {
     const Window w = l->output.window;

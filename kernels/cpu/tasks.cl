@@ -13,6 +13,8 @@
 #endif
 // The hint stops Intel's runtime from vectorising across work-items as well.
 #define WORKER kernel FULL_WIDTH __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(vec)))
+// PoCL compiles three copies of a kernel and of all that is inlined into it, so large functions stay apart.
+#define OUTLINED static FULL_WIDTH __attribute__((noinline))
 
 #define ROLLED _Pragma("nounroll")
 // On the PoCL wheel a loop stays rolled, and its array in memory, if its bound is an argument of an inlined

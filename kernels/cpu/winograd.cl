@@ -31,7 +31,7 @@ typedef struct {
 typedef struct { int image, y, x, count, tile, first, height; } Run;
 typedef struct { int tiles, rows, run_count; Run runs[MAX_BATCH]; } Batch;  // `rows` includes unused ones
 
-INLINE void find_batch(const Layer *l, int index, Batch *batch) {
+OUTLINED void find_batch(const Layer *l, int index, Batch *batch) {
     const Window w = l->output.window;
     const int across = CEIL_DIV(w.right - w.left, TILE), down = CEIL_DIV(w.bottom - w.top, TILE);
     const int total = l->output.shape.batch * down * across;
@@ -84,7 +84,7 @@ INLINE void transform_run(const global vec *plane, const Source *s, const Run *r
 }
 
 // Returns the end of what it wrote.
-INLINE global vec *transform_source(const global vec *in, const Source *s, const Batch *batch,
+OUTLINED global vec *transform_source(const global vec *in, const Source *s, const Batch *batch,
                                     const global vec *zeros, global vec *to) {
     const int side = SPAN - s->upsampled;
     for (int done = 0; done < blocks_of(s->shape); done += s->chunk) {
@@ -134,7 +134,7 @@ INLINE void multiply(const global float *inputs, const global vec *weights, glob
 }
 
 // All of one panel's products. `transformed` is room for one chunk of weights.
-INLINE void multiply_panel(const Layer *l, const Batch *batch, const global vec *inputs, const global vec *weights,
+OUTLINED void multiply_panel(const Layer *l, const Batch *batch, const global vec *inputs, const global vec *weights,
                            global vec *transformed, global vec *products) {
     const int groups = CEIL_DIV(batch->tiles, ROWS), product_stride = batch->rows * VECTORS + GAP;
     bool fresh = true;
@@ -209,7 +209,7 @@ INLINE float sum_of_lanes(vec v) {
 }
 
 // pixels: [tile][block][TILE][TILE] vectors. head: [channel][bias in the first lane, then each block] vectors.
-INLINE void write_head(const Layer *l, const Batch *batch, const global vec *pixels, const global vec *head,
+OUTLINED void write_head(const Layer *l, const Batch *batch, const global vec *pixels, const global vec *head,
                        global float *out) {
     const Shape to = l->output.shape;
     const int blocks = blocks_of(to);
@@ -229,7 +229,7 @@ INLINE void write_head(const Layer *l, const Batch *batch, const global vec *pix
         }
 }
 
-INLINE void write_panel(const Layer *l, const Batch *batch, const global vec *products, const Epilogue *e, int panel,
+OUTLINED void write_panel(const Layer *l, const Batch *batch, const global vec *products, const Epilogue *e, int panel,
                         global vec *out, global vec *pooled, global vec *pixels) {
     const Shape to = l->output.shape, halved = {to.batch, to.channels, to.height / 2, to.width / 2};
     const int blocks = blocks_of(to), stride = batch->rows * VECTORS + GAP;

@@ -51,6 +51,7 @@ def list_devices() -> list[Device]:
 
 
 @cache
+@pocl.starting()
 def _discover() -> list[Device]:
     global _owner
     import pyopencl as cl
@@ -96,8 +97,9 @@ def _describe(identity: str, handle: Any) -> Device:
     problem = None
     if not (handle.available and handle.compiler_available):
         problem = "Its driver reports it as unavailable, or has no compiler."
-    elif is_cpu and "Portable Computing Language" in handle.platform.name:
+    elif pocl.is_cpu(handle):
         problem = pocl.prepare(handle)
+        hardware = hardware._replace(vector_width=pocl.vector_width(handle))
     return Device(identity, handle.platform.name.strip(), hardware, problem, handle)
 
 

@@ -1,4 +1,4 @@
-"""What the launches of all the CPU kernels share: the epilogue's arguments, scratch memory and the task queue."""
+"""What all the CPU kernels share: the epilogue, scratch memory and the task queue."""
 
 from typing import Any, NamedTuple, get_args
 
