@@ -193,21 +193,6 @@ INLINE void pool_tile(const global vec *from, long width, int rows, int columns,
             to[x] = larger(larger(from[2 * x], from[2 * x + 1]), larger(from[width + 2 * x], from[width + 2 * x + 1]));
 }
 
-INLINE float sum_of_lanes(vec v) {
-#if LANES == 16
-    const float8 eight = v.lo + v.hi;
-#elif LANES == 8
-    const float8 eight = v;
-#endif
-#if LANES == 4
-    const float4 four = v;
-#else
-    const float4 four = eight.lo + eight.hi;
-#endif
-    const float2 two = four.lo + four.hi;
-    return two.x + two.y;
-}
-
 // pixels: [tile][block][TILE][TILE] vectors. head: [channel][bias in the first lane, then each block] vectors.
 OUTLINED void write_head(const Layer *l, const Batch *batch, const global vec *pixels, const global vec *head,
                        global float *out) {

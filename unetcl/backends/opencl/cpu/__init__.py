@@ -1,6 +1,6 @@
 """The kernel family for processors: the launches of kernels/cpu."""
 
-from unetcl.backends.opencl.cpu import depthwise, direct, launch, winograd
+from unetcl.backends.opencl.cpu import depthwise, direct, launch, pixels, winograd
 from unetcl.backends.opencl.family import Family
 from unetcl.backends.opencl.layout import Layout
 from unetcl.backends.opencl.plan import Plan
@@ -29,3 +29,6 @@ class CpuFamily(Family):
 
     def emit(self, block: ConvBlock, plan: Plan) -> None:
         next(kernel for kernel in _KERNELS if kernel.accepts(block)).emit(block, plan)
+
+    def finish(self, plan: Plan, stepwise: bool) -> None:
+        plan.launches[:] = [pixels.by_rows(each, plan) for each in plan.launches]

@@ -1,0 +1,40 @@
+// What makes compilers for processors, the PoCL wheel above all, produce good code.
+#include "common.cl"
+
+// Clang splits 512-bit vectors in two unless it is told not to.
+#if LANES == 16 && defined(__clang__) && defined(__x86_64__)
+#define FULL_WIDTH __attribute__((min_vector_width(512)))
+#else
+#define FULL_WIDTH
+#endif
+// The hint stops Intel's runtime from vectorising across work-items as well.
+#define WORKER kernel FULL_WIDTH __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(vec)))
+// PoCL compiles three copies of a kernel and of all that is inlined into it, so large functions stay apart.
+#define OUTLINED static FULL_WIDTH __attribute__((noinline))
+
+#define ROLLED _Pragma("nounroll")
+// On the PoCL wheel a loop stays rolled, and its array in memory, if its bound is an argument of an inlined
+// function, even a constant one. So loop to a literal limit and test the bound inside.
+#define REPEAT(i, limit, bound) UNROLL for (int i = 0; i < (limit); i++) if (i < (bound))
+
+#define CACHE_LINE 64
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 3)
+#else
+#define PREFETCH(p)
+#endif
+
+INLINE float sum_of_lanes(vec v) {
+#if LANES == 16
+    const float8 eight = v.lo + v.hi;
+#elif LANES == 8
+    const float8 eight = v;
+#endif
+#if LANES == 4
+    const float4 four = v;
+#else
+    const float4 four = eight.lo + eight.hi;
+#endif
+    const float2 two = four.lo + four.hi;
+    return two.x + two.y;
+}

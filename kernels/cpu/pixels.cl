@@ -1,0 +1,67 @@
+// layers/import.cl and layers/export.cl for processors: the same arguments and results, but one work-item for
+// each row of the tensor, whose layout has `lanes` lanes.
+#include "cpu/exponential.cl"
+#include "cpu/compiler.cl"
+
+#define HEADER 64  // RESULT_HEADER on the host
+
+enum { UINT8, UINT16, FLOAT32 };
+
+// Where a channel's row starts, in floats.
+INLINE size_t row_start(Shape s, int lanes, int channel, int image, int y) {
+    return index_of(s, channel / lanes, image, y, 0) * lanes + channel % lanes;
+}
+
+INLINE float pixel_value(const global uchar *pixels, int type, size_t at) {
+    return type == UINT8 ? pixels[at] : type == UINT16 ? ((const global ushort *)pixels)[at] : ((const global float *)pixels)[at];
+}
+
+OUTLINED void import_row(const global uchar *pixels, int type, size_t first, long channels, int width, int left,
+                         float scale, float shift, global float *out, long lanes, int out_width) {
+    ROLLED for (int x = 0; x < out_width; x++, out += lanes)
+        *out = pixel_value(pixels, type, first + mirror(x - left, width, 0) * channels) * scale + shift;
+}
+
+WORKER void import_pixels(const global uchar *pixels, int type, int height, int width, int top, int left,
+                          const global float *scaling, global int *not_finite, global float *out, Shape to, int lanes) {
+    const int image = get_global_id(0) / to.height, y = get_global_id(0) % to.height;
+    if (get_global_id(0) == 0) *not_finite = 0;
+    const size_t first = ((size_t)image * height + mirror(y - top, height, 0)) * width * to.channels;
+    ROLLED for (int c = 0; c < CEIL_DIV(to.channels, lanes) * lanes; c++) {
+        const global float *scale = scaling + c / lanes * 2 * lanes + c % lanes;
+        global float *row = out + row_start(to, lanes, c, image, y);
+        if (c < to.channels) import_row(pixels, type, first + c, to.channels, width, left, scale[0], scale[lanes], row, lanes, to.width);
+        else ROLLED for (int x = 0; x < to.width; x++) row[x * lanes] = 0.0f;
+    }
+}
+
+// Up to LANES neighbours, one in each lane. Returns NaN if any of them is not finite, else zero.
+OUTLINED float export_strip(const global float *in, const Shape *from, long lanes, int count, int sigmoid, int mask,
+                            float threshold, global uchar *result, size_t at) {
+    Lanes best = {(vec)-INFINITY}, best_class = {(vec)0.0f}, check = {(vec)0.0f};
+    ROLLED for (int c = 0; c < from->channels; c++) {
+        const global float *row = in + row_start(*from, lanes, c, 0, 0);
+        Lanes value;
+        UNROLL for (int i = 0; i < LANES; i++) value.lane[i] = row[MIN(i, count - 1) * lanes];
+        check.all += taint(value.all);
+        if (sigmoid) value.all = quick_logistic(value.all);
+        best_class.all = value.all > best.all ? (vec)c : best_class.all;
+        best.all = value.all > best.all ? value.all : best.all;
+        if (!mask) REPEAT(i, LANES, count) ((global float *)result)[(at + i) * from->channels + c] = value.lane[i];
+    }
+    if (from->channels == 1) best_class.all = best.all > threshold ? (vec)1.0f : (vec)0.0f;
+    if (mask) REPEAT(i, LANES, count) result[at + i] = (int)best_class.lane[i];
+    return sum_of_lanes(check.all);
+}
+
+WORKER void export_result(const global float *in, Shape from, Window window, int sigmoid, int mask, float threshold,
+                          global uchar *result, int lanes) {
+    const int image = get_global_id(0) / from.height, y = get_global_id(0) % from.height;
+    if (y < window.top || y >= window.bottom) return;
+    const Shape shape = from, to = {from.batch, 1, window.bottom - window.top, window.right - window.left};
+    float check = 0.0f;
+    for (int x = 0; x < to.width; x += LANES)
+        check += export_strip(in + index_of(from, 0, image, y, window.left + x) * lanes, &shape, lanes, to.width - x,
+                              sigmoid, mask, threshold, result + HEADER, index_of(to, 0, image, y - window.top, x));
+    if (check != 0.0f) atomic_or((volatile global int *)result, 1);
+}
