@@ -1,0 +1,52 @@
+"""Writes small ONNX models by hand."""
+
+import numpy as np
+import pytest
+
+from unetcl.formats.onnx import read_onnx
+from unetcl.formats.source import ReadOptions
+
+onnx = pytest.importorskip("onnx")
+helper = onnx.helper
+FREE = ("n", 4, "h", "w")
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+class Net:
+    """`net.Relu(x)` adds a node and returns its output. Inputs that are no names become constants."""
+
+    def __init__(self, dims=FREE, opset=17, kind=onnx.TensorProto.FLOAT):
+        self.dims, self.opset, self.kind = dims, opset, kind
+        self.nodes, self.constants, self.functions = [], [], []
+
+    def __getattr__(self, op):
+        def add(*inputs, outputs=1, **attributes):
+            names = [f"{op}_{len(self.nodes)}" + "'" * index for index in range(outputs)]
+            self.nodes.append(helper.make_node(op, map(self._name, inputs), names, **attributes))
+            return names if outputs > 1 else names[0]
+
+        return add
+
+    def _name(self, value):
+        if isinstance(value, str):
+            return value
+        if not isinstance(value, np.ndarray):
+            value = np.array(value, np.float32 if np.array(value).dtype.kind == "f" else None)
+        self.constants.append(onnx.numpy_helper.from_array(value, f"constant_{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def model(self, *outputs):
+        outputs = map(helper.make_empty_tensor_value_info, outputs or self.nodes[-1].output[:1])
+        inputs = [helper.make_tensor_value_info("x", self.kind, self.dims)]
+        graph = helper.make_graph(self.nodes, "net", inputs, list(outputs), self.constants)
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("local", 1)]
+        return helper.make_model(graph, opset_imports=opsets, functions=self.functions, ir_version=10)
+
+
+def read(folder, model):
+    path = folder / "model.onnx"
+    path.write_bytes((model.model() if isinstance(model, Net) else model).SerializeToString())
+    return read_onnx(path, ReadOptions())

@@ -1,0 +1,171 @@
+"""unetcl inspect"""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from unetcl.cli.options import file_options, size_option
+from unetcl.cli.output import json_option, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from unetcl.formats.source import ReadOptions, Source
+    from unetcl.graph import Graph, Shape, ops
+
+DEFAULT_SIZE = (256, 256)
+KINDS = ("cpu", "gpu")
+
+
+@click.command()
+@click.argument("model", required=False)
+@size_option(None, "The image size to count for.  [default: the model's own, else 256x256]")
+@file_options
+@json_option
+def command(
+    model: str | None, size: tuple[int, int] | None, read_options: "ReadOptions", as_json: bool
+) -> None:
+    """Show a model's layers, sizes and cost. It needs no OpenCL.
+
+    MODEL is a model file or an extracted folder; without it, the one that infer would use. The last two
+    columns say how a layer runs on a typical CPU and GPU in fp32: by a tuned kernel, fused into another
+    layer's tuned kernel, by its plain kernel, or not at all (-).
+
+    \b
+    Examples:
+      unetcl inspect model.onnx
+      unetcl inspect weights/zf_unet_224 --size 512x768
+      unetcl inspect weights.h5 --architecture model.json --json
+    """
+    from unetcl.formats.open import find_model
+
+    source = find_model(model, read_options)
+    report = _report(source, size or source.trained_size or DEFAULT_SIZE)
+    if as_json:
+        print_json(report)
+    else:
+        _print(source, report)
+
+
+def _report(source: "Source", size: tuple[int, int]) -> dict[str, Any]:
+    from unetcl.graph import Shape
+    from unetcl.graph.cost import flops, parameters
+    from unetcl.graph.geometry import Geometry
+
+    graph = source.graph
+    geometry = Geometry.of(graph, source.trained_size)
+    top, left, bottom, right = (0,) * 4 if size == source.trained_size else geometry.fit(*size)
+    height, width = geometry.fixed_size or (top + size[0] + bottom, left + size[1] + right)
+    shapes = graph.shapes(Shape(1, graph.input_channels, height, width))
+    kernels = {kind: _kernels(graph, shapes, kind) for kind in KINDS}
+    parts: dict[str, list[Any]] = {}
+    for node in graph:
+        parts.setdefault(node.part_of or node.name, []).append(node)
+    layers = [
+        {
+            "name": name,
+            "op": " + ".join(dict.fromkeys(_describe(node.op) for node in parts[name])),
+            "shape": shapes[name],
+            "parameters": sum(map(parameters, parts[name])),
+            "flops": sum(flops(node, shapes) for node in parts[name]),
+            "kernels": {kind: _summary({kernels[kind].get(n.name) for n in parts[name]}) for kind in KINDS},
+        }
+        for name in graph.layers
+    ]
+    return {
+        "name": source.name,
+        "format": source.format,
+        "sha256": source.sha256,
+        "preprocessing": asdict(source.preprocessing),
+        "trained_size": source.trained_size,
+        "size": size,
+        "input": shapes[graph.input],
+        "outputs": {name: shapes[name] for name in graph.outputs},
+        "parameters": sum(map(parameters, graph)),
+        "flops": sum(flops(node, shapes) for node in graph),
+        "stride": geometry.stride,
+        "receptive_field": geometry.receptive_field,
+        "global_layer": geometry.global_layer,
+        "notes": source.notes,
+        "layers": layers,
+    }
+
+
+def _kernels(graph: "Graph", shapes: "dict[str, Shape]", kind: str) -> dict[str, str]:
+    """How each node runs on a typical device of this kind. One that needs no work is absent."""
+    from unetcl.backends.opencl.family import choose_families
+    from unetcl.backends.opencl.hardware import Hardware
+    from unetcl.backends.opencl.planner import Planner
+    from unetcl.graph.fusion import ConvBlock
+
+    hardware = Hardware(kind)
+    planner = Planner(graph, hardware, "fp32", choose_families(hardware, "fp32"))
+    kernels = {node.name: "fused" for node in planner.simplified.nodes[1:]}
+    for step, _ in planner.steps(shapes):
+        kernels[step.name] = "tuned" if isinstance(step, ConvBlock) else "plain"
+    return kernels
+
+
+def _summary(kernels: set[str | None]) -> str | None:
+    return next((word for word in ("plain", "tuned", "fused") if word in kernels), None)
+
+
+def _describe(op: "ops.Op") -> str:
+    from unetcl.graph import ops
+
+    words = [type(op).__name__]
+    if isinstance(op, ops.Activation | ops.Binary):
+        return op.kind
+    if isinstance(op, ops.Pool | ops.GlobalPool):
+        words.append(op.kind)
+    if isinstance(op, ops.Resize):
+        words.append(op.mode)
+    if isinstance(op, ops.Conv | ops.ConvTranspose | ops.Pool):
+        words.append(_times(op.kernel if isinstance(op, ops.Pool) else op.weights.shape[2:]))
+    for setting in "stride", "dilation":
+        if (pair := getattr(op, setting, (1, 1))) != (1, 1):
+            words.append(f"{setting} {pair[0] if pair[0] == pair[1] else _times(pair)}")
+    if (groups := getattr(op, "groups", 1)) > 1:
+        words.append(f"in {groups} groups")
+    return " ".join(words)
+
+
+def _times(numbers: Any) -> str:
+    return "×".join(map(str, numbers))
+
+
+def _print(source: "Source", report: dict[str, Any]) -> None:
+    from unetcl.images.preprocess import describe
+
+    print_table(
+        ["Layer", "Op", "C×H×W", "Parameters", "MFLOPs", "CPU", "GPU"],
+        (
+            [
+                layer["name"],
+                layer["op"],
+                _times(layer["shape"][1:]),
+                f"{layer['parameters']:,}" if layer["parameters"] else "",
+                f"{layer['flops'] / 1e6:,.2f}" if layer["flops"] else "",
+                *(layer["kernels"][kind] or "-" for kind in KINDS),
+            ]
+            for layer in report["layers"]
+        ),
+    )
+    padded = "" if report["input"][2:] == report["size"] else f", for an image of {_times(report['size'])}"
+    field = report["receptive_field"]
+    lines = [
+        ("Model", f"{source.name} ({source.format})"),
+        ("Input", _times(report["input"][1:]) + padded),
+        *(("Output", f"{_times(shape[1:])} from {name}") for name, shape in report["outputs"].items()),
+        ("Preprocessing", describe(source.preprocessing)),
+        ("Parameters", f"{report['parameters']:,}"),
+        ("GFLOPs", f"{report['flops'] / 1e9:,.3f}, with a multiply-add as two"),
+        ("Stride", _times(report["stride"])),
+        (
+            "Receptive field",
+            _times(field) if field else f"depends on the whole image, from {report['global_layer']} on",
+        ),
+        *(("Note", note) for note in source.notes),
+    ]
+    click.echo()
+    for title, text in lines:
+        click.echo(f"{title:<17}{printable(text)}")
