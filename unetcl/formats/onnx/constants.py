@@ -94,7 +94,7 @@ def _tile(call: Call) -> Array:
 def _range(call: Call) -> Array:
     start, limit, step = (x.item() for x in call.inputs)
     _bounded([int((limit - start) / step)])
-    return np.arange(start, limit, step, call.inputs[0].dtype)
+    return np.arange(start, limit, step).astype(call.inputs[0].dtype)
 
 
 def _divide(a: Array, b: Array) -> Array:

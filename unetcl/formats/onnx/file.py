@@ -67,7 +67,8 @@ class OnnxFile:
         size = path.stat().st_size
         if offset < 0 or offset + length > size or int(entries.get("length") or length) != length:
             raise self.damaged(
-                f"array {tensor.name!r} needs bytes {offset} to {offset + length} of {location!r}, which has {size}"
+                f"array {tensor.name!r} needs bytes {offset} to {offset + length} of {location!r}, "
+                f"which has {size}"
             )
         if length + sum(len(data) for (name, *_), data in self.external.items() if name == location) > size:
             raise self.damaged(f"its arrays overlap in {location!r}")

@@ -183,8 +183,8 @@ def _group_norm(trace: Trace, call: Call) -> Tensor:
     batch, length = x.dims[trace.probes[0]][:2]
     groups = call.get("num_groups", length)
     steady = trace.always(lambda p: x.dims[p][:2] == (trace.shapes[x.node][p].batch, length))
-    slowest = "n" * (batch > 1) + "c" * (channels > 1)
-    if not steady or channels % length or (length > 1 and not trace.order(x).startswith(slowest)):
+    slowest = "n" * (batch > 1) + "c" * (length > 1)
+    if not steady or channels % length or not trace.order(x).startswith(slowest):
         raise Unsupported("its input's second axis is not the channels, or groups of them")
     if not isinstance(groups, int) or groups < 1 or length % groups:
         raise Unsupported(f"{length} channels do not divide into {groups} groups")

@@ -72,11 +72,21 @@ def _image_input(file: OnnxFile) -> onnx.ValueInfoProto:
     used = {name for node in graph.node for name in node.input}
     inputs = [value for value in graph.input if value.name not in weights and value.name in used]
     if len(inputs) != 1:
-        names = ", ".join(repr(value.name) for value in inputs[:5]) + ", ..." * (len(inputs) > 5)
+        names = [value.name for value in inputs[:5]]
         raise ModelError(
-            f"{file.path.name} has {len(inputs)} inputs{f' ({names})' if names else ''}, but must have one, the image. "
+            f"{file.path.name} has {len(inputs)} inputs, such as {names}, but must have one, the image. "
             "Export it with its weights, and with any other input as a constant."
         )
+    if inputs[0].type.tensor_type.elem_type not in FLOAT_TYPES:
+        whole = {inputs[0].name}  # values that are still whole numbers, whose arithmetic wraps and rounds
+        for node in graph.node:
+            if whole.intersection(node.input) and node.op_type not in ("Cast", "Shape"):
+                if node.op_type not in ("Gather", "Identity", "Reshape", "Slice", "Transpose", "Unsqueeze"):
+                    raise ModelError(
+                        f"{file.path.name} applies {node.op_type!r} to an image of whole numbers. "
+                        "Export it with a float input."
+                    )
+                whole.update(node.output)
     return inputs[0]
 
 
@@ -91,6 +101,8 @@ def _layouts(file: OnnxFile, image: onnx.ValueInfoProto) -> list[tuple[str, dict
         )
     choices = [(layout, {"c": 1} | dict(zip(layout, dims, strict=True))) for layout in LAYOUTS[len(dims)]]
     choices.sort(key=lambda choice: choice[1]["c"] or MAX_CHANNELS)
+    if not any(node.op_type == "Conv" for node in file.model.graph.node):
+        del choices[1:]  # only a convolution can prove the likelier one wrong
     return [(layout, sizes | {"c": sizes["c"] or _first_channels(file)}) for layout, sizes in choices]
 
 

@@ -22,7 +22,7 @@ def _resize_op(call: Call) -> ops.Resize:
     if call.opset < 11:
         return ops.Resize(mode)
     rule = call.get("coordinate_transformation_mode", "half_pixel")
-    rounding = call.get("nearest_mode", "round_prefer_floor") if mode == "nearest" else "floor"
+    rounding: Any = call.get("nearest_mode", "round_prefer_floor") if mode == "nearest" else "floor"
     if (rule, mode, rounding) == ("tf_half_pixel_for_nn", "nearest", "floor"):
         rule, rounding = "half_pixel", "round_prefer_ceil"  # floor(p + 0.5) either way
     if rule not in RULES_OF_RESIZE or rounding not in ROUNDINGS:
@@ -60,12 +60,12 @@ def _resize(trace: Trace, call: Call) -> Tensor:
         raise Unsupported("it shrinks with antialiasing")
     if shrinks and op.mode == "nearest" and call.opset < 11:
         raise Unsupported("runtimes disagree on shrinking before opset 11: export with a newer opset")
-    if not call.integers(3, probe=first) and not isinstance(
-        call.inputs[index:][0] if call.inputs[index:] else 0, Varying
-    ):
+    if not call.integers(3, probe=first) and not any(isinstance(value, Varying) for value in call.inputs):
         rows, columns = map(shortest, scales(first)[spatial])
-        stands_for_size = np.allclose(np.multiply(x.dims[first], scales(first))[spatial], sizes[first], 1e-6)
-        if not (trace.fixed and stands_for_size):
+        # Before opset 11, a fixed size could only be written as the scale that gives it.
+        whole = np.allclose(np.multiply(x.dims[first], scales(first))[spatial], sizes[first], 1e-6)
+        usual = (4 * rows).is_integer() and (4 * columns).is_integer() and not _is_pooled(trace, x.node)
+        if usual or not (trace.fixed and whole):
             op = replace(op, scale=(rows, columns))
             if not trace.always(lambda p: op.output_shape(trace.shapes[x.node][p])[2:] == sizes[p]):
                 raise Unsupported(f"its scale {op.scale} gives sizes that depend on rounding")
@@ -101,7 +101,7 @@ def _pad(trace: Trace, call: Call) -> Image:
     x = call.tensor()
     layout, axes = trace.layout(x), call.integers(3) or list(range(x.rank))
 
-    def amounts(probe: Probe) -> ops.Pads:
+    def amounts(probe: Probe) -> Any:
         full = np.zeros((2, x.rank), np.int64)
         full[:, axes] = np.reshape(call.integers(1, "pads", probe), (2, len(axes)))
         spatial = [layout.index("h"), layout.index("w")]

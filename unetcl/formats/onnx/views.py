@@ -37,7 +37,7 @@ def _new_dims(trace: Trace, call: Call) -> Dims:
 def _reshape(trace: Trace, call: Call) -> Image:
     x = call.inputs[0]
     if isinstance(x, Decision):
-        return x
+        return replace(x, dims=_new_dims(trace, call))
     if isinstance(x, Repeated):
         x = _upsample(trace, call, x)
     x = replace(call, inputs=[x]).tensor()
@@ -76,7 +76,7 @@ def _transpose(trace: Trace, call: Call) -> Image:
     return replace(x, dims=dims, source=moved) if isinstance(x, Padded) else moved
 
 
-def _unchanged(trace: Trace, call: Call) -> Image:
+def _unchanged(trace: Trace, call: Call) -> Any:
     x = call.inputs[0]
     if call.op == "Dropout" and any(call.integers(2)):
         raise Unsupported("it is in training mode: call model.eval() before exporting")
@@ -87,7 +87,7 @@ def _unchanged(trace: Trace, call: Call) -> Image:
         isinstance(like, np.ndarray) and like.dtype.kind != "f"
     ):
         raise Unsupported("it turns the image into whole numbers")
-    return x if isinstance(x, Image) else np.asarray(call.known(0), np.float32)  # type: ignore[return-value]
+    return x if isinstance(x, Image) else np.asarray(call.known(0), np.float32)
 
 
 def _concat(trace: Trace, call: Call) -> Tensor:
