@@ -6,7 +6,7 @@ import numpy as np
 
 from unetcl.backends.opencl.family import Family
 from unetcl.backends.opencl.layout import PLANAR, Layout
-from unetcl.backends.opencl.plan import Constant, Launch, Memory, Plan, Program, Table, Tensor
+from unetcl.backends.opencl.plan import Launch, Memory, Plan, Program, Table, Tensor
 from unetcl.backends.opencl.settings import Setting
 from unetcl.backends.opencl.tensor import packing
 from unetcl.backends.opencl.tensor.schedule import MAX_LAYERS, Conv, partial_sum_bytes, schedule, slope_of
@@ -104,22 +104,12 @@ class _TensorFamily(Family):
             if memory and memory not in addresses:
                 addresses[memory] = 1 << 56 | arena
                 arena += ceil_div(memory.nbytes, 1024) * 1024
-        build, blocks = self.build, [conv.block for conv in convs]
-        layers, jobs, state_words = schedule(convs, build, addresses)
-        weights = Constant(
-            ("tensor", build.half, *(_identity(block) for block in blocks)),
-            lambda: np.concatenate([section for block in blocks for section in packing.pack(block, build)]),
-        )
+        layers, jobs, state_words = schedule(convs, self.build, addresses, self.hardware.compute_units)
+        weights = packing.constant([conv.block for conv in convs], self.build)
         tables = Table(np.concatenate([layers.view(np.uint8), jobs.view(np.uint8)]))
         buffers = [Memory(arena) if arena else None, *visible, *[None] * (BUFFER_ARGUMENTS - len(visible))]
         args = tables, len(layers), len(jobs), Table(np.zeros(state_words, np.uint32)), weights, *buffers
         return first._replace(size=(GROUP_SIZE * min(len(jobs), self.hardware.compute_units),), args=args)
-
-
-def _identity(block: ConvBlock) -> tuple[object, ...]:
-    """All that a block's packed weights depend on."""
-    sources = tuple((source.shape.channels, source.upsampled) for source in block.sources)
-    return block.nodes, sources, block.head.nodes if block.head else None
 
 
 def _memories(launch: Launch) -> list[Memory]:

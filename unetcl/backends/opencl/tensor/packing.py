@@ -1,8 +1,11 @@
 """Weights and parameters in the order in which the tensor cores read them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from unetcl.backends.opencl.layout import pad_axis
+from unetcl.backends.opencl.plan import Constant
 from unetcl.backends.opencl.tensor.tiling import Build, padded_outputs, parameter_rows
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import Array
@@ -15,9 +18,26 @@ def section_sizes(block: ConvBlock, build: Build) -> list[int]:
     return [*sizes, 4 * outputs * parameter_rows(block)]
 
 
+def constant(blocks: Sequence[ConvBlock], build: Build) -> Constant:
+    """The sections of all the blocks of a launch, end to end."""
+    key = [
+        (
+            block.nodes,
+            *((s.shape.channels, s.upsampled) for s in block.sources),
+            block.head and block.head.nodes,
+        )
+        for block in blocks
+    ]
+    return Constant(
+        ("tensor", build.half, *key),
+        lambda: np.concatenate([part for block in blocks for part in pack(block, build)]),
+    )
+
+
 def pack(block: ConvBlock, build: Build) -> list[Array]:
     """The sections, as bytes."""
-    # A lane holds columns 2t and 2t + 1 of every 8. With column 8j + 2t + e as channel 8t + 2j + e, it has a plane.
+    # A lane holds columns 2t and 2t + 1 of every 8. With column 8j + 2t + e as channel
+    # 8t + 2j + e, it has a whole plane.
     order = np.arange(padded_outputs(block)).reshape(-1, 4, 4, 2).transpose(0, 2, 1, 3).ravel()
     weights, sections, first = pad_axis(block.weights(), 0, 32)[order], [], 0
     for source in block.sources:

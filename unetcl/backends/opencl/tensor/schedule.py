@@ -1,7 +1,7 @@
 """The tables for one launch: its layers, its jobs, and what each job waits for. See records.cl."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import Array, ceil_div
 
 MAX_LAYERS = 32
+LAG = 1.0
 WARPS = 8  # that multiply; each has a ticket for a split tile
 COUNTER_WORDS = 2  # one for even runs and one for odd
 
@@ -85,6 +86,7 @@ class _Writer(NamedTuple):
     first_counter: int
     jobs_per_row: int
     scale: int  # its rows for each of the tensor's
+    turns: Array  # when each row of tiles comes up
 
 
 def slope_of(block: ConvBlock) -> float | None:
@@ -101,8 +103,12 @@ def partial_sum_bytes(block: ConvBlock, tiling: Tiling) -> int:
     )
 
 
-def schedule(convs: Sequence[Conv], build: Build, addresses: Mapping[Memory | None, int]) -> Schedule:
-    layers, jobs = np.zeros(len(convs), LAYER), []
+def schedule(
+    convs: Sequence[Conv], build: Build, addresses: Mapping[Memory | None, int], units: int
+) -> Schedule:
+    """Jobs are in the order of their rows' turns. A layer takes one unit of time, and follows its inputs by
+    LAG waves of its jobs: so small layers run one by one, and large ones together, while the data is cached."""
+    layers, jobs, order = np.zeros(len(convs), LAYER), [], []
     writers: dict[Memory | None, _Writer] = {}
     words, weights = 32, 0
     for number, (conv, layer) in enumerate(zip(convs, layers, strict=True)):
@@ -114,14 +120,21 @@ def schedule(convs: Sequence[Conv], build: Build, addresses: Mapping[Memory | No
         layer["first_ticket"] = first_ticket
 
         jobs.append(_jobs(conv, build, number, first_counter, first_ticket))
+        per_row, turns = len(jobs[-1]) // down, np.arange(down) / down
         for index, memory in enumerate(conv.reads):
             if writer := writers.get(memory):
-                layer["expected"][index] = writer.jobs_per_row
-                jobs[-1]["waits"][:, index] = _waits(conv, index, writer).repeat(len(jobs[-1]) // down, 0)
+                first, last = _rows_needed(conv, index, writer)
+                waits = np.stack([writer.first_counter + COUNTER_WORDS * first, last + 1 - first], 1)
+                layer["expected"][index], jobs[-1]["waits"][:, index] = (
+                    writer.jobs_per_row,
+                    waits.repeat(per_row, 0),
+                )
+                turns = np.maximum(turns, writer.turns[last] + LAG * units / len(jobs[-1]))
+        order.append(turns.repeat(per_row))
         for tensor, scale in (conv.output, 1), (conv.pooled, 2):
             if tensor:
-                writers[tensor.memory] = _Writer(conv, first_counter, len(jobs[-1]) // down, scale)
-    return Schedule(layers, np.concatenate(jobs), words)
+                writers[tensor.memory] = _Writer(conv, first_counter, per_row, scale, turns)
+    return Schedule(layers, np.concatenate(jobs)[np.argsort(np.concatenate(order), kind="stable")], words)
 
 
 def _rows(height: int, width: int, rows: int) -> tuple[int, ...]:
@@ -145,7 +158,7 @@ def _describe(layer: np.void, conv: Conv, build: Build, offset: int) -> int:
             0,
         )
         offset += size
-    fields = {
+    fields: dict[str, Any] = {
         "rows": _rows(block.shape.height, block.shape.width, period(block)),
         "per_half_period": ceil_div(1 << 32, period(block) // 2) if block.pool else 0,
         "batch": block.shape.batch,
@@ -184,8 +197,8 @@ def _jobs(conv: Conv, build: Build, number: int, first_counter: int, first_ticke
     return jobs
 
 
-def _waits(conv: Conv, index: int, writer: _Writer) -> Array:
-    """For each row of tiles: the first of the writer's counters that it needs, and how many."""
+def _rows_needed(conv: Conv, index: int, writer: _Writer) -> tuple[Array, Array]:
+    """For each row of tiles: the first and the last of the writer's rows of tiles that it reads."""
     block = conv.block
     source = block.sources[index] if index < 2 else Source("", block.shape, False)
     halo, height, rows = int(index < 2), source.shape.height, period(block) >> source.upsampled
@@ -197,5 +210,4 @@ def _waits(conv: Conv, index: int, writer: _Writer) -> Array:
         there = image * period(writer.conv.block) + np.minimum(y, height - 1) * writer.scale
         return there // writer.conv.tiling.height
 
-    first, last = writers_tile(tops - halo), writers_tile(tops + tile - 1 + halo)
-    return np.stack([writer.first_counter + COUNTER_WORDS * first, last + 1 - first], 1)
+    return writers_tile(tops - halo), writers_tile(tops + tile - 1 + halo)
