@@ -1,6 +1,8 @@
 """`unetcl selftest`"""
 
 import platform
+import sys
+import threading
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -35,9 +37,7 @@ _FAILURES_SHOWN = 12  # for each family
 @click.option("--precision", type=click.Choice(["fp32", "fp16"]), help="Only this precision.")
 @click.option("--match", default="", metavar="TEXT", help="Only the cases whose name holds this text.")
 @click.option("--full", is_flag=True, help="More sizes, every layout and random blocks. Takes some minutes.")
-@click.option(
-    "-v", "--verbose", is_flag=True, help="Print each case as it starts, to find one that crashes a driver."
-)
+@click.option("-v", "--verbose", is_flag=True, help="Print each case as it ends.")
 @json_option
 def command(
     wanted: tuple[str, ...],
@@ -80,7 +80,7 @@ def command(
         chosen = suites(device, families, precision, full)
         if not as_json:
             _print_device(device)
-        report["families"] = [_run(device, suite, full, match, verbose) for suite in chosen]
+        report["families"] = _run(device, chosen, full, match, verbose)
         reports.append(report)
         if not as_json:
             _print_results(report["families"])
@@ -98,27 +98,24 @@ def command(
     raise SystemExit(int(failed > 0))
 
 
-def _run(device: "Device", suite: "Suite", full: bool, match: str, verbose: bool) -> dict[str, Any]:
-    from unetcl.validate.selftest import run_case
+def _run(
+    device: "Device", suites: list["Suite"], full: bool, match: str, verbose: bool
+) -> list[dict[str, Any]]:
+    from unetcl.validate.workers import run_suites
 
-    cases = [case for case in suite.cases(full) if match in case.name]
-    started, outcomes, stderr = time.monotonic(), [], click.get_text_stream("stderr")
-    label, hidden = f"{suite.name} {suite.precision}", verbose or not stderr.isatty()
-    with click.progressbar(cases, label=label, file=stderr, hidden=hidden, show_eta=False) as progress:
-        for case in progress:
-            if verbose:
-                click.echo(f"{label}: {case.name}", err=True)
-            outcomes.append(run_case(case, device, suite))
-    return {
-        "family": suite.name,
-        "precision": suite.precision,
-        "cases": len(cases),
-        "taken": sum(outcome.taken for outcome in outcomes),
-        "largest_error": max((outcome.error for outcome in outcomes if not outcome.failure), default=0.0),
-        "seconds": round(time.monotonic() - started, 1),
-        "failures": [{"case": each.case.name, "failure": each.failure} for each in outcomes if each.failure],
-        "left_to_others": [outcome.case.name for outcome in outcomes if not outcome.taken],
-    }
+    total = sum(match in case.name for suite in suites for case in suite.cases(full))
+    hidden, lock = verbose or not sys.stderr.isatty(), threading.Lock()
+    with click.progressbar(
+        length=total, file=sys.stderr, hidden=hidden, show_eta=False, show_pos=True
+    ) as bar:
+
+        def on_case(suite: "Suite", name: str) -> None:
+            with lock:
+                bar.update(1)
+                if verbose:
+                    click.echo(f"{suite.name} {suite.precision}: {name}", err=True)
+
+        return run_suites(device, suites, full, match, on_case)
 
 
 def _print_device(device: "Device") -> None:

@@ -20,11 +20,11 @@ ODD, EVEN = Shape(2, 3, 13, 19), Shape(2, 3, 10, 22)
 
 
 def block_cases(full: bool = False) -> Iterator[Case]:
-    yield from _blocks()
+    yield from _blocks(full)
     yield from _networks()
     yield from _overflows()
     if full:
-        for case in _blocks():
+        for case in _blocks(False):
             shapes = Shape(1, case.shape.channels, 38, 70), Shape(5, case.shape.channels, 8, 6)
             yield replace(case, name=f"{case.name} on other sizes", shape=shapes[0], more_shapes=shapes[1:])
         yield from _random_blocks(200)
@@ -74,7 +74,7 @@ def _block(group: str, shape: Shape, **options: Any) -> Case:
     return Case(f"{group} {label(**shown)} of {shape}", shape, partial(block, **options))
 
 
-def _blocks() -> Iterator[Case]:
+def _blocks(full: bool) -> Iterator[Case]:
     for channels, outputs in (1, 32), (3, 32), (3, 7), (4, 64), (20, 32):
         yield _block("first", ODD._replace(channels=channels), inputs=(), outputs=outputs)
     yield _block("first", EVEN, inputs=(), pool=True)
@@ -90,8 +90,8 @@ def _blocks() -> Iterator[Case]:
             yield _block("upsample", EVEN, inputs=inputs, outputs=outputs, upsampled=(1,))
     yield _block("upsample", Shape(1, 3, 14, 6), inputs=(256, 128), outputs=128, upsampled=(0,))
     yield _block("upsample", EVEN, inputs=(16, 8), outputs=8, upsampled=(0,))
-    for inputs, outputs in ((64,), 64), ((9,), 21):
-        sizes: dict[str, Any] = {"inputs": inputs, "outputs": outputs}
+    for channels, outputs in (64, 64), (9, 21):
+        sizes: dict[str, Any] = {"inputs": (channels,), "outputs": outputs}
         yield _block("upsample", EVEN, **sizes, upsampled=(0,))
         yield _block("upsample", EVEN, **sizes, upsampled=(0,), kernel=(2, 2))
         yield _block("epilogue", ODD, **sizes, activation=None)
@@ -120,7 +120,11 @@ def _blocks() -> Iterator[Case]:
             group, ODD, inputs=(channels,), outputs=channels, groups=groups, kernel=(5, 3), stride=(2, 2)
         )
     for op in ACTIVATIONS[1:]:
-        yield _block("epilogue", ODD, outputs=27 if op.kind in ("sigmoid", "softplus") else 32, activation=op)
+        if full or op.kind in ("leaky_relu", "sigmoid"):  # each of the others may cost a build
+            outputs = (
+                27 if op.kind in ("sigmoid", "softplus") else 32
+            )  # these two turn padding lanes non-zero
+            yield _block("epilogue", ODD, outputs=outputs, activation=op)
     for outputs, head in (32, 1), (32, 2), (64, 5), (13, 1), (16, 19):
         yield _block("head", ODD, outputs=outputs, head=head)
     yield _block("head", ODD, norm_after=True, residual=True, head=3)
@@ -132,13 +136,13 @@ def _random_blocks(count: int) -> Iterator[Case]:
     def pick(*choices: Any) -> Any:
         return choices[rng.integers(len(choices))]
 
-    for _ in range(count):
+    for number in range(count):
         widths = pick((32, 64, 96, 128), (8, 16, 24, 40), tuple(range(1, 40)))
         inputs = tuple(pick(*widths) for _ in range(pick(1, 1, 2, 3)))
         upsampled = tuple(index for index in range(len(inputs)) if pick(0, 0, 1))
         height, width = (int(size) * (2 if upsampled else pick(1, 2)) for size in rng.integers(2, 24, 2))
         yield _block(
-            "random",
+            f"random {number}",
             Shape(pick(1, 1, 2, 3), 3, height, width),
             inputs=inputs,
             outputs=pick(*widths),

@@ -268,8 +268,8 @@ def _check_masks(
     written = {
         f"{d.label}/mask.png": _read_mask(run.folder / d.label / "mask.png", len(output)) for d in run.devices
     }
-    # A written mask is NumPy's, less the padding, unless it was cut, resized or cleaned.
-    same = not run.window and expected.shape == size and not run.options.get("min_size")
+    # A written mask is NumPy's, less the padding, unless the dumps cover a window or the model changes the size.
+    same = not run.window and expected.shape == size
     first, first_mask = next(iter(written.items()))
     for label, stored in written.items():
         if isinstance(stored, str) or same:

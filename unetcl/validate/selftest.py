@@ -51,7 +51,6 @@ class Suite(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    case: Case
     taken: bool  # False: the family leaves this case to others, and it was not run
     error: float = 0.0
     failure: str | None = None
@@ -91,14 +90,12 @@ def run_case(case: Case, device: Device, suite: Suite) -> Outcome:
         if not suite.families:
             engine.planner.layout = Layout(suite.lanes, suite.precision == "fp16")
         elif not _takes(engine, case, subject):
-            return Outcome(case, taken=False)
+            return Outcome(taken=False)
         whole = suite.families or case.group in ("network", "overflow")
         check = _check_tuned if whole else _check_layers
-        return Outcome(
-            case, True, max(check(case, engine, shape) for shape in (case.shape, *case.more_shapes))
-        )
+        return Outcome(True, max(check(case, engine, shape) for shape in (case.shape, *case.more_shapes)))
     except (_Wrong, DeviceError) as failure:
-        return Outcome(case, True, np.inf, str(failure))
+        return Outcome(True, np.inf, str(failure))
 
 
 def _takes(engine: OpenCLEngine, case: Case, subject: str) -> bool:
