@@ -205,6 +205,8 @@ def _get(table: dict[str, Any], key: str, kind: Any) -> Any:
 
 def _typed(value: Any, kind: Any) -> Any:
     """A JSON value as the annotated type. Raises TypeError."""
+    if type(value) is kind and kind in (str, bool, dict, NoneType):
+        return value
     origin, parts = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         for part in parts:
@@ -220,9 +222,7 @@ def _typed(value: Any, kind: Any) -> Any:
         return int(value)
     elif kind is float and (value in ("inf", "-inf") or (type(value) in (int, float) and abs(value) < 1e308)):
         return float(value)
-    elif (origin is Literal and value in parts) or (
-        kind in (str, bool, dict, NoneType) and type(value) is kind
-    ):
+    elif origin is Literal and value in parts:
         return value
     raise TypeError
 
