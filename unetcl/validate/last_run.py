@@ -14,9 +14,10 @@ from unetcl.backends.numpy import NumpyEngine, evaluate
 from unetcl.errors import DeviceError, InputError, ModelError
 from unetcl.formats.source import ReadOptions, Source
 from unetcl.graph import Graph
+from unetcl.graph.geometry import Geometry
 from unetcl.graph.output import with_activation
 from unetcl.graph.shape import Array
-from unetcl.validate.compare import Comparison, Observer, Side, Value, check_mask, decide
+from unetcl.validate.compare import Comparison, MaskCheck, Observer, Side, Value, check_mask, decide
 from unetcl.validate.dumps import INDEX, Dumps, load_tensor
 from unetcl.validate.isolate import isolated_blocks, isolated_layers
 from unetcl.validate.measure import KERNEL_TOLERANCE, MASK_TOLERANCE, TOLERANCE, logits_of, peak_of
@@ -62,7 +63,7 @@ def read_run(results: Path) -> Run:
         devices = [
             RunDevice(*(str(entries[label][key]) for key in RunDevice._fields)) for label in dumps["devices"]
         ]
-        if any(device.precision not in TOLERANCE for device in devices):
+        if not devices or any(device.precision not in TOLERANCE for device in devices):
             raise ValueError
         return Run(
             results / dumps["folder"],
@@ -268,17 +269,18 @@ def _check_masks(
     written = {
         f"{d.label}/mask.png": _read_mask(run.folder / d.label / "mask.png", len(output)) for d in run.devices
     }
-    # A written mask is NumPy's, less the padding, unless the dumps cover a window or the model changes the size.
-    same = not run.window and expected.shape == size
     first, first_mask = next(iter(written.items()))
     for label, stored in written.items():
-        if isinstance(stored, str) or same:
-            crop = np.s_[:] if isinstance(stored, str) else np.s_[: stored.shape[0], : stored.shape[1]]
+        if isinstance(stored, str):
+            result.mask_checks.append(MaskCheck(label, "NumPy", problem=stored))
+        elif run.window or expected.shape != size or any(Geometry.of(whole).fit(*stored.shape[:2])[:2]):
+            if label != first:  # the pixels are not those of the dumps, so only the devices can be compared
+                result.mask_checks.append(check_mask(label, stored, first, first_mask, None, tolerance))
+        else:
+            crop = np.s_[: stored.shape[0], : stored.shape[1]]  # less the padding
             result.mask_checks.append(
                 check_mask(label, stored, "NumPy", expected[crop], ties[crop], tolerance)
             )
-        elif label != first:
-            result.mask_checks.append(check_mask(label, stored, first, first_mask, None, tolerance))
 
 
 def _read_mask(path: Path, classes: int) -> Value:

@@ -28,7 +28,7 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         where = (
-            f" at {list(self.position)}: {self.found:.7g} for {self.expected:.7g}" if self.position else ""
+            f" at {list(self.position)}: {self.found:.7g}, not {self.expected:.7g}" if self.position else ""
         )
         return (self.problem or f"error {self.error:.1e}") + where
 

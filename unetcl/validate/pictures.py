@@ -57,7 +57,10 @@ def heat_colours(errors: Array, tolerance: float) -> Array:
     colours = np.stack(
         [np.interp(np.round(level * 24) / 24, np.linspace(0, 1, 4), part) for part in stops.T], -1
     )
-    colours[~(errors <= tolerance)] = 40, 40, 255
+    wrong = (~(errors <= tolerance)).astype(np.uint8)
+    if max(wrong.shape) > MAP_SIZE // 2:  # one pixel would be too small to see
+        wrong = cv2.dilate(wrong, np.ones((3, 3), np.uint8))
+    colours[wrong > 0] = 40, 40, 255
     return colours.astype(np.uint8)
 
 
