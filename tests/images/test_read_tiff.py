@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from tests.images.files import Pillow, noise, read
+from tests.images.files import Pillow, noise, read, save_geotiff
 from unetcl.errors import InputError
 from unetcl.graph import Window
 from unetcl.images import tiff_pages
@@ -141,3 +141,81 @@ def test_an_unknown_compression_is_named(tmp_path):
         file.pages[0].tags["Compression"].overwrite(32809)
     with pytest.raises(InputError, match="compression THUNDERSCAN"):
         read(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize(
+    ("save", "dtype"),
+    [(save_geotiff, np.uint8), (tifffile.imwrite, np.uint16), (tifffile.imwrite, np.float32)],
+)
+def test_a_fourth_band_that_is_only_marked_as_alpha_is_data(tmp_path, save, dtype):
+    pixels = noise(20, 30, 4, dtype=dtype)
+    save(tmp_path / "a.tif", pixels, photometric="rgb", extrasamples=["unassalpha"])
+    with pytest.raises(InputError, match="has 4 channels, but the model takes 3"):
+        read(tmp_path / "a.tif")
+    pixels[..., 3] = 1 if dtype == np.float32 else np.iinfo(dtype).max
+    pixels[0, :, 3] = 0
+    save(tmp_path / "a.tif", pixels, photometric="rgb", extrasamples=["unassalpha"])
+    assert np.array_equal(read(tmp_path / "a.tif")[0, 1:], pixels[1:, :, :3])
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        '{"shape": [50, 60]}',
+        '{"shape": [7, 20, 30]}',
+        "ImageJ=1.54f\nimages=7\nslices=7\n",
+        "ImageJ=1.54f\nunit=?\n",
+    ],
+)
+@pytest.mark.parametrize("compression", [None, "tiff_adobe_deflate"])
+def test_a_description_that_an_editor_left_stale_does_no_harm(tmp_path, description, compression):
+    Pillow.fromarray(grey := noise(20, 30)).save(
+        tmp_path / "a.tif", description=description, compression=compression
+    )
+    assert np.array_equal(read(tmp_path / "a.tif", 1), grey[None, ..., None])
+
+
+@pytest.mark.parametrize("lost", [1, 700, 1500])
+def test_a_one_page_imagej_stack_that_is_cut_short(tmp_path, lost):
+    STACKS["imagej, one page"](path := tmp_path / "a.tif", noise(4, 20, 30))
+    path.write_bytes(path.read_bytes()[:-lost])
+    with pytest.raises(InputError, match="cut short"):
+        read(path, 1)
+
+
+def test_a_broken_vendor_tag_does_no_harm(tmp_path):
+    tifffile.imwrite(
+        path := tmp_path / "a.tif", grey := noise(6, 7), extratags=[(65000, "s", 0, "some notes")]
+    )
+    with tifffile.TiffFile(path) as file:
+        entry = file.pages[0].tags[65000].offset
+    data = bytearray(path.read_bytes())
+    data[entry + 8 : entry + 12] = b"\x7f" * 4
+    path.write_bytes(data)
+    assert np.array_equal(read(path, 1)[0, ..., 0], grey)
+
+
+def test_one_file_of_an_ome_set_is_read_alone(tmp_path):
+    planes = noise(2, 6, 7)
+    parts = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    for z, plane in enumerate(planes):
+        xml = (
+            f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image><Pixels DimensionOrder="XYZCT" Type="uint8" '
+            f'SizeX="7" SizeY="6" SizeZ="2" SizeC="1" SizeT="1">{parts}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(tmp_path / f"{z}.tif", plane, description=xml, metadata=None)
+    assert np.array_equal(read(tmp_path / "1.tif", 1), planes[1:, ..., None])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u2"])
+@pytest.mark.parametrize("compression", ["lzw", "zstd"])
+def test_predictors(tmp_path, dtype, compression):
+    pytest.importorskip("imagecodecs")
+    values = noise(40, 50, dtype=dtype)
+    tifffile.imwrite(
+        tmp_path / "a.tif", values, compression=compression, tile=(16, 32), byteorder=">", predictor=True
+    )
+    assert np.array_equal(read(tmp_path / "a.tif", 1)[0, ..., 0], values)

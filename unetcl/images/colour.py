@@ -15,7 +15,8 @@ class Converter:
     """Turns H×W×bands, as stored, into H×W×`channels` of `dtype`. Refuses at once what cannot fit."""
 
     def __init__(self, raster: Raster, name: str, channels: int, order: str, pick: Sequence[int] | None):
-        self._raster, self._name, self._channels, self._order = raster, name, channels, order
+        self._raster, self._name, self._channels = raster, name, channels
+        self._reverse = order == "bgr" and raster.colour != "array"
         self._noted = False
         bands = raster.size("C") if raster.palette is None else raster.palette.shape[1]
         self._pick = None if pick is None else list(pick)
@@ -59,11 +60,9 @@ class Converter:
         rows = max(1, 2**18 // stored.shape[1])  # mixing colours takes wide temporaries
         for top in range(0, len(out), rows):
             pixels = self._convert(stored[top : top + rows])
-            if (
-                self._channels == 3
-            ):  # plane by plane is several times quicker than a reversed or repeated axis
-                reverse = self._order == "bgr" and self._raster.colour != "array"
-                for channel, band in enumerate((2, 1, 0) if reverse else (0, 1, 2)):
+            if self._channels == 3 and (self._reverse or pixels.shape[2] == 1):
+                # Plane by plane is several times quicker than along a reversed or repeated axis.
+                for channel, band in enumerate((2, 1, 0)):
                     out[top : top + rows, :, channel] = pixels[..., band % pixels.shape[2]]
             else:
                 out[top : top + rows] = pixels

@@ -70,7 +70,7 @@ def _strip(stem: str, marks: str) -> str:
 
 
 def _without_photos(names: list[Path], marks: tuple[str, ...]) -> list[Path]:
-    """Where a.png lies beside a_truth.png, it is the photo. Of two marks for one image, the first kind wins."""
+    """Where a.png lies beside a_truth.png, it is the photo. Of two kinds of mark, the first wins."""
 
     def rank(name: Path) -> int:
         return next((n for n, kind in enumerate(marks) if _strip(name.stem, kind) != name.stem), len(marks))

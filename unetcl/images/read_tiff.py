@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import re
 import struct
 import threading
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from unetcl.images.raster import Raster, StoredArray, Unreadable, check_decodable, damaged
 from unetcl.images.read_picture import decode_with_opencv, in_memory
-from unetcl.images.tiff_metadata import read_metadata
+from unetcl.images.tiff_metadata import GEOTAGS, read_metadata
 from unetcl.images.tiff_pages import Pages
 
 _JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.APERIO_JP2000_YCBC)  # their decoders give RGB
@@ -34,12 +35,14 @@ def read_tiff(file: BinaryIO, name: str, channels: int | None) -> Raster:
     with _complaints() as complaints:
         tiff = tifffile.TiffFile(file, _multifile=False)  # OME metadata may name other files
         _check_chain(tiff, file)
+        if _has_stale_shape(tiff):
+            tiff = tifffile.TiffFile(file, offset=0, is_shaped=False, is_imagej=False)
         group = _main_series(tiff, name)
         raster, letters = _raster(tiff, file, group, channels)
-    if lost := [text for text in complaints if "invalid value offset" in text or "corrupted file" in text]:
-        raise damaged(lost[0].rpartition("> ")[2])
+        page = group[0].keyframe
+        _describe_values(raster, page, tiff.is_imagej)
+    _check_losses(tiff, complaints)
 
-    page = group[0].keyframe
     sizes = zip(letters, raster.shape, raster.axes, strict=True)
     metadata = read_metadata(
         tiff, page, tuple((letter, n) for letter, n, axis in sizes if axis == "F" and n > 1)
@@ -48,8 +51,9 @@ def read_tiff(file: BinaryIO, name: str, channels: int | None) -> Raster:
         page.photometric == PHOTOMETRIC.YCBCR and page.compression in _JPEG
     ):
         return dataclasses.replace(_rendered(file, raster, page), metadata=metadata)
-    _describe_values(raster, page, tiff.is_imagej)
     raster.metadata = metadata
+    if raster.alpha and _alpha_is_data(raster):
+        raster.alpha, raster.colour = None, "bands"
     if not metadata.geotags and page.tags.valueof(274) in range(1, 9):  # maps are placed by their own tags
         raster.orientation = int(page.tags.valueof(274))
     return raster
@@ -82,6 +86,34 @@ def _check_chain(tiff: Any, file: BinaryIO) -> None:
         raise damaged(f"nothing can be read after page {len(tiff.pages)}")
 
 
+def _check_losses(tiff: Any, complaints: list[str]) -> None:
+    """Refuses what tifffile skipped, unless it is harmless: a vendor's tag, or a description gone stale."""
+    for text in complaints:
+        tag = re.search(r"TiffTag (\d+) .*invalid value offset", text)
+        if tag and (int(tag[1]) < 32768 or int(tag[1]) in GEOTAGS):
+            raise damaged(f"the tag {tag[1]} points outside it")
+    if tiff.is_imagej and tiff.series[0].kind == "generic" and _planes_follow(tiff):
+        raise damaged("it holds fewer planes than it lists")
+
+
+def _planes_follow(tiff: Any) -> bool:
+    """Whether the only page is followed by more pixels, which just the description accounts for."""
+    page = tiff.pages[0]
+    if len(tiff.pages) > 1 or not page.is_final:
+        return False
+    return bool(page.offset < page.dataoffsets[0] + page.nbytes < tiff.filehandle.size - 16)
+
+
+def _has_stale_shape(tiff: Any) -> bool:
+    """An editor that saves a part of a stack may keep the description of all of it."""
+    page = tiff.pages[0]
+    shape = re.match(r'{"shape": \[([\d, ]+)]', page.description)
+    listed = math.prod(map(int, shape[1].split(","))) if shape else 0
+    if planes := re.match(r"ImageJ=.*\nimages=(\d+)", page.description):
+        listed = int(planes[1]) * page.imagelength * page.imagewidth
+    return listed > len(tiff.pages) * page.size and not _planes_follow(tiff)
+
+
 def _main_series(tiff: Any, name: str) -> list[Any]:
     """The largest image, and those like it: a stack written page by page is many series to tifffile."""
 
@@ -90,8 +122,13 @@ def _main_series(tiff: Any, name: str) -> list[Any]:
         return shape, series.dtype, series.keyframe.photometric
 
     main = max(tiff.series, key=lambda series: series.keyframe.imagelength * series.keyframe.imagewidth)
-    others = [series for series in tiff.series if layout(series) != layout(main)]
-    if main.kind in ("generic", "shaped", "ome") and any(not series.keyframe.is_reduced for series in others):
+    # Subfile types 1 and 4 are smaller copies and validity masks.
+    others = [
+        series
+        for series in tiff.series
+        if layout(series) != layout(main) and not series.keyframe.subfiletype & 5
+    ]
+    if main.kind in ("generic", "shaped", "ome") and others:
         logging.getLogger("unetcl").warning(
             "%s holds images of several sizes or types, and only the largest is read. Save the others as "
             "files of their own to use them.",
@@ -188,6 +225,20 @@ def _describe_values(raster: Raster, page: Any, imagej: bool) -> None:
         )  # type: ignore[assignment]
     if samples != shown + (raster.alpha is not None):
         raster.colour = "bands"
+
+
+def _alpha_is_data(raster: Raster) -> bool:
+    """GDAL and tifffile mark any fourth band as alpha, near infrared too. Real alpha is mostly on or off."""
+    middle = [
+        slice(max(size // 2 - 64, 0), min(size // 2 + 64, size)) if axis in "YX" else slice(size - 1, size)
+        for axis, size in zip(raster.axes, raster.shape, strict=True)
+    ]
+    alpha = raster.read(tuple(middle))
+    picture = alpha.dtype.kind == "u" and (alpha.itemsize == 1 or not (alpha % 257).any())
+    if (picture and not raster.metadata.geotags) or alpha.min() == alpha.max():
+        return False
+    opaque = np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1
+    return bool(np.isin(alpha, (0, opaque)).mean() < 0.5)
 
 
 def _rendered(file: BinaryIO, raster: Raster, page: Any) -> Raster:

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from unetcl.images.raster import Metadata
 
 # Pixel scale, tie points, transformation, the three GeoKey tags, and a satellite's polynomial model.
-_GEOTAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+GEOTAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 _MICROMETRES = {
     "pm": 1e-6,
     "å": 1e-4,
@@ -23,7 +23,7 @@ _FINEST_PRINT = 20.0  # µm; a smaller pixel was measured by an instrument
 
 
 def read_metadata(tiff: Any, page: Any, stack: tuple[tuple[str, int], ...]) -> Metadata:
-    geotags = tuple(_copied(tiff, page.tags[code]) for code in _GEOTAGS if code in page.tags)
+    geotags = tuple(_copied(tiff, page.tags[code]) for code in GEOTAGS if code in page.tags)
     unit = _MICROMETRES.get({2: "inch", 3: "cm", 4: "mm", 5: "um"}.get(page.tags.valueof(296, 2), ""))
     measured, z_step, dialect = False, None, "plain"
     if tiff.is_imagej:
