@@ -175,7 +175,7 @@ def _print_one(run: dict[str, Any], folder: Path) -> None:
         first = first if label.startswith(("cpu", "gpu")) else f"{_time(times['first_s'])} the first time"
         again = f"{_time(times['again_s'])}; " if "again_s" in times else ""
         _line("Time", f"{label}{part}: {again}{first}")
-    if part or "devices" not in timings:
+    if "segment_s" in timings:
         _line(
             "Time", f"{_time(timings['segment_s'])}, including building or loading kernels and writing files"
         )

@@ -216,9 +216,9 @@ def _regular_shapes(graph: Graph, steps: tuple[Steps, Steps], strides: list[int]
     """The shapes at a large size: a multiple of the stride if nothing is lost there, else the one that
     loses least."""
 
-    def lost(shapes: Shapes) -> Fraction | int:
+    def lost(shapes: Shapes) -> float:
         source, output = shapes[graph.input], shapes[graph.outputs[0]]
-        return sum(abs(source[2 + i] - output[2 + i] * steps[i][graph.outputs[0]]) for i in (0, 1))
+        return sum(abs(source[2 + i] - float(output[2 + i] * steps[i][graph.outputs[0]])) for i in (0, 1))
 
     rows, columns = (ceil_div(_LARGE, stride) * stride for stride in strides)
     if (shapes := _try_shapes(graph, rows, columns)) and not lost(shapes):

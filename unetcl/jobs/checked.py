@@ -21,7 +21,7 @@ from unetcl.validate.dumps import dump_bytes, write_dumps
 _DUMPED_WHOLE = 1.25 * 512 * 512  # pixels
 _DUMP_SIDE = 256  # of the window in a larger image
 _COMPARED_WHOLE = 4096 * 4096  # in a larger image the devices are compared on the dumps' window
-_QUICK = 5.0  # seconds within which a first run is repeated, to time it without the builds
+_QUICK = 1.0  # seconds within which a large image's first run is repeated, to time it without the builds
 
 
 class DeviceRun(NamedTuple):
@@ -49,6 +49,16 @@ class Check:
         self._compared = frames.part(self.compared_window or whole)
         self._job = Job(frames.scale, frames.shift, self._network.geometry.fit(*self._dumped.size))
         self._shape = self._job.input_shape((1, *self._dumped.size, picture.channels))
+        self._request = Request(
+            threshold=outputs.options.threshold if self._network.classes == 1 else None,
+            tile=None if self._network.geometry.is_global else outputs.options.tile,
+        )
+        # Whether the first engine's mask is already the one that was asked for.
+        self.gives_result = (
+            self._request == outputs.options.request
+            and picture.image.frames == 1
+            and not self.compared_window
+        )
         # Each device's mask, and the layer path's buffers with a tensor on its way to the disk.
         picture.held += len(engines) * math.prod(self._compared.size)
         if outputs.options.dump:
@@ -61,10 +71,7 @@ class Check:
 
     def run(self, engine: Engine) -> DeviceRun:
         """The mask, the first run's time and, if that was short, a second's."""
-        options, frames = self._outputs.options, self._compared
-        threshold = options.threshold if self._network.classes == 1 else None
-        tile = None if self._network.geometry.is_global else options.tile
-        request = Request(threshold=threshold, tile=tile)
+        frames, request = self._compared, self._request
         runner = self._outputs.runner.on(engine)
         timings = {}
         for key in "first_s", "again_s":

@@ -83,7 +83,7 @@ def frames_of(
         return pixels[None]
 
     size = height, width
-    frames = Frames(size, ready, *(fixed or (None, None)), size, warning)
+    frames = Frames(size, ready, scale if fixed else None, shift if fixed else None, size, warning)
     if resize_to is None or resize_to == size:
         return frames
     return frames._replace(size=resize_to).holding(resized(frames.pixels(), resize_to))

@@ -12,6 +12,7 @@ from typing import Any
 from unetcl import __version__
 from unetcl.errors import InputError
 from unetcl.formats.source import ReadOptions, Source
+from unetcl.graph import Window
 from unetcl.images.preprocess import fixed_scaling
 from unetcl.jobs.inputs import Inputs, result_names
 from unetcl.jobs.limits import Limits
@@ -23,7 +24,7 @@ from unetcl.jobs.pipeline import Item, Outcome, Pipeline
 from unetcl.jobs.progress import Progress
 from unetcl.jobs.record import stamp_of
 from unetcl.jobs.results import open_results
-from unetcl.jobs.runner import Runner, check_request
+from unetcl.jobs.runner import Piece, Runner, check_request
 from unetcl.jobs.workers import Team, describe_engines, note_missing_gpu, open_compared, open_team
 
 log = logging.getLogger("unetcl")
@@ -131,25 +132,31 @@ class _Run:
     def _segment(self, picture: Picture, name: str, outputs: Outputs) -> Written:
         """One image alone, with the other devices' masks and the dumps where they are wanted."""
         outputs.check(picture, name)
-        if self._compares and self._team:
-            from unetcl.jobs.checked import Check
+        if not (self._compares and self._team):
+            return self._timed(picture, name, outputs)
+        from unetcl.jobs.checked import Check
 
-            check = Check(picture, name, outputs, self._team.engines)
-            if self._options.dump:
-                check.check_room()
-            runs = [check.run(engine) for engine in self._team.engines]
+        check = Check(picture, name, outputs, self._team.engines)
+        if self._options.dump:
+            check.check_room()
+        runs = [check.run(engine) for engine in self._team.engines]
+        if check.gives_result:
+            piece = Piece("mask", Window(0, 0, *picture.size), runs[0].mask[None])
+            written = outputs.write(picture, name, picture.tiling(), [[piece]])
+        else:
+            written = self._timed(picture, name, outputs)
+        self.timings["devices"] = {label: run.timings for label, run in zip(check.labels, runs, strict=True)}
+        self._details["agreement"] = check.agreement(runs)
+        self._details["compared_window"] = check.compared_window
+        if self._options.dump:
+            self._details["dumps"] = check.dump(runs)
+        return written
+
+    def _timed(self, picture: Picture, name: str, outputs: Outputs) -> Written:
         start = time.perf_counter()
         with Progress(1) as progress:
             written = outputs.segment(picture, name, progress.advance)
         self.timings["segment_s"] = time.perf_counter() - start
-        if self._compares and self._team:
-            self.timings["devices"] = {
-                label: run.timings for label, run in zip(check.labels, runs, strict=True)
-            }
-            self._details["agreement"] = check.agreement(runs)
-            self._details["compared_window"] = check.compared_window
-            if self._options.dump:
-                self._details["dumps"] = check.dump(runs)
         return written
 
     def many(self, items: list[Item], outputs: Outputs) -> None:

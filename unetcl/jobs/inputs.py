@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -158,7 +159,8 @@ def result_names(images: Sequence[Found], owners: Mapping[str, str]) -> list[str
             names[index] = whole
     counts = Counter(map(fold, names))
     if clashing := [index for index, name in enumerate(names) if counts[fold(name)] > 1]:
-        shared = len(os.path.commonprefix([paths[index].parent.parts for index in clashing]))
+        levels = zip(*(paths[index].parent.parts for index in clashing), strict=False)
+        shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
         for index in clashing:
             names[index] = "/".join(paths[index].parts[max(shared, 1) :])
     seen: Counter[str] = Counter()

@@ -1,7 +1,8 @@
 """Chooses tiles and batches that fit the device and the memory limit."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from typing import Any
 
 from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.graph import Shape
@@ -16,6 +17,7 @@ SIDES = (2048, 1792, 1536, 1280, 1024, 896, 768, 640, 512, 384, 256, 192, 128, 9
 _WHOLE_PIXELS = 2432**2  # no more than the largest tile with a wide halo
 _BATCH_PIXELS = {"gpu": 1 << 20, "cluster": 1 << 20}  # and a quarter of that on a processor
 _IMAGE_SHARE = 0.2  # of the spare memory, kept for decoded images and their masks
+_CHOICES_KEPT = 128
 _LIBRARIES = 48 << 20  # codecs and built kernels, which load later
 _COMPILER = 100 << 20
 _PACKING = 2.5  # packed weights, as a multiple of the model's
@@ -33,8 +35,7 @@ class Limits:
         )
         self._spare = (max_memory or default_limit()) - self._fixed
         self._too_many = math.inf  # pixels in the smallest run that the device has refused
-        self.tiling = lru_cache(64)(self._tiling)
-        self.batch = lru_cache(256)(self._batch)
+        self._chosen: dict[tuple[Any, ...], Any] = {}
 
     @property
     def image_bytes(self) -> int:
@@ -49,11 +50,23 @@ class Limits:
     def refused(self, shape: Shape) -> None:
         """The device had no room for this input: choose smaller ones from now on."""
         self._too_many = min(0.9 * self._too_many, 0.75 * shape.batch * shape.height * shape.width)
-        self.tiling.cache_clear()
-        self.batch.cache_clear()
+        self._chosen = {}
 
-    def _tiling(self, height: int, width: int, tile: int | None = None, held: int = 0) -> Tiling:
+    def tiling(self, height: int, width: int, tile: int | None = None, held: int = 0) -> Tiling:
         """The image whole, or in the largest tiles that fit beside `held` bytes; `tile` is their side."""
+        return self._remembered(self._tiling, height, width, tile, held if held > self.image_bytes else 0)
+
+    def batch(self, size: Pair, most: int | None = None) -> int:
+        """How many inputs of this size to run at once: as many as fit of `most`, or as many as pay."""
+        return self._remembered(self._batch, size, most)
+
+    def _remembered(self, choose: Callable[..., Any], *arguments: Any) -> Any:
+        chosen = self._chosen = self._chosen if len(self._chosen) < _CHOICES_KEPT else {}
+        if (key := (choose.__name__, *arguments)) not in chosen:
+            chosen[key] = choose(*arguments)
+        return chosen[key]
+
+    def _tiling(self, height: int, width: int, tile: int | None, held: int) -> Tiling:
         geometry = self.network.geometry
         stride = math.lcm(*geometry.stride)
         room = self._spare - max(held, self.image_bytes)
@@ -87,8 +100,7 @@ class Limits:
             )
         return tiling
 
-    def _batch(self, size: Pair, most: int | None = None) -> int:
-        """How many inputs of this size to run at once: as many as fit of `most`, or as many as pay."""
+    def _batch(self, size: Pair, most: int | None) -> int:
         pixels = math.prod(size)
         paying = min(_BATCH_PIXELS.get(self.worker.kind, 1 << 18) // pixels, 64)
         count = min(most, _WHOLE_PIXELS // pixels) if most else 1 << max(paying.bit_length() - 1, 0)

@@ -152,7 +152,8 @@ class Outputs:
         tries += ["a --threshold within that range"] * (network.classes <= 2)
         tries += ["--resize"] * (network.source.trained_size not in (None, frames.size))
         tries += ["a smaller --min-size"] * (self.options.min_size > 1)
-        return f"The {what} runs from {low:.3g} to {high:.3g}{where}. If that is wrong, try {', or '.join(tries)}."
+        advice = f"If that is wrong, try {', or '.join(tries)}."
+        return f"The {what} runs from {low:.3g} to {high:.3g}{where}. {advice}"
 
 
 def middle(size: tuple[int, int], most: tuple[int, int]) -> Window:

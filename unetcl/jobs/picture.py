@@ -108,6 +108,7 @@ class Picture:
 
     def __exit__(self, *_: object) -> None:
         self.image.close()
+        self._first = None  # it refers back to this, which would keep the pixels until a garbage collection
 
 
 def paste_thinned(thin: Array, values: Array, window: Window, step: int) -> None:

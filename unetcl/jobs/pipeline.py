@@ -1,6 +1,5 @@
-"""Many images: threads decode ahead, images of one size form batches, and other threads run and write them."""
+"""Many images: threads decode ahead, images of one size form batches, and others run and write them."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,6 @@ from unetcl.jobs.picture import Picture
 from unetcl.jobs.progress import Progress
 from unetcl.jobs.threads import ordered_map, usable_cores
 
-log = logging.getLogger("unetcl")
 _MOST_THREADS = 8  # that decode, and that encode; more only wait for the interpreter
 _MOST_WAITING = 256  # images that wait for others of their size
 

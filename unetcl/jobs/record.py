@@ -7,6 +7,7 @@ files are put in place. A line that a kill or a full disk cut short is ignored.
 import json
 import os
 import zlib
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -89,11 +90,13 @@ class Record:
         """Start the file, mend it, or drop what no longer counts. Only while the folder is locked."""
         if self._appendable and len(self._entries) <= 4 * len(self.latest) + 100:
             return
-        self._entries = [
-            entry
-            for entry in self._entries
-            if any(signature in self.written[name] for name, signature in entry.files.items())
-        ]
+        newer: Counter[str] = Counter()  # how many later entries hold each file
+        kept = []
+        for entry in reversed(self._entries):
+            if any(newer[name] < 2 for name in entry.files):
+                kept.append(entry)
+            newer.update(entry.files.keys())
+        self._entries = kept[::-1]
         lines = [{"format_version": FORMAT_VERSION}, *(entry._asdict() for entry in self._entries)]
         with replacing(self.path) as temporary:
             temporary.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="ascii")

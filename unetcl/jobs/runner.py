@@ -68,7 +68,7 @@ class Runner:
 
     def tiling(self, size: Pair, request: Request, held: int = 0) -> Tiling:
         """`held` is the memory that the image and its results take meanwhile."""
-        tiling = self.limits.tiling(*size, request.tile, held if held > self.limits.image_bytes else 0)
+        tiling = self.limits.tiling(*size, request.tile, held)
         geometry = self.network.geometry
         if geometry.fixed_size and tiling.blended:
             self._say(
