@@ -198,13 +198,13 @@ def test_a_broken_vendor_tag_does_no_harm(tmp_path):
 def test_one_file_of_an_ome_set_is_read_alone(tmp_path):
     planes = noise(2, 6, 7)
     parts = "".join(
-        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.tif">urn:uuid:{z}</UUID></TiffData>'
+        f'<TiffData FirstZ="{z}" IFD="0"><UUID FileName="{z}.tif">urn:uuid:{z}</UUID></TiffData>'
         for z in range(2)
     )
     for z, plane in enumerate(planes):
         xml = (
-            f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image><Pixels DimensionOrder="XYZCT" Type="uint8" '
-            f'SizeX="7" SizeY="6" SizeZ="2" SizeC="1" SizeT="1">{parts}</Pixels></Image></OME>'
+            f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image><Pixels DimensionOrder="XYZCT" '
+            f'Type="uint8" SizeX="7" SizeY="6" SizeZ="2" SizeC="1" SizeT="1">{parts}</Pixels></Image></OME>'
         )
         tifffile.imwrite(tmp_path / f"{z}.tif", plane, description=xml, metadata=None)
     assert np.array_equal(read(tmp_path / "1.tif", 1), planes[1:, ..., None])

@@ -92,9 +92,7 @@ def _listing(root: Path, other: Path) -> list[Path]:
         folders[:] = [
             name
             for name in folders
-            if not name.startswith(".")
-            and not _holds_dumps(here / name)
-            and not (here / name).samefile(other)
+            if not name.startswith(".") and not _is_ours(here / name) and not (here / name).samefile(other)
         ]
         names += [
             (here / name).relative_to(root)
@@ -110,5 +108,7 @@ def _listing(root: Path, other: Path) -> list[Path]:
     return names
 
 
-def _holds_dumps(folder: Path) -> bool:
-    return (folder / "input.npy").is_file() and any(folder.glob("*/mask.png"))
+def _is_ours(folder: Path) -> bool:
+    """Whether the folder holds dumps or an extracted model."""
+    dumps = (folder / "input.npy").is_file() and any(folder.glob("*/mask.png"))
+    return dumps or ((folder / "manifest.json").is_file() and any(folder.glob("*_weights.npy")))
