@@ -67,3 +67,9 @@ def test_other_ways_to_name_the_file(name):
 @pytest.mark.parametrize("args", [["a.jpg"], ["--size", "0x5"], ["--size", "99999x9"], ["--seed", "-1"]])
 def test_a_wrong_call_writes_nothing(args):
     assert (sample(*args).exit_code, os.listdir()) == (2, [])
+
+
+def test_a_place_that_cannot_be_written_is_named():
+    Path("file").touch()
+    result = sample("file/a.png")
+    assert (result.exit_code, "a.png cannot be written" in result.stderr) == (2, True)

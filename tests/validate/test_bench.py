@@ -73,3 +73,8 @@ def test_without_layers_only_the_named_devices_run(run):
     (result,) = json.loads(run("--device", "numpy", "--no-layers", "--json").stdout)["devices"]
     assert (result["label"], result["latency"]["runs"], "plain" in result) == ("numpy", 2, False)
     assert "Plain kernels, by layer" in run("--device", "numpy").stdout
+
+
+def test_a_size_that_cannot_fit_is_refused_before_anything_is_allocated(run):
+    result = run("--device", "numpy", "--size", "99999x99999", "--batch", "9999")
+    assert (result.exit_code, "smaller --size or --batch" in result.stderr) == (2, True)

@@ -9,6 +9,7 @@ import click
 
 from unetcl.cli.options import model_options, precision_option, size_option, threads_option
 from unetcl.cli.output import json_option, print_json, print_table, printable
+from unetcl.errors import DeviceMemoryError
 
 if TYPE_CHECKING:
     from unetcl.backends.engine import Precision
@@ -69,6 +70,7 @@ def command(
     """
     from unetcl.backends import open_engine
     from unetcl.formats.open import find_model
+    from unetcl.jobs.memory import default_limit
     from unetcl.validate import bench
 
     source = find_model(weights, read_options)
@@ -78,6 +80,13 @@ def command(
     names = dict.fromkeys([*(["numpy"] if layers else []), *(devices or _default_devices())])
     opened = (open_engine(work.graph, name, precision, threads) for name in names)
     engines = {(engine.kind, getattr(engine, "device", None)): engine for engine in opened}.values()
+    shape, free = work.shapes[work.graph.input], default_limit()
+    for engine in engines:
+        if not engine.fits(shape) or (engine.kind != "gpu" and engine.bytes_needed(shape) > free):
+            raise DeviceMemoryError(
+                f"A run on {shape} (N×C×H×W) is too large for {engine.description}. Use a smaller --size or "
+                f"--batch{', or --no-layers to leave NumPy out' * (layers and engine.kind == 'numpy')}."
+            )
 
     results, seen = [], Counter[str]()
     numpy: list[bench.Step] = []
@@ -93,7 +102,7 @@ def command(
             result |= {path: bench.tables(steps, work, numpy) for path, steps in paths.items()}
         results.append(result)
 
-    height, width = work.pixels.shape[1:3]
+    height, width = work.pixel_shape[1:3]
     count = work.flops(work.graph.layers[1:])
     if as_json:
         facts = {"model": source.name, "size": [height, width], "batch": batch, "flop": count}

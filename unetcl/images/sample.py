@@ -64,8 +64,11 @@ def write_sample(path: Path, seed: int, height: int, width: int) -> tuple[Path, 
         if not (_array_of(data) or _hash(data) in arrays):
             raise InputError(f"{file} exists, and is no sample that unetcl drew. Choose another name.")
     for file, data in zip(paths, (png, array, truth), strict=True):  # a PNG names the array at every moment
-        with replacing(file) as temporary:
-            temporary.write_bytes(data)
+        try:
+            with replacing(file) as temporary:
+                temporary.write_bytes(data)
+        except OSError as error:
+            raise InputError(f"{file} cannot be written: {error.strerror}. Choose another place.") from None
     return paths
 
 

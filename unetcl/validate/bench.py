@@ -26,7 +26,7 @@ _FEWEST_RUNS = 3
 
 class Workload(NamedTuple):
     graph: Graph
-    pixels: Array
+    pixel_shape: tuple[int, int, int, int]  # N×H×W×C
     job: Job
     shapes: dict[str, Shape]
 
@@ -39,9 +39,11 @@ class Workload(NamedTuple):
         size = size or geometry.fixed_size or source.trained_size or (224, 224)
         window = Window(0, 0, *geometry.output_size(*size))
         job = Job((1 / 256,) * channels, (-0.5,) * channels, geometry.fit(*size), window)
-        shapes = graph.shapes(job.input_shape((batch, *size, channels)))
-        pixels = np.random.default_rng(0).integers(0, 256, (batch, *size, channels), np.uint8)
-        return cls(graph, pixels, job, shapes)
+        pixel_shape = batch, *size, channels
+        return cls(graph, pixel_shape, job, graph.shapes(job.input_shape(pixel_shape)))
+
+    def pixels(self) -> Array:
+        return np.random.default_rng(0).integers(0, 256, self.pixel_shape, np.uint8)
 
     def flops(self, names: Iterable[str]) -> int:
         return sum(flops(self.graph[name], self.shapes) for name in names)
@@ -61,13 +63,14 @@ def latency(
     engine: Engine, work: Workload, runs: int, clock: Callable[[], float] = time.perf_counter
 ) -> dict[str, Any]:
     """From pixels in host memory to probabilities in host memory. The first run, which builds, is apart."""
+    pixels = work.pixels()
     samples: list[float] = []
     while len(samples) <= runs and (len(samples) <= _FEWEST_RUNS or sum(samples[1:]) < PATIENCE):
         start = clock()
-        engine.run(work.pixels, work.job)
+        engine.run(pixels, work.job)
         samples.append(clock() - start)
     median, p95 = np.percentile(samples[1:], [50, 95]).tolist()
-    batch, height, width, _ = work.pixels.shape
+    batch, height, width, _ = work.pixel_shape
     return {
         "runs": len(samples) - 1,
         "first_ms": 1e3 * samples[0],
@@ -104,7 +107,7 @@ def _op_name(node: Node) -> str:
 
 
 def _host_steps(engine: Engine, work: Workload, rounds: int) -> list[Step]:
-    x, samples = work.job.network_input(work.pixels), []
+    x, samples = work.job.network_input(work.pixels()), []
     for _ in range(rounds):
         samples.append(np.diff([time.perf_counter() for _ in engine.layers(x)]))
     return [
@@ -131,7 +134,7 @@ def _fused_into(engine: "OpenCLEngine", work: Workload) -> dict[str, str]:
 def _device_steps(
     engine: "OpenCLEngine", work: Workload, owners: dict[str, str], *, tuned: bool, rounds: int
 ) -> list[Step]:
-    upload, *launches, download = engine.profile(work.pixels, work.job, tuned=tuned, rounds=rounds)
+    upload, *launches, download = engine.profile(work.pixels(), work.job, tuned=tuned, rounds=rounds)
     seconds = dict.fromkeys([] if tuned else owners, 0.0)
     families: dict[str, str] = {}
     for launch in launches:
