@@ -180,6 +180,8 @@ def main() -> int:
                 print(f"{kept}: {outcome}", flush=True)
             for folder in case, root / "cache":
                 shutil.rmtree(folder, ignore_errors=True)
+        child.pipe.send(None)
+        child.process.join()
     for (reader, outcome), count in sorted(outcomes.items()):
         print(f"{count:7}  {reader:9} {outcome}")
     return int(any(outcome not in ("ran", "refused") for _, outcome in outcomes))

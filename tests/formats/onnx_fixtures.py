@@ -2,6 +2,7 @@
 
 import lzma
 import math
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -32,9 +33,9 @@ def refill(model):
     whole = type(model)()
     whole.CopyFrom(model)
     variances = {node.input[4] for node in model.graph.node if node.op_type == "BatchNormalization"}
-    for seed, tensor in enumerate(whole.graph.initializer):
+    for tensor in whole.graph.initializer:
         if tensor.doc_string == HOLLOW:
-            values = noise(seed, *tensor.dims)
+            values = noise(zlib.crc32(tensor.name.encode()), *tensor.dims)
             values *= 2 / math.sqrt(values[0].size) if values.ndim > 1 else 0.2
             tensor.raw_data = (values + (tensor.name in variances)).astype("<f4").tobytes()
     return whole

@@ -129,6 +129,10 @@ def pooled_branch(net):
     return net.Concat("x", net.Expand(net.GlobalMaxPool("x"), net.Shape("x")), axis=1)
 
 
+def stacked(net):
+    return net.Concat(*(net.Unsqueeze(x, [0]) for x in ("x", net.Tanh("x"), net.Relu("x"))), axis=0)
+
+
 def branch(net):
     def only(op):
         return helper.make_graph(
@@ -167,6 +171,8 @@ MODELS = {
     "grey_to_colour": (13, lambda n: n.Tile(n.ReduceSum("x", [1]), [1, 3, 1, 1])),
     "grey_times_colour": (13, lambda n: n.Mul(n.ReduceMean("x", axes=[1]), normal(3, 1, 1))),
     "channel_maximum": (13, lambda n: n.ReduceMax(n.Slice("x", [1], [4], [1]), axes=[1])),
+    "sum_of_a_stack": (13, lambda n: n.ReduceSum(stacked(n), [0], keepdims=0)),
+    "mean_of_a_stack": (13, lambda n: n.Squeeze(n.ReduceMean(stacked(n), axes=[-5]), [0])),
     "pooled_branch": (13, pooled_branch),
     "depth_to_space": (13, lambda n: n.DepthToSpace(n.Conv("x", normal(8, 4, 1, 1)), blocksize=2)),
     "pixel_shuffle": (13, lambda n: n.DepthToSpace(n.Conv("x", normal(8, 4, 1, 1)), blocksize=2, mode="CRD")),

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from unetcl.formats.onnx.trace import AXES, Trace
-from unetcl.formats.onnx.values import Call, Decision, Image, Padded, Tensor, Unsupported
+from unetcl.formats.onnx.values import Call, Decision, Image, Padded, Stacked, Tensor, Unsupported
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 
@@ -137,7 +137,23 @@ def _global_pool(trace: Trace, call: Call) -> Tensor:
     return trace.view(trace.add(call, ops.GlobalPool(_kind(call)), call.tensor().node), AXES)
 
 
+def _unstack(trace: Trace, call: Call, x: Stacked) -> Tensor:
+    if [range(x.rank)[axis] for axis in call.integers(1, "axes")] != [x.axis]:
+        raise x.problem
+    node, mean = x.source.node, call.op == "ReduceMean"
+    op = ops.Binary("maximum" if call.op == "ReduceMax" else "add")
+    for count, other in enumerate(x.others, 1):
+        node = trace.add(call, op, node, other.node, part=mean or count < len(x.others))
+    if mean:
+        scale = np.full(trace.channels(x.source), 1 / (1 + len(x.others)), np.float32)
+        node = trace.add(call, ops.Affine(scale, np.zeros_like(scale)), node)
+    axes = trace.axes(x.source)
+    return trace.view(node, axes if call.get("keepdims", 1) else axes[: x.axis] + axes[x.axis + 1 :])
+
+
 def _reduce(trace: Trace, call: Call) -> Tensor:
+    if isinstance(call.inputs[0], Stacked):
+        return _unstack(trace, call, call.inputs[0])
     x = call.tensor()
     axes, long = trace.axes(x), trace.long_axes(x.node)
     listed = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes") else range(x.rank))

@@ -105,7 +105,7 @@ def _curves(trace: Trace, function: Callable[..., Array], operands: list[Any]) -
         return {}
     first = _base(images[0])
     if any(x.ndim > first.rank for x in scalars) or not all(
-        _base(x).order == first.order and all(x.dims[p] == first.dims[p] for p in trace.probes)
+        trace.order(_base(x)) == trace.order(first) and all(x.dims[p] == first.dims[p] for p in trace.probes)
         for x in images
     ):
         return {}

@@ -148,12 +148,16 @@ def pad_by(
 
 def crop_by(trace: Trace, call: Call, x: Tensor | Padded, amounts: dict[Probe, ops.Pads]) -> Image:
     """Exporters crop rows and columns in two nodes, which become one."""
+    distinct = {amounts[probe] for probe in trace.probes}
     if isinstance(x, Padded):
         source, earlier = x.source, x.amounts
         if any(max(earlier[probe]) > 0 for probe in trace.probes):
             raise x.problem
     elif isinstance(op := (node := trace.nodes[x.node]).op, ops.Pad) and min(op.pads) < 0 >= max(op.pads):
         source, earlier = trace.view(node.inputs[0], trace.layout(x)), dict.fromkeys(trace.probes, op.pads)
+    elif isinstance(op, ops.ConvTranspose) and len(distinct) == 1:  # tf2onnx's way to say "same"
+        op = replace(op, crop=tuple(np.subtract(op.crop, distinct.pop()).tolist()))
+        return trace.view(trace.add(call, op, *node.inputs), trace.layout(x))
     else:
         return pad_by(trace, call, x, amounts)
     return pad_by(

@@ -76,6 +76,14 @@ class Repeated(Pending):
 
 
 @dataclass(frozen=True)
+class Stacked(Pending):
+    """Tensors joined along a new axis, which a sum, mean or maximum may remove again."""
+
+    axis: int
+    others: list[Tensor]
+
+
+@dataclass(frozen=True)
 class Curve(Pending):
     """Half of an activation that is spelled out."""
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,12 +13,14 @@ from unetcl.formats.onnx.sizes import crop_by, resize_to, settle
 from unetcl.formats.onnx.trace import MAX_CHANNELS, Trace
 from unetcl.formats.onnx.values import (
     Call,
+    Curve,
     Decision,
     Dims,
     Image,
     Padded,
     Probe,
     Repeated,
+    Stacked,
     Tensor,
     Unsupported,
 )
@@ -38,10 +40,11 @@ def _reshape(trace: Trace, call: Call) -> Image:
     x = call.inputs[0]
     if isinstance(x, Decision):
         return replace(x, dims=_new_dims(trace, call))
-    if isinstance(x, Repeated):
-        x = _upsample(trace, call, x)
-    x = replace(call, inputs=[x]).tensor()
-    return Tensor(_new_dims(trace, call), x.node, x.order)
+    if isinstance(x, Curve):
+        source = _reshape(trace, replace(call, inputs=[x.source, *call.inputs[1:]]))
+        return replace(x, dims=source.dims, source=cast(Tensor, source))
+    x = _upsample(trace, call, x) if isinstance(x, Repeated) else call.tensor()
+    return Tensor(_new_dims(trace, call), x.node, x.order, x.curves)
 
 
 def _upsample(trace: Trace, call: Call, x: Repeated) -> Tensor:
@@ -66,14 +69,11 @@ def _upsample(trace: Trace, call: Call, x: Repeated) -> Tensor:
 
 def _transpose(trace: Trace, call: Call) -> Image:
     x = call.inputs[0]
-    if isinstance(x, Decision) and x.dims == x.source.dims:
-        source = _transpose(trace, replace(call, inputs=[x.source]))
-        assert isinstance(source, Tensor)
-        return replace(x, dims=source.dims, source=source)
-    source = x.source if isinstance(x, Padded) else call.tensor()
+    follows = isinstance(x, Curve | Padded) or (isinstance(x, Decision) and x.dims == x.source.dims)
+    source = x.source if follows else call.tensor()
     dims, axes = _new_dims(trace, call), trace.axes(source)
     moved = trace.view(source.node, [axes[axis] for axis in call.get("perm") or reversed(range(x.rank))])
-    return replace(x, dims=dims, source=moved) if isinstance(x, Padded) else moved
+    return replace(x, dims=dims, source=moved) if follows else replace(moved, curves=x.curves)
 
 
 def _unchanged(trace: Trace, call: Call) -> Any:
@@ -90,12 +90,21 @@ def _unchanged(trace: Trace, call: Call) -> Any:
     return x if isinstance(x, Image) else np.asarray(call.known(0), np.float32)
 
 
-def _concat(trace: Trace, call: Call) -> Tensor:
+def _concat(trace: Trace, call: Call) -> Image:
     call = settle(trace, call)
     parts = [call.tensor(index) for index in range(len(call.inputs))]
     if len(parts) == 1:
         return parts[0]
-    axes, *others = (trace.channel_axes(x, call.attributes["axis"]) for x in parts)
+    first, axis = parts[0], range(parts[0].rank)[call.attributes["axis"]]
+    if trace.channels(first) > 1 and not trace.axes(first)[axis] and first.rank > 4:
+        if any(
+            trace.axes(x) != trace.axes(first) or trace.channels(x) != trace.channels(first) for x in parts
+        ):
+            raise Unsupported("its inputs differ in shape")
+        dims = {p: (*first.dims[p][:axis], len(parts), *first.dims[p][axis + 1 :]) for p in trace.probes}
+        problem = Unsupported("it stacks images, which only a sum, mean or maximum may follow", call.label)
+        return Stacked(dims, first, problem, axis, parts[1:])
+    axes, *others = (trace.channel_axes(x, axis) for x in parts)
     if any(other != axes for other in others):
         trace.add(call, ops.Concat(), *(x.node for x in parts))  # sizes that differ are the likelier cause
         raise Unsupported("its inputs are laid out differently")
