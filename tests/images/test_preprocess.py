@@ -119,6 +119,11 @@ def test_twelve_bit_data_is_noticed_only_where_it_matters():
     assert depth_warning(Preprocessing("zf"), np.uint8, 200) is None
 
 
+def test_sixteen_bits_fed_unscaled_are_noticed():
+    assert "--std 257" in depth_warning(Preprocessing("none"), np.uint16, 65535)
+    assert depth_warning(Preprocessing("none", std=(257,)), np.uint16, 65535) is None
+
+
 def test_floats_outside_the_expected_range_are_noticed(caplog):
     scaled(noise(4, 5, 1, dtype=np.float32), "zf")
     assert not caplog.text

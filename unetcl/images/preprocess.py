@@ -75,8 +75,14 @@ def fill_missing(pixels: Array, scale: tuple[float, ...], shift: tuple[float, ..
 
 
 def depth_warning(preprocessing: Preprocessing, dtype: DTypeLike, peak: float) -> str | None:
-    """A notice for 16-bit data that its scaling leaves nearly black. `peak` is its largest value."""
-    if preprocessing.method not in _BY_RANGE or np.dtype(dtype) != np.uint16 or not 0 < peak < 4096:
+    """A notice for 16-bit data that its scaling may not suit. `peak` is its largest value."""
+    if np.dtype(dtype) != np.uint16 or not peak:
+        return None
+    if preprocessing.method == "none" and preprocessing.std is None:
+        return (
+            f"16-bit values up to {int(peak)} are fed as they are. If the model expects 0–255, add --std 257."
+        )
+    if preprocessing.method not in _BY_RANGE or peak >= 4096:
         return None
     return (
         f"The 16-bit values reach only {int(peak)} of 65535, as 12-bit data does. They fill little of the "
