@@ -42,7 +42,8 @@ def read_bare(file: KerasFile, stored: list[Stored], flip: bool) -> Graph | None
         for layer, kind in order
     ]
     kernels = [layer.arrays[0] for layer in layers if layer.kind == "C" and layer.arrays]
-    filters_first = bool(kernels) and kernels[-1].shape[:2] != (1, 1)  # Keras 1's "th" order
+    # Keras 1's "th" order, which a kernel of 3 filters and 3 channels would not show
+    filters_first = sum((k.shape[2:] == (3, 3)) - (k.shape[:2] == (3, 3)) for k in kernels) > 0
     for index, layer in enumerate(layers):
         if layer.kind == "C" and layer.arrays and layer.arrays[0].ndim == 4:
             kernel = layer.arrays[0].transpose(2, 3, 1, 0) if filters_first else layer.arrays[0]

@@ -121,11 +121,20 @@ def _layer(entry: dict[str, Any], index: int) -> Layer:
         kind, calls = _op(config["function"]), [Call(call.args[:1], call.kwargs) for call in calls]
     elif kind == "TensorFlowOpLayer":
         kind, calls = _op(config["node_def"]["op"]), [_with_constants(call, config) for call in calls]
-    elif ".ops." in str(entry.get("module")):
+    elif _is_operation(entry):
         settings = {key: value for key, value in _decode(config).items() if key not in ("name", "dtype")}
         kind, calls = _op(kind), [Call(call.args, settings | call.kwargs) for call in calls]
     name = entry.get("name") or config.get("name") or f"{class_name.lower()}_{index}"
     return Layer(str(name), kind, config, calls, network, class_name)
+
+
+def _is_operation(entry: dict[str, Any]) -> bool:
+    """Keras 3's operations share class names with layers, and an .h5 does not name their module."""
+    if "module" in entry:
+        return ".ops." in str(entry["module"])
+    is_keras_3 = any(isinstance(node, dict) and "args" in node for node in entry.get("inbound_nodes", []))
+    only_layers_have = {"trainable", "layers"} | ({"dtype"} if entry["class_name"] != "Cast" else set())
+    return is_keras_3 and "name" in entry["config"] and not only_layers_have & entry["config"].keys()
 
 
 def _op(function: str) -> str:

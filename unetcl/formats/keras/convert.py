@@ -166,6 +166,10 @@ class Converter:
         try:
             if layer not in self.rules:  # first, since behind an obstacle the rule may not get that far
                 activations.require_known(layer.config.get("activation"))
+                if layer.kind in RULES and not all(isinstance(x, Tensor) for x in _leaves(args[:1])):
+                    raise Unsupported("one of its inputs is a constant")
+            elif self.weights(layer):
+                raise Unsupported("it has weights, which a --lambda rule would leave unused")
             if rule := self.rules.get(layer) or RULES.get(layer.kind):
                 result = rule(site)
             elif layer.kind in FUNCTIONS:
@@ -198,10 +202,14 @@ def describe(error: Exception) -> str:
     return f"{error} is missing" if isinstance(error, KeyError) else str(error)[:200]
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _leaves(value: Any) -> list[Any]:
     if isinstance(value, list | dict):
-        return [x for item in (value.values() if isinstance(value, dict) else value) for x in _tensors(item)]
-    return [value] if isinstance(value, Tensor) else []
+        return [x for item in (value.values() if isinstance(value, dict) else value) for x in _leaves(item)]
+    return [value]
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [x for x in _leaves(value) if isinstance(x, Tensor)]
 
 
 def _starts_channels_first(network: Network) -> bool:

@@ -20,7 +20,7 @@ def is_theano(file: KerasFile, stored: list[Stored], backend: str = "") -> bool:
     """Keras 1 does not name its backend, but only TensorFlow ends the names of weights in ":0"."""
     if backend := file.backend or backend:
         return backend == "theano"
-    return any(re.search(r"_W(_\d+)?$", name) for layer in stored for name in layer.weight_names)
+    return any(re.search(r"(_W(_\d+)?|^param_\d+)$", name) for layer in stored for name in layer.weight_names)
 
 
 def detect(network: Network, version: str, theano: bool, flip: bool | None) -> Dialect:

@@ -8,7 +8,7 @@ import numpy as np
 from unetcl.errors import InputError
 from unetcl.formats.keras import activations, shaping
 from unetcl.formats.keras.config import Layer, Network
-from unetcl.formats.keras.site import Site, Tensor, real, whole
+from unetcl.formats.keras.site import Site, Tensor, whole
 from unetcl.graph import ops
 
 Rule = Callable[[Site], Tensor]
@@ -45,7 +45,9 @@ def user_rules(network: Network, lambdas: dict[str, str]) -> dict[Layer, Rule]:
 
 def _number(text: str) -> float:
     top, _, bottom = text.partition("/")
-    return real(np.float32(float(top) / float(bottom or 1)))
+    if not abs(number := float(top) / float(bottom or 1)) < activations.LARGEST:
+        raise ValueError(text)
+    return number
 
 
 def _parse(text: str) -> Rule:
