@@ -1,8 +1,10 @@
 """One image on several devices, or with dumps: what shows that the result is right."""
 
+import errno
 import math
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from unetcl.jobs.outputs import Outputs, middle
 from unetcl.jobs.picture import Picture
 from unetcl.jobs.runner import Request, Runner, assembled
 from unetcl.jobs.workers import describe_engines
-from unetcl.validate.dumps import dump_bytes, write_dumps
+from unetcl.validate.dumps import dump_bytes, load_tensor, write_dumps
 
 _DUMPED_WHOLE = 1.25 * 512 * 512  # pixels
 _DUMP_SIDE = 256  # of the window in a larger image
@@ -108,6 +110,7 @@ class Check:
                 write_dumps(engine, x, folder / label)
                 write_mask(folder / label / "mask.png", run.mask, self._network.classes)
                 run.timings["dumps_s"] = time.perf_counter() - start
+            _check_whole(folder)
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             self._results.publish_dumps(self._name, folder)
         return {
@@ -118,3 +121,9 @@ class Check:
             "layers": len(self._network.graph.layers),
             "bytes": size,
         }
+
+
+def _check_whole(folder: Path) -> None:
+    """`numpy.save` raises nothing if the disk fills within a file's last few kilobytes."""
+    if any(isinstance(load_tensor(path), str) for path in folder.rglob("*.npy")):
+        raise OSError(errno.ENOSPC, "a write was cut short")

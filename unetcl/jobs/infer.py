@@ -55,8 +55,9 @@ def infer(
     with ExitStack() as stack:
         stack.enter_context(_few_repeats())
         run = _Run(inputs, network, options, stack, failed)
-        if inputs.single:  # opened first, so that a file that is no image leaves no folder behind
+        if inputs.single:  # opened first, so that an image that cannot run leaves no folder behind
             picture = stack.enter_context(Picture(inputs.images[0].path, run.runner, options))
+            picture.tiling()
         results = stack.enter_context(open_results(folder))
         owners = {name: entry.image for name, entry in results.record.latest.items()}
         names = result_names(inputs.images, owners)

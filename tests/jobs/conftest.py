@@ -1,0 +1,1 @@
+from tests.jobs.commands import scratch  # noqa: F401
