@@ -1,0 +1,65 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.backends.opencl.helpers import assert_agrees_with_numpy, forget_programs
+from unetcl.backends.opencl import cache
+from unetcl.backends.opencl.devices import select_device
+from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.graph.builder import RandomGraph
+
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "cut": lambda data: data[: len(data) // 2],
+    "overwritten": lambda data: b"\xff" * len(data),
+}
+
+
+@pytest.fixture
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("UNETCL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def run(monkeypatch, device, seed=0):
+    """As a new process would."""
+    forget_programs(monkeypatch, device)
+    net = RandomGraph(3, seed)
+    net.conv(net.conv(net.input, 48), 48)
+    graph = replace(net.graph(), fingerprint=f"seed {seed}")
+    assert_agrees_with_numpy(OpenCLEngine(graph, select_device(device), families=["plain"]))
+
+
+def entries(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_entry_comes_back_as_written(folder):
+    path = cache.entry("things", "key", 1)
+    assert cache.read(path) is None
+    cache.write(path, b"value")
+    assert cache.read(path)[:] == b"value"
+    assert cache.read(cache.entry("things", "key", 2)) is None
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_programs_and_weights_are_rebuilt(device, monkeypatch, folder, damage):
+    run(monkeypatch, device)
+    whole = entries(folder)
+    assert any("weights" in path.parts for path in whole)
+    for path, data in whole.items():
+        path.write_bytes(DAMAGE[damage](data))
+    run(monkeypatch, device)
+    assert all(cache.read(path) for path in whole)
+
+
+def test_two_models_with_the_same_layer_names_keep_their_own_weights(device, monkeypatch, folder):
+    for seed in 0, 1, 0:
+        run(monkeypatch, device, seed)
+    assert len({path.parent for path in entries(folder) if "weights" in path.parts}) == 2
+
+
+def test_cache_that_cannot_be_written_is_done_without(device, monkeypatch, folder):
+    folder.write_text("a file in the way")
+    run(monkeypatch, device)
+    assert folder.read_text() == "a file in the way"

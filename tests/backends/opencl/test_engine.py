@@ -1,0 +1,108 @@
+"""The engine when things go wrong, and when it is used for long or from several threads."""
+
+import gc
+import os
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from tests.backends.opencl.helpers import PIXELS, assert_agrees_with_numpy, in_child
+from unetcl.backends.engine import Job
+from unetcl.backends.opencl import buffers
+from unetcl.backends.opencl.devices import select_device
+from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.errors import DeviceMemoryError, InputError, ShapeError
+from unetcl.graph import Shape, ops
+from unetcl.graph.builder import RandomGraph, random_unet
+
+
+@pytest.fixture
+def engine(device):
+    return OpenCLEngine(random_unet(32, 1), select_device(device))
+
+
+@pytest.mark.parametrize("gain", [1e5, -1e5])
+def test_fp16_overflow_names_the_layer_even_before_a_relu(device, gain):
+    net = RandomGraph(3)
+    big = net.add(ops.Affine(np.full(3, gain, np.float32), np.zeros(3, np.float32)), net.relu(net.input))
+    net.relu(big)
+    engine = OpenCLEngine(net.graph(), select_device(device), "fp16", families=["plain"])
+    with pytest.raises(InputError, match=f"'{big}' overflowed.*use fp32"):
+        engine.run(PIXELS, Job(threshold=0.5))
+    assert np.isfinite(engine.run(PIXELS / 100, Job())).all()
+
+
+def test_input_beyond_the_device_is_refused_before_anything_is_allocated(engine):
+    assert engine.fits(Shape(1, 3, 64, 64)) and not engine.fits(Shape(1, 3, 100_000, 100_000))
+    with pytest.raises(DeviceMemoryError, match="--tile"):
+        engine.run(np.broadcast_to(np.uint8(0), (1, 100_000, 100_000, 3)), Job())
+    assert_agrees_with_numpy(engine)
+
+
+def test_engine_goes_on_after_the_driver_runs_out_of_memory(engine, monkeypatch):
+    assert_agrees_with_numpy(engine)
+    with monkeypatch.context() as patch, pytest.raises(DeviceMemoryError, match="out of memory"):
+        patch.setattr(buffers.Pool, "_allocate", lambda pool, size: cl.Buffer(pool.queue.context, 0, 1 << 60))
+        engine.run(np.zeros((1, 300, 300, 3), np.float32), Job())
+    assert_agrees_with_numpy(engine)
+
+
+def test_wrong_size_is_a_shape_error(engine):
+    with pytest.raises(ShapeError, match="concat"):
+        engine.run(PIXELS[:, :5], Job())
+
+
+def test_threads_get_the_bits_that_one_thread_gets(engine):
+    rng = np.random.default_rng(0)
+    images = [rng.standard_normal((1, 4 + 2 * (n % 5), 30 - 4 * (n % 7), 3), np.float32) for n in range(40)]
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(lambda image: engine.run(image, Job()), images))
+    for image, result in zip(images, together, strict=True):
+        assert engine.run(image, Job()).tobytes() == result.tobytes()
+
+
+def test_changing_sizes_leave_memory_flat(engine):
+    def held_after_a_round(first):
+        for size in range(first, first + 68, 2):  # more sizes than plans are kept
+            engine.run(np.zeros((1, 2, size, 3), np.uint8), Job())
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], sum(buffer.size for buffer in engine._pool.buffers)
+
+    engine.run(np.zeros((1, 2, 200, 3), np.uint8), Job())
+    tracemalloc.start()
+    try:
+        before, after = held_after_a_round(70), held_after_a_round(2)
+    finally:
+        tracemalloc.stop()
+    assert after[0] < 1.2 * before[0] and after[1] <= 1.1 * before[1]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+def test_fork_gets_an_error_instead_of_a_hang(device):
+    code = f"""
+        import os, signal, numpy as np
+        from unetcl.backends import open_engine
+        from unetcl.backends.engine import Job
+        from unetcl.errors import DeviceError
+        from unetcl.graph.builder import RandomGraph
+
+        graph = RandomGraph(1).graph()
+        engine = open_engine(graph, {device!r})
+        run = lambda: engine.run(np.ones((1, 1, 1, 1), np.uint8), Job())
+        run()
+        if not os.fork():
+            signal.alarm(60)
+            for use in run, lambda: open_engine(graph):
+                try:
+                    use()
+                except DeviceError as error:
+                    print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        print(run().item())
+    """
+    printed = in_child(code)
+    assert printed.count("'spawn'") == 2 and printed.endswith("1.0\n")

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+from unetcl.errors import ModelError, ShapeError
+from unetcl.graph import Graph, Node, Shape, ops
+from unetcl.graph.builder import RandomGraph, random_unet
+
+INPUT = Node("image", ops.Input(3))
+RELU = ops.Activation("relu")
+
+
+def conv(kernel, **options):
+    return ops.Conv(np.zeros((5, 3, *kernel), np.float32), np.zeros(5, np.float32), **options)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "outputs", "message"),
+    [
+        ([Node("a", RELU, ("image",))], ["a"], "exactly one image input"),
+        ([INPUT, Node("second", ops.Input(1))], ["second"], "exactly one image input"),
+        ([INPUT, Node("image", RELU, ("image",))], ["image"], "Two layers are named 'image'"),
+        ([INPUT, Node("a", RELU, ("b",)), Node("b", RELU, ("a",))], ["b"], "'a' reads 'b'"),
+        ([INPUT], ["missing"], "not among its layers"),
+        ([INPUT], [], "not among its layers"),
+    ],
+)
+def test_malformed_graph_is_refused(nodes, outputs, message):
+    with pytest.raises(ModelError, match=message):
+        Graph(tuple(nodes), tuple(outputs))
+
+
+@pytest.mark.parametrize(
+    ("op", "size"),
+    [
+        (conv((3, 5)), (8, 9)),
+        (conv((3, 3), stride=(2, 3), padding="same"), (5, 5)),
+        (conv((3, 3), dilation=(2, 1), padding=(1, 0, 0, 2)), (7, 13)),
+        (ops.ConvTranspose(np.zeros((5, 3, 3, 2)), np.zeros(5), (2, 3), (1, 0, 0, -1)), (20, 39)),
+        (ops.Pool("max", (3, 2), (2, 2)), (4, 6)),
+        (ops.Pool("max", (3, 2), (2, 2), ceil_mode=True), (5, 7)),
+        (ops.Resize("linear", (1.5, 0.5)), (15, 6)),
+        (ops.Pad((1, -2, 3, 0)), (14, 11)),
+        (ops.GlobalPool("max"), (1, 1)),
+    ],
+)
+def test_output_size_of_10_by_13(op, size):
+    assert op.output_shape(Shape(2, 3, 10, 13))[2:] == size
+
+
+def test_same_padding_puts_the_odd_pixel_last_and_same_lower_first():
+    shape = Shape(1, 3, 10, 13)
+    assert conv((2, 4), padding="same").pads(shape) == (0, 1, 1, 2)
+    assert conv((2, 4), padding="same_lower").pads(shape) == (1, 2, 0, 1)
+
+
+def test_shape_error_names_the_layer_and_both_shapes():
+    with pytest.raises(ShapeError, match=r"'concat_\d+' cannot take 1×8×6×8 and 1×4×7×8"):
+        random_unet(4, 1).shapes(Shape(1, 3, 7, 8))
+
+
+def test_shape_error_names_the_layer_that_a_node_is_part_of():
+    nodes = INPUT, Node("inner", conv((7, 7)), ("image",), "block"), Node("block", RELU, ("inner",))
+    with pytest.raises(ShapeError, match=r"'block'.*nothing would be left"):
+        Graph(nodes, ("block",)).shapes(Shape(1, 3, 6, 20))
+
+
+def test_wrong_channel_count_is_a_shape_error():
+    with pytest.raises(ShapeError, match=r"1×4×8×8.*3 channels"):
+        random_unet(4, 1).shapes(Shape(1, 4, 8, 8))
+
+
+def test_only_axes_of_length_one_are_broadcast():
+    net = RandomGraph(4)
+    net.add(ops.Binary("add"), net.input, net.add(ops.Channels((0, 1)), net.input))
+    with pytest.raises(ShapeError, match="equal in both, or 1"):
+        net.graph().shapes(Shape(1, 4, 3, 3))
+
+
+def test_random_unet_has_the_parameters_of_zf_unet_224():
+    arrays = [value for node in random_unet() for value in vars(node.op).values() if hasattr(value, "size")]
+    assert sum(array.size for array in arrays) == 31_466_753
