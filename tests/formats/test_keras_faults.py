@@ -45,6 +45,21 @@ def test_truncated(name, kept, tmp_path):
     refused(path, "truncated or damaged")
 
 
+def test_attribute_type_that_crashes_hdf5(model):
+    content = bytearray(model.read_bytes())
+    content[content.index(b"model_config\0\0\0\0\x19") + 17] = 0x4B  # neither a string nor a sequence
+    model.write_bytes(content)
+    refused(model, "model_config is not text")
+
+
+def test_heap_that_makes_hdf5_loop(model):
+    content = bytearray(model.read_bytes())
+    first_entry = content.index(b"GCOL") + 16
+    content[first_entry : first_entry + 16] = bytes(16)
+    model.write_bytes(content)
+    refused(model, "heap of strings")
+
+
 def test_missing_file(tmp_path):
     refused(tmp_path / "none.h5", "Cannot read")
 

@@ -120,7 +120,7 @@ def test_what_would_be_misread_is_refused(chain, layers, message):
 
 
 def test_a_second_input_is_named(chain):
-    with pytest.raises(ModelError, match="2 inputs .*'weight_map'"):
+    with pytest.raises(ModelError, match=r"2 inputs .*'weight_map'"):
         chain(("Dropout", "d", {}), inputs=("image", "weight_map"))
 
 

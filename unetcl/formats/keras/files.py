@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -74,14 +75,47 @@ def reading(name: str) -> Iterator[None]:
     """Turn what damaged bytes raise into one clear error."""
     try:
         yield
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+    except (*_DAMAGE, struct.error, zipfile.BadZipFile, zlib.error) as error:
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise ModelError(f"{name} is truncated or damaged ({cause}). {_AGAIN}") from None
 
 
-def text(value: Any) -> str:
-    """An HDF5 string, which is bytes or str by the version of h5py that wrote it."""
-    return value.decode() if isinstance(value, bytes) else str(value)
+def strings(holder: Any, key: str) -> list[str]:
+    """An attribute's strings; none if it is missing."""
+    if key not in holder.attrs or (attribute := holder.attrs.get_id(key)).shape in (None, (0,)):
+        return []
+    if not isinstance(attribute.get_type(), h5py.h5t.TypeStringID):  # HDF5 crashes on some damaged types
+        raise ValueError(f"its attribute {key} is not text")
+    # They are bytes or str, by the version of h5py that wrote them.
+    values = holder.attrs[key]
+    values = values.ravel() if isinstance(values, np.ndarray) else [values]
+    return [value.decode() if isinstance(value, bytes) else value for value in values]
+
+
+class _HeapChecker:
+    """A stream that checks each heap of strings as HDF5 fetches it: on a damaged one HDF5 loops for ever."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream = stream
+        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        count: int = self.stream.readinto(buffer)  # type: ignore[attr-defined]
+        if memoryview(buffer)[:5] == b"GCOL\x01":
+            at, end = start + 16, start + self._entry(start)[1]
+            while at + 16 <= end:
+                number, size = self._entry(at)
+                step = 16 + -(-size // 8) * 8 if number else size  # entry 0 is the free space
+                if not 0 < step <= end - at:
+                    raise ValueError("a heap of strings is broken")
+                at += step
+            self.seek(start + count)
+        return count
+
+    def _entry(self, position: int) -> tuple[int, int]:
+        self.seek(position)
+        return struct.unpack("<H6xQ", self.read(16))
 
 
 @contextmanager
@@ -96,19 +130,19 @@ def open_keras(path: Path) -> Iterator[KerasFile]:
         with reading(path.name):
             if is_archive:
                 config, metadata, stream = _unpack(path.name, stream, budget)
-            root = h5py.File(stream, "r")
+            root = h5py.File(_HeapChecker(stream), "r")
         with root:
             with reading(path.name):
                 _refuse_external_links(path.name, root)
                 if not is_archive:
                     config, metadata = _header(root)
-                version, backend = (text(metadata.get(key, "")) for key in ("keras_version", "backend"))
+                version, backend = (str(metadata.get(key, "")) for key in ("keras_version", "backend"))
             yield KerasFile(path.name, root, budget, config, version, backend, is_archive)
 
 
 def _header(root: h5py.File) -> tuple[Any, dict[str, Any]]:
-    config = json.loads(text(root.attrs["model_config"])) if "model_config" in root.attrs else None
-    return config, {key: root.attrs[key] for key in ("keras_version", "backend") if key in root.attrs}
+    config = json.loads("".join(strings(root, "model_config")) or "null")
+    return config, {key: "".join(strings(root, key)) for key in ("keras_version", "backend")}
 
 
 def _refuse_external_links(name: str, root: h5py.File) -> None:

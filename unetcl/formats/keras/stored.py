@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 
 from unetcl.errors import ModelError
-from unetcl.formats.keras.files import KerasFile, reading, text
+from unetcl.formats.keras.files import KerasFile, reading, strings
 
 
 @dataclass
@@ -35,10 +35,10 @@ def stored_layers(file: KerasFile) -> list[Stored]:
 def _names(group: Any, key: str) -> list[str]:
     """A list of names, which Keras splits into key0, key1, ... when it is long."""
     if key in group.attrs:
-        return [text(name) for name in group.attrs[key]]
+        return strings(group, key)
     names, part = [], 0
     while f"{key}{part}" in group.attrs:
-        names += [text(name) for name in group.attrs[f"{key}{part}"]]
+        names += strings(group, f"{key}{part}")
         part += 1
     return names
 
@@ -61,7 +61,7 @@ def _numbered(root: h5py.Group) -> list[Stored]:
             group = root[path]
             datasets = [group[str(index)] for index in range(len(group))]
             layers.append(
-                Stored(text(group.attrs.get("name", parts[-1])), datasets, place=tuple(parts[1::2]))
+                Stored("".join(strings(group, "name")) or parts[-1], datasets, place=tuple(parts[1::2]))
             )
     return layers
 
