@@ -61,7 +61,7 @@ def torch_network(graph, dtype, layout, fused):
             tensors[output] = x
             if pool:
                 tensors[pool] = F.max_pool2d(x, 2)
-        return (F.conv2d(x, layers[-1][1], layers[-1][2])[:, 0] > 0).view(torch.uint8)
+        return (F.conv2d(x, layers[-1][1], layers[-1][2])[:, 0] > 0).to(torch.uint8)
 
     return forward
 

@@ -1,12 +1,11 @@
 #!/usr/bin/env python3
-"""Train the demo model, weights/demo.npz, on generated ellipses. Needs PyTorch, and some 20 CPU-minutes.
+"""Train the demo model, weights/demo.npz, on generated ellipses. Needs PyTorch, and uses a GPU if it has one.
 
 The large kernels stay at their seeded values, so that the file need not hold them. Only the small
 kernels, the biases and the batch norms learn.
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +21,7 @@ LARGEST_TRAINED_KERNEL = 30_000  # values
 HELD_OUT_SEEDS = range(100)
 FIRST_TRAINING_SEED = 1000
 TARGET_DICE = 0.99
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Network(nn.Module):
@@ -64,11 +64,13 @@ class Network(nn.Module):
                 ("gamma", "beta", "moving_mean", "moving_variance"), tensors, strict=True
             ):
                 values[f"batch_normalization_{number}/{name}"] = tensor
-        return {name: tensor.detach().contiguous().numpy() for name, tensor in values.items()}
+        return {name: tensor.detach().contiguous().cpu().numpy() for name, tensor in values.items()}
 
 
 def as_tensors(samples: list[tuple[np.ndarray, np.ndarray]]) -> tuple[torch.Tensor, torch.Tensor]:
-    images, masks = (torch.from_numpy(np.stack(arrays)).float() for arrays in zip(*samples, strict=True))
+    images, masks = (
+        torch.from_numpy(np.stack(arrays)).to(DEVICE).float() for arrays in zip(*samples, strict=True)
+    )
     return images.permute(0, 3, 1, 2) / 256 - 0.5, masks
 
 
@@ -100,9 +102,7 @@ def fit(
         optimiser.step()
         schedule.step()
         if step % 20 == 0:
-            print(
-                f"{side}×{side} step {step}: loss {loss.item():.4f}, {time.process_time():.0f} s", flush=True
-            )
+            print(f"{side}×{side} step {step}: loss {loss.item():.4f}", flush=True)
 
 
 @torch.no_grad()
@@ -129,16 +129,14 @@ def held_out_dice(network: Network) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path(__file__).parents[1] / "weights/demo.npz")
-    parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
-    network, random = Network().to(memory_format=torch.channels_last), np.random.default_rng(0)
+    network, random = Network().to(DEVICE, memory_format=torch.channels_last), np.random.default_rng(0)
 
-    fit(network, random, side=64, batch=8, steps=300, rate=1e-2)
+    fit(network, random, side=64, batch=8, steps=400, rate=1e-2)
     settle_batch_norms(network, random)
-    fit(network, random, side=224, batch=2, steps=120, rate=1e-3)
+    fit(network, random, side=224, batch=4, steps=400, rate=2e-3)
 
     scores = held_out_dice(network)
     print(f"Dice on {len(scores)} held-out images: mean {np.mean(scores):.4f}, lowest {min(scores):.4f}")
@@ -146,7 +144,7 @@ def main() -> None:
         raise SystemExit(f"That is below {TARGET_DICE}, so nothing was written.")
     with replacing(args.output) as temporary:
         np.savez_compressed(temporary, **network.trained())
-    print(f"Wrote {args.output} after {time.process_time():.0f} CPU-seconds.")
+    print(f"Wrote {args.output}.")
 
 
 if __name__ == "__main__":

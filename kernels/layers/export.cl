@@ -1,15 +1,13 @@
 // From a window of the network's output to the caller's result: [batch][row][column][channel] floats, or a
-// mask of bytes. One work-item per pixel. The result follows a header, whose first word is set if any
-// value is not finite.
+// mask, with a byte a pixel for several channels and a bit a pixel, lowest first, for one. One work-item per
+// pixel, in groups of 8 to 64. The result follows a header, whose first word is set if any value is not finite.
 #include "common.cl"
 
 #define HEADER 64  // RESULT_HEADER on the host
 
-kernel void export_result(const global stored *in, Shape from, Window window, int sigmoid, int mask,
-                          float threshold, global uchar *result) {
-    const Shape to = {from.batch, 1, window.bottom - window.top, window.right - window.left};
-    const size_t id = get_global_id(0);
-    if (id >= pixels_of(to)) return;
+// Returns the pixel's class.
+INLINE int export_pixel(const global stored *in, Shape from, Window window, Shape to, size_t id, int sigmoid,
+                        int mask, float threshold, global uchar *result) {
     const Place p = place_of(to, id);
     const size_t pixel = index_of(from, 0, p.image, window.top + p.y, window.left + p.x);
     float best = -INFINITY, check = 0.0f;
@@ -21,6 +19,22 @@ kernel void export_result(const global stored *in, Shape from, Window window, in
         if (value > best) best = value, best_class = c;
         if (!mask) ((global float *)(result + HEADER))[id * from.channels + c] = value;
     }
-    if (mask) result[HEADER + id] = from.channels == 1 ? best > threshold : best_class;
     if (check != 0.0f) atomic_or((volatile global int *)result, 1);
+    return from.channels == 1 ? best > threshold : best_class;
+}
+
+kernel void export_result(const global stored *in, Shape from, Window window, int sigmoid, int mask,
+                          float threshold, global uchar *result) {
+    local uchar classes[64];
+    const Shape to = {from.batch, 1, window.bottom - window.top, window.right - window.left};
+    const size_t id = get_global_id(0), own = get_local_id(0);
+    const bool real = id < pixels_of(to);
+    classes[own] = real ? export_pixel(in, from, window, to, id, sigmoid, mask, threshold, result) : 0;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (real && mask && from.channels > 1) result[HEADER + id] = classes[own];
+    if (real && mask && from.channels == 1 && own % 8 == 0) {
+        uint bits = 0;
+        UNROLL for (int i = 0; i < 8; i++) bits |= classes[own + i] << i;
+        result[HEADER + id / 8] = bits;
+    }
 }

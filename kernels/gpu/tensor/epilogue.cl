@@ -90,38 +90,58 @@ INLINE bool gather_splits(float *sums, const local Layer *layer, const Job *job,
     return true;
 }
 
-INLINE void finish_tile(float *sums, const local Layer *layer, const local float4 *parameters, uint top, uint left,
-                        uint first_output, uint warp, uint lane, const int patches, const int outputs) {
-    const Rows rows = layer->rows;
-    const uint spacing = 1 + layer->interleaved, parameter_rows = layer->parameter_rows;
-    const uint plane = first_output / 8 + lane % 4, planes = layer->planes, batch = layer->batch;
-    const ulong plane_bytes = (ulong)(batch * rows.height * rows.width) * PIXEL_BYTES;
-    top += team_offset(layer, warp / 4) + warp % 4 * 2 * spacing;
-    left += lane / 4;
+// What the epilogue needs of the layer. It is read in one go: the products keep local memory busy.
+typedef struct {
+    ulong residual, out, pooled;
+    Rows rows;
+    Patches patches;
+    uint top, spacing, batch, planes, parameter_rows, after, heads, per_half_period;
+    float slope;
+} Output;
+
+INLINE Output output_of(const local Layer *layer, const Job *job, uint warp) {
+    const uint spacing = 1 + layer->interleaved;
+    const Output o = {
+        layer->address[RESIDUAL], layer->address[OUTPUT], layer->address[POOLED],
+        layer->rows,
+        patches_of(layer, spacing),
+        job->top + team_offset(layer, warp / 4) + warp % 4 * 2 * spacing,
+        spacing, layer->batch, layer->planes, layer->parameter_rows, layer->after, layer->heads, layer->per_half_period,
+        layer->slope,
+    };
+    return o;
+}
+
+INLINE void finish_tile(float *sums, Output o, const local float4 *parameters, uint left, uint first_output,
+                        uint lane, const int patches, const int outputs) {
+    const Rows rows = o.rows;
+    const uint plane = first_output / 8 + lane % 4, planes = o.planes, parameter_rows = o.parameter_rows;
+    const ulong plane_bytes = (ulong)(o.batch * rows.height * rows.width) * PIXEL_BYTES;
+    uint2 origin[MAX_PATCHES];
     int pixel[MAX_PATCHES][2];
-    EACH_PATCH(i) EACH(r, 2) {
-        const uint2 origin = patch_origin(layer->across, i, spacing, r * spacing);
-        pixel[i][r] = pixel_at(rows, batch, top + origin.y, left + origin.x);
+    EACH_PATCH(i) {
+        origin[i] = (uint2)(left + lane / 4, o.top) + OFFSET_OF(i, o.patches.step);
+        EACH(r, 2) pixel[i][r] = pixel_at(rows, o.batch, origin[i].y + r * o.spacing, origin[i].x);
     }
 #define REAL(i, r, g) (pixel[i][r] >= 0 && plane + 4 * (g) < planes)
 #define PLACE(which, i, r, g) (which + (plane + 4 * (g)) * plane_bytes + (ulong)(uint)pixel[i][r] * PIXEL_BYTES)
 
-    const ulong residual = layer->address[RESIDUAL], out = layer->address[OUTPUT], pooled = layer->address[POOLED];
+    const ulong residual = o.residual, out = o.out, pooled = o.pooled;
     if (residual)
         EACH_PATCH(i) EACH(r, 2) EACH_GROUP(g) if (REAL(i, r, g)) {
             const Lanes other = {load_pixel(PLACE(residual, i, r, g))};
             EACH(c, 8) SUM(i, r, g, c) += other.lane[c];
         }
-    const float slope = layer->slope;  // an infinity times 0 is NaN, so ReLU hides no overflow
+    const float slope = o.slope;  // an infinity times 0 is NaN, so ReLU hides no overflow
     EACH(s, MAX_SUMS) if (s < patches * outputs / 2) sums[s] = max_or_nan(sums[s], sums[s] * slope);
-    if (layer->after)
+    if (o.after)
         EACH_GROUP(g) {
             const Lanes scale = parameter(parameters, parameter_rows, g, 1, lane);
             const Lanes shift = parameter(parameters, parameter_rows, g, 2, lane);
             EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = SUM(i, r, g, c) * scale.lane[c] + shift.lane[c];
         }
 
-    const uint heads = outputs <= 64 ? layer->heads : 0;
+    const uint heads = outputs <= 64 ? o.heads : 0;
     ROLLED for (uint head = 0; head < heads; head++) {  // the output is planes of single floats
         const float bias = ((const local float *)parameters)[(parameter_rows - 1) * 32 + head];
         float total[MAX_PATCHES][2];
@@ -141,7 +161,7 @@ INLINE void finish_tile(float *sums, const local Layer *layer, const local float
     }
     if (heads) return;
 
-    const Rows halved = {rows.height / 2, rows.width / 2, rows.period / 2, layer->per_half_period};
+    const Rows halved = {rows.height / 2, rows.width / 2, rows.period / 2, o.per_half_period};
     uint words[MAX_PATCHES][4][2][WORDS];
     EACH_PATCH(i) EACH_GROUP(g) EACH(r, 2) {
         encode(words[i][g][r], PLANE_OF(i, r, g));
@@ -149,8 +169,7 @@ INLINE void finish_tile(float *sums, const local Layer *layer, const local float
     }
     if (pooled)
         EACH_PATCH(i) {
-            const uint2 origin = patch_origin(layer->across, i, 1, 0);
-            const int at = lane & 4 ? -1 : pixel_at(halved, batch, (top + origin.y) / 2, (left + origin.x) / 2);
+            const int at = lane & 4 ? -1 : pixel_at(halved, o.batch, origin[i].y / 2, origin[i].x / 2);
             EACH_GROUP(g) {
                 uint best[WORDS];
                 EACH(j, WORDS) {

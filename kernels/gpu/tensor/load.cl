@@ -11,9 +11,9 @@
 #define HALO_SHARE 5  // pixels of the largest halo for each loader
 #define LEAD 2        // stages before a job's end at which the next job is sent for
 
-// Copies 16 bytes, or writes 16 zero bytes.
-INLINE void copy_async(uint to, ulong from, bool real) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
+// Writes 16 bytes: `count` that it copies, then zeros.
+INLINE void copy_async(uint to, ulong from, uint count) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(count) : "memory");
 }
 
 INLINE void arrive_after_copies(local ulong *barrier) {
@@ -28,7 +28,7 @@ INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulon
                      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                      ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)) : "memory");
 #else
-    for (uint i = lane; i < bytes / 16; i += 32) copy_async(to + 16 * i, (ulong)(from + i), true);
+    for (uint i = lane; i < bytes / 16; i += 32) copy_async(to + 16 * i, (ulong)(from + i), 16);
 #endif
 }
 #define WEIGHT_ARRIVALS (WGMMA ? 1 : 32)
@@ -69,8 +69,8 @@ INLINE void load_chunk(uint to, uint halo_pixels, ulong from, ulong plane_bytes,
     UNROLL for (int i = 0; i < HALO_SHARE; i++)
         if (loader + i * LOADERS < halo_pixels) {
             const ulong offset = 16 * (ulong)(uint)max(pixels[i], 0);
-            copy_async(to + 16 * LOADERS * i, from + offset, pixels[i] >= 0);
-            copy_async(to + 16 * LOADERS * i + 16 * halo_pixels, second + offset, pair && pixels[i] >= 0);
+            copy_async(to + 16 * LOADERS * i, from + offset, pixels[i] >= 0 ? 16 : 0);
+            copy_async(to + 16 * LOADERS * i + 16 * halo_pixels, second + offset, pair && pixels[i] >= 0 ? 16 : 0);
         }
     arrive_after_copies(full);
 }

@@ -16,15 +16,17 @@ INLINE void product(float *d, const uint *a, const uint *b) {
 
 INLINE void take_turn(uint team) {}
 INLINE void pass_turn(uint team) {}
+INLINE void begin_burst(float *sums, float *part, const int count) {}
+INLINE void end_burst(float *sums, float *part, const int count) {}
 
-INLINE void multiply_stage(float *sums, Operands o, uint stage, uint team, const int patches, const int outputs) {
+INLINE void multiply_stage(float *sums, float *part, Operands o, uint stage, const int patches, const int outputs) {
     const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32 % 4;
-    uint pixels = stage + (2 * warp + lane / 8 % 2) * o.row_step + lane / 16 * o.plane + lane % 8;
+    uint pixels = stage + o.first + (2 * warp + lane / 8 % 2) * o.row_step + lane / 16 * o.plane + lane % 8;
     uint weights = stage + o.weights + lane / 16 * o.group + lane % 16;
     ROLLED for (uint row = 0; row < o.tap_rows; row++, pixels += o.pitch, weights += 3 * 16)
         UNROLL for (int column = 0; column < 3; column++) {
             uint a[MAX_PATCHES][4], b[4];
-            UNROLL for (int i = 0; i < MAX_PATCHES; i++) if (i < patches) load_matrices(a[i], pixels + o.patch[i] + column);
+            UNROLL for (int i = 0; i < MAX_PATCHES; i++) if (i < patches) load_matrices(a[i], pixels + OFFSET_OF(i, o.step) + column);
             UNROLL for (int group = 0; group < 8; group += 2) if (group < outputs / 8) {
                 load_matrices(b, weights + group * o.group + 16 * column);
                 UNROLL for (int i = 0; i < MAX_PATCHES; i++) if (i < patches) {

@@ -4,24 +4,17 @@
 // an atomic counter, and wait on counters for just the rows that they read. So a job waits only on jobs that
 // have started, however many work-groups the GPU runs at once, and one layer begins while another ends.
 //
-// A work-group is two teams that multiply, 128 work-items that load halos, and three warps with a task each:
-// to fetch jobs, to load weights, and to announce finished jobs.
+// A work-group is two teams that multiply, 128 work-items that load halos, and four warps with a task each:
+// to fetch jobs, to load weights, to announce finished jobs, and to import the image.
 //
-// state: the next job; then, from word 32, the tickets of split tiles and two sets of counters. Runs use the
-// sets in turn and clear the other, so nothing has to be reset between runs.
+// state: the next job and the next pixels; then the tickets of split tiles, and two sets of counters. Runs use
+// the sets in turn and clear the other, so nothing has to be reset between runs.
 #include "gpu/tensor/load.cl"
 #include "gpu/tensor/wgmma.cl"
 #include "gpu/tensor/mma.cl"
-#include "gpu/tensor/epilogue.cl"
+#include "gpu/tensor/pixels.cl"
 
 #define GROUP_SIZE 512
-
-INLINE uint take_ticket(global uint *state, uint job_count) {
-    uint ticket;  // every work-group draws one past the end, and the counter wraps after two runs
-    asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(ticket) : "l"((ulong)state), "r"(2 * (job_count + (uint)get_num_groups(0)) - 1) : "memory");
-    return ticket;
-}
 
 INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_count, global uint *state,
                        uint ticket, uint lane) {
@@ -46,7 +39,7 @@ INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_c
         sync_warp();
         if (lane == 0) ARRIVE(shared->ready, n);
         AWAIT(shared->loading_last, n);  // not sooner: an idle work-group should get the job
-        if (lane == 0) ticket = take_ticket(state, job_count);
+        if (lane == 0) ticket = take_ticket(state + JOB_TICKET, job_count);
     }
 }
 
@@ -58,7 +51,7 @@ INLINE void publish_jobs(local Shared *shared, global uint *state) {
         const uint counter = shared->jobs[n % QUEUE].counter;
         state[counter ^ 1] = 0;
         await_or_trap(ADDRESS(shared->done + n % QUEUE), n / QUEUE % 2);
-        asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"((ulong)(state + counter)) : "memory");
+        count_finished(state + counter);
         ARRIVE(shared->published, n);
     }
 }
@@ -67,29 +60,41 @@ INLINE void compute_job(local Shared *shared, uint n, const Job *job, Ring *ring
                         uint lane, const int patches, const int outputs) {
     const local Layer *layer = shared->layers + job->layer;
     const local float4 *parameters = shared->parameters[n % QUEUE];
+    const uint team = warp / 4, burst = layer->burst, take_turns = layer->take_turns, splits = layer->splits;
+    const uint steps = job->stop_chunk - job->first_chunk, width = 8 * layer->across;
+    const uint2 first_chunks = chunks_of(job, layer, 0);
+    const int count = patches * outputs / 2;
+    const bool roomy = count < MAX_SUMS;  // enough registers to keep this through the products
+    const Output output = output_of(layer, job, warp);
+    AWAIT(shared->ready, n);
+    AWAIT(shared->full, ring->step);  // the parameters come with the job's first stage
     ROLLED for (uint tile = 0; tile < job->tiles; tile++) {
-        float sums[MAX_SUMS];
-        AWAIT(shared->full, ring->step);  // the parameters come with the job's first stage
+        float sums[MAX_SUMS], part[MAX_SUMS];
         EACH_GROUP(g) {
-            const Lanes bias = parameter(parameters, layer->parameter_rows, g, 0, lane);
+            const Lanes bias = parameter(parameters, output.parameter_rows, g, 0, lane);
             EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = job->split ? 0.0f : bias.lane[c];
         }
-        ROLLED for (int source = 0; source < 2; source++) {
-            const uint2 chunks = chunks_of(job, layer, source);
-            const uint count = from_lane(chunks.y - chunks.x, 0), bytes = from_lane(stage_bytes(layer, source), 0);
-            if (count == 0) continue;
-            const Operands operands = operands_of(layer, source, warp / 4, patches);
-            ROLLED for (uint chunk = 0; chunk < count; chunk++, ring->step++) {
-                const uint stage = (ADDRESS(shared->ring) + next_stage(ring, bytes)) / 16;
+        uint step = 0;
+        Operands o = operands_of(layer, 0, team);
+        ROLLED do {
+            const uint start = step, stop = min(step + burst, steps);
+            begin_burst(sums, part, count);
+            ROLLED do {
+                if (step == first_chunks.y - first_chunks.x) o = operands_of(layer, 1, team);
+                const uint stage = (ADDRESS(shared->ring) + next_stage(ring, o.bytes)) / 16;
                 AWAIT(shared->full, ring->step);
-                multiply_stage(sums, operands, stage, warp / 4, patches, outputs);
-                if (lane == 0) ARRIVE(shared->empty, ring->step);
-            }
-        }
-        const int count = patches * outputs / 2;
-        if (count > 64 || layer->splits == 1 || gather_splits(sums, layer, job, state, warp, lane, count))
-            finish_tile(sums, layer, parameters, job->top, job->left + tile * 8 * layer->across, job->first_output,
-                        warp, lane, patches, outputs);
+                if (step == start && take_turns) take_turn(team);
+                multiply_stage(sums, part, o, stage, patches, outputs);
+                if (step > start && lane == 0) ARRIVE(shared->empty, ring->step - 1);
+                ring->step++;
+            } while (++step < stop);
+            if (take_turns) pass_turn(team);
+            end_burst(sums, part, count);
+            if (lane == 0) ARRIVE(shared->empty, ring->step - 1);
+        } while (step < steps);
+        if (count > 64 || splits == 1 || gather_splits(sums, layer, job, state, warp, lane, count))
+            finish_tile(sums, roomy ? output : output_of(layer, job, warp), parameters, job->left + tile * width,
+                        job->first_output, lane, patches, outputs);
     }
 }
 
@@ -99,8 +104,7 @@ INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, ui
     if (warp >= 4) pass_turn(1);
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
         const local Layer *layer = shared->layers + job.layer;
-        AWAIT(shared->ready, n);
-        switch (from_lane(layer->patches + layer->outputs, 0)) {  // TILE_SHAPES on the host
+        switch (layer->patches + layer->outputs) {  // TILE_SHAPES on the host
 #define SHAPE(patches, outputs) \
     case patches + outputs: compute_job(shared, n, &job, &ring, state, warp, lane, patches, outputs); break
             SHAPE(1, 32); SHAPE(2, 32); SHAPE(4, 32); SHAPE(1, 64); SHAPE(2, 64);
@@ -121,16 +125,18 @@ INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, ui
 #endif
 
 // tables: the layers, then the jobs. `arena` holds the tensors that only this launch uses.
+// `stream` is 0, or the address of pinned host memory that stands in for `pixels`.
 kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
 void convolutions(const global ulong *tables, int layer_count, int job_count, global uint *state,
                   const global uint4 *weights, global uchar *arena, global uchar *a, global uchar *b,
-                  global uchar *c, global uchar *d, global uchar *e) {
+                  global uchar *c, global uchar *d, global uchar *e, Pixels import,
+                  const global uchar *pixels, ulong stream, global int *not_finite) {
 #if WGMMA
     asm volatile("exit; //sm_90 only");  // the first build is wanted for its PTX alone; the host removes this
 #endif
     local Shared shared __attribute__((aligned(128)));
     const uint id = get_local_id(0), lane = id % 32, warp = from_lane(id / 32, 0), words = sizeof(Layer) / 8;
-    const uint ticket = id == 2 * TEAM + LOADERS ? take_ticket(state, job_count) : 0;
+    const uint ticket = id == 2 * TEAM + LOADERS ? take_ticket(state + JOB_TICKET, job_count) : 0;
     for (uint i = id; i < layer_count * words; i += GROUP_SIZE) {
         const ulong word = tables[i];
         const uint n = i % words < ADDRESSES ? word >> 56 : 0;
@@ -159,5 +165,9 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         if (warp == 12) fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state, ticket, lane);
         else if (warp == 13) load_weights(&shared, weights, lane);
         else if (id == 14 * 32) publish_jobs(&shared, state);
+        else if (warp == 15 && import.rows) {
+            if (get_group_id(0) == 0 && lane == 0) *not_finite = 0;
+            import_pixels(&shared, import, (ulong)pixels, stream, state, lane);
+        }
     }
 }

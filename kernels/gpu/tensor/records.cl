@@ -8,6 +8,9 @@
 #define ROLLED _Pragma("unroll 1")
 #define MAX_LAYERS 32
 #define PARAMETER_BYTES 2048  // a job's biases, scales, shifts and head weights
+#define SEGMENT 256           // pixels that are imported together
+
+enum { JOB_TICKET = 0, PIXEL_TICKET = 32 };  // words of the state, a cache line apart
 
 typedef struct {
     uint height, width, period;
@@ -36,13 +39,14 @@ typedef struct {
     uint per_pitch;                // 2^16 / the halo's width, rounded up
     uint interleaved;              // the teams take alternate rows, not the upper and lower half
     uint splits;                   // jobs that share a tile's input channels
+    uint burst, take_turns;        // stages that a team multiplies in one go; whether the other team waits meanwhile
     uint first_ticket;             // the lowest `ticket` of its jobs
     uint parameters;               // where they start, in 16 bytes: [32 outputs][parameter_rows][32]
     uint parameter_rows;           // bias; scale and shift with `after`; each head's weights, then their biases
     uint after, heads;
     float slope;                   // below zero: 0 is ReLU, 1 is no activation
     uint expected[3];              // jobs to a counter, in the layers that write the sources and the residual
-} Layer;
+} __attribute__((aligned(16))) Layer;
 
 typedef struct {
     int layer;  // -1 when there are no more

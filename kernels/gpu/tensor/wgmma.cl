@@ -43,7 +43,7 @@ INLINE void all_taps(float *sums, Operands o, uint pixels, uint weights, const i
         UNROLL for (int column = 0; column < 3; column++)
             UNROLL for (int i = 0; i < MAX_PATCHES; i++) if (i < patches) {
                 float *d = sums + i * (outputs / 2);
-                const ulong a = descriptor(pixels + o.patch[i] + column, o.plane, o.row_step);
+                const ulong a = descriptor(pixels + OFFSET_OF(i, o.step) + column, o.plane, o.row_step);
                 const ulong b = descriptor(weights + 16 * column, 8, o.group);
                 if (type == FP16) product_fp16(d, a, b, outputs);
                 if (type == BF16) product_bf16(d, a, b, outputs);
@@ -54,36 +54,32 @@ INLINE void all_taps(float *sums, Operands o, uint pixels, uint weights, const i
     } while (++row < o.tap_rows);
 }
 
-// The teams take turns, so that one stores its tile or waits for a stage while the other multiplies.
-#ifndef TAKE_TURNS
-#define TAKE_TURNS 1
-#endif
-INLINE void take_turn(uint team) { if (TAKE_TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + team) : "memory"); }
-INLINE void pass_turn(uint team) { if (TAKE_TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(2 - team) : "memory"); }
+// Where teams take turns, one stores its tile or waits for a stage while the other multiplies.
+INLINE void take_turn(uint team) { asm volatile("bar.sync %0, 256;" ::"r"(1 + team) : "memory"); }
+INLINE void pass_turn(uint team) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - team) : "memory"); }
 
-INLINE void multiply_stage(float *sums, Operands o, uint stage, uint team, const int patches, const int outputs) {
-    const int count = patches * outputs / 2;
+// Tensor cores round their sums toward zero, which adds up over thousands of products. So in fp32 they sum
+// only one burst of stages, into `part`, and the bursts are added in ordinary arithmetic.
+INLINE void begin_burst(float *sums, float *part, const int count) {
+    if (!HALF) UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) part[i] = 0.0f;
+    pin(HALF ? sums : part, count);
+}
+
+// On return the stage before has been multiplied; this one's last row of taps may still be running.
+INLINE void multiply_stage(float *sums, float *part, Operands o, uint stage, const int patches, const int outputs) {
 #if HALF
-    float *d = sums;
-#ifndef NOFENCE
     fence_for_tensor_cores();
-#endif
-    pin(d, count);
-    take_turn(team);
-    all_taps(d, o, stage, stage + o.weights, FP16, patches, outputs);
+    all_taps(sums, o, stage + o.first, stage + o.weights, FP16, patches, outputs);
 #else
-    // Tensor cores round their sums toward zero, which adds up over thousands of products. So they sum
-    // only one stage, the small products first, and the stages are added in ordinary arithmetic.
-    float d[MAX_SUMS];
-    UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) d[i] = 0.0f;
-    pin(d, count);
-    take_turn(team);
-    all_taps(d, o, stage, stage + o.weights, BF16, patches, outputs);
-    all_taps(d, o, stage + 2 * o.plane, stage + o.weights + o.group / 2, TF32, patches, outputs);
+    all_taps(part, o, stage + o.first, stage + o.weights, BF16, patches, outputs);
+    all_taps(part, o, stage + o.first + 2 * o.plane, stage + o.weights + o.group / 2, TF32, patches, outputs);
 #endif
-    pass_turn(team);
+    asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+
+INLINE void end_burst(float *sums, float *part, const int count) {
     asm volatile(SM90A "wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    pin(d, count);
-    if (!HALF) UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) sums[i] += d[i];
+    pin(HALF ? sums : part, count);
+    if (!HALF) UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) sums[i] += part[i];
 }
 #endif

@@ -37,6 +37,14 @@ class Timing(NamedTuple):
     seconds: float  # on the device's clock
 
 
+def _decoded(stored: Array, shape: tuple[int, ...], borrowed: bool) -> Array:
+    """What export.cl wrote, as an array that no later run overwrites."""
+    if len(shape) == 3 and len(stored) < (count := shape[0] * shape[1] * shape[2]):
+        return np.unpackbits(stored, count=count, bitorder="little").reshape(shape)
+    values = stored.view(np.float32 if len(shape) == 4 else np.uint8).reshape(shape)
+    return values.copy() if borrowed else values
+
+
 class OpenCLEngine(Engine):
     """`families` names the kernel families to use, and `guarded` checks every kernel's use of memory.
 
@@ -157,12 +165,12 @@ class OpenCLEngine(Engine):
             if key not in self._prepared:
                 self._prepared[key] = self._prepare(pixels, job)
             run, shape = self._prepared[key]
-            result = run(pixels)
-        if result[0]:
-            tensors = self.tuned_tensors(job.network_input(pixels))
-            culprits = (name for name, value in tensors if not np.isfinite(value).all())
-            raise not_finite(next(culprits, self.graph.outputs[0]), self.precision)
-        return result[RESULT_HEADER:].view(np.float32 if job.threshold is None else np.uint8).reshape(shape)
+            stored = run(pixels)
+            if not stored[0]:
+                return _decoded(stored[RESULT_HEADER:], shape, borrowed=isinstance(run, StagedRun))
+        tensors = self.tuned_tensors(job.network_input(pixels))
+        culprits = (name for name, value in tensors if not np.isfinite(value).all())
+        raise not_finite(next(culprits, self.graph.outputs[0]), self.precision)
 
     def _tensors(
         self, plan: Plan | Callable[[], Plan], inputs: Sequence[Array]

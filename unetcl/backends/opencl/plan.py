@@ -50,6 +50,21 @@ class Tensor(NamedTuple):
     window: Window
 
 
+class Pixels(NamedTuple):
+    """The caller's image, and how it becomes the network's input."""
+
+    memory: Memory
+    shape: tuple[int, ...]  # N×H×W×C
+    dtype: np.dtype[Any]
+    pads: tuple[int, ...]
+    scaling: Array  # [scale, shift][channel]
+
+
+# An argument for a kernel that can read the pixels from host memory as they arrive: their address there,
+# or zero if they are on the device. See staging.py.
+STREAM = np.zeros((), np.uint64)
+
+
 class Launch(NamedTuple):
     """Arguments may be a Tensor, Memory, Constant, Table or None for a pointer; an int or a float; a tuple
     of ints for a struct of them; or a NumPy value, whose bytes are passed."""
@@ -72,6 +87,7 @@ class Plan:
         self.tensors: dict[str, Tensor] = {}
         self.ready: dict[str, int] = {}  # a tensor is complete after this many launches
         self.inputs: list[Memory] = []  # filled by the host before the launches
+        self.pixels: Pixels | None = None  # on the tuned path, the one input
         self.result: Memory | None = None  # read by the host after them
         self.layer = self.family = ""  # what the next launches are credited to
         # Called for a tensor that no step writes, the network's input, in each layout that is asked for.

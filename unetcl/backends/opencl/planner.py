@@ -10,10 +10,11 @@ from unetcl.backends.opencl import plain
 from unetcl.backends.opencl.family import Family
 from unetcl.backends.opencl.hardware import Hardware
 from unetcl.backends.opencl.layout import Layout, pad_axis
-from unetcl.backends.opencl.plan import Memory, Plan, Program, Table, Tensor
+from unetcl.backends.opencl.plan import Memory, Pixels, Plan, Program, Table, Tensor
 from unetcl.graph import Graph, Node, Shape, Window, ops
 from unetcl.graph.fusion import ConvBlock, Step, fuse
 from unetcl.graph.passes import simplify
+from unetcl.graph.shape import ceil_div
 from unetcl.graph.windows import needed_windows
 
 PIXEL_TYPES = (np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32))
@@ -44,8 +45,9 @@ class Planner:
         plan = Plan(self.hardware, self.layout, shapes, windows)
         batch, channels = shapes[graph.outputs[0]][:2]
         window = job.window or Window.whole(shapes[graph.outputs[0]])
-        result_bytes = batch * window.height * window.width * (4 * channels if job.threshold is None else 1)
-        plan.result = Memory(RESULT_HEADER + result_bytes)
+        count = batch * window.height * window.width
+        mask_bytes = count if channels > 1 else ceil_div(count, 8)
+        plan.result = Memory(RESULT_HEADER + (4 * channels * count if job.threshold is None else mask_bytes))
         _import_pixels(plan, pixels, np.dtype(dtype), job)
 
         last = graph[graph.outputs[0]]
@@ -104,6 +106,7 @@ def _import_pixels(plan: Plan, shape: tuple[int, ...], dtype: np.dtype[Any], job
     scaling = np.array(
         [np.broadcast_to(job.scale or 1, channels), np.broadcast_to(job.shift or 0, channels)], np.float32
     )
+    plan.pixels = Pixels(pixels, shape, dtype, job.pads, scaling)
 
     def importer(name: str, layout: Layout) -> Tensor:
         out = plan.allocate(name, layout)

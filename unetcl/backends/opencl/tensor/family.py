@@ -6,7 +6,7 @@ import numpy as np
 
 from unetcl.backends.opencl.family import Family
 from unetcl.backends.opencl.layout import PLANAR, Layout
-from unetcl.backends.opencl.plan import Launch, Memory, Plan, Program, Table, Tensor
+from unetcl.backends.opencl.plan import STREAM, Launch, Memory, Plan, Program, Table, Tensor
 from unetcl.backends.opencl.settings import Setting
 from unetcl.backends.opencl.tensor import packing
 from unetcl.backends.opencl.tensor.schedule import MAX_LAYERS, Conv, partial_sum_bytes, schedule, slope_of
@@ -72,10 +72,22 @@ class _TensorFamily(Family):
                 convs = [launch.args[0]] if stepwise else self._run_from(plan.launches, start, last_use)
                 stop = start + len(convs)
                 visible = _visible(convs, -1 if stepwise else stop, last_use)
-                launch = self._launch(launch, convs, visible)
+                imports = not stepwise and self._can_import(plan, start)
+                if imports:
+                    launches.pop()
+                launch = self._launch(launch, convs, visible, plan if imports else None)
             launches.append(launch)
             start = stop
         plan.launches = launches
+
+    def _can_import(self, plan: Plan, index: int) -> bool:
+        """Whether this convolution's launch can take over the one before it, the import of the pixels."""
+        imports = [n for n, launch in enumerate(plan.launches) if launch.kernel == "import_pixels"]
+        if not plan.pixels or imports != [index - 1]:
+            return False
+        source, pixels = plan.launches[index].args[0].sources[0], plan.pixels
+        suitable = pixels.dtype == np.uint8 and pixels.shape[3] <= 4 and pixels.memory.nbytes < 1 << 31
+        return suitable and source.memory in _memories(plan.launches[index - 1])
 
     def _run_from(self, launches: Sequence[Launch], start: int, last_use: dict[Memory, int]) -> list[Conv]:
         """The most convolutions from here on that one launch can take."""
@@ -94,7 +106,9 @@ class _TensorFamily(Family):
                 best = len(convs)
         return convs[:best]
 
-    def _launch(self, first: Launch, convs: list[Conv], visible: list[Memory]) -> Launch:
+    def _launch(
+        self, first: Launch, convs: list[Conv], visible: list[Memory], importing: Plan | None
+    ) -> Launch:
         """Layers of one launch overlap in time, so its hidden tensors share no memory."""
         addresses: dict[Memory | None, int] = {None: 0} | {
             memory: n << 56 for n, memory in enumerate(visible, 2)
@@ -104,11 +118,24 @@ class _TensorFamily(Family):
             if memory and memory not in addresses:
                 addresses[memory] = 1 << 56 | arena
                 arena += ceil_div(memory.nbytes, 1024) * 1024
-        layers, jobs, state_words = schedule(convs, self.build, addresses, self.hardware.compute_units)
+        pixels = importing.pixels if importing else None
+        layers, jobs, record, state_words = schedule(convs, self.build, addresses, pixels)
         weights = packing.constant([conv.block for conv in convs], self.build)
         tables = Table(np.concatenate([layers.view(np.uint8), jobs.view(np.uint8)]))
         buffers = [Memory(arena) if arena else None, *visible, *[None] * (BUFFER_ARGUMENTS - len(visible))]
-        args = tables, len(layers), len(jobs), Table(np.zeros(state_words, np.uint32)), weights, *buffers
+        args: tuple[object, ...] = (
+            tables,
+            len(layers),
+            len(jobs),
+            Table(np.zeros(state_words, np.uint32)),
+            weights,
+            *buffers,
+        )
+        args += (
+            (record, pixels.memory, STREAM, importing.result)
+            if pixels and importing
+            else (record, None, np.uint64(0), None)
+        )
         return first._replace(size=(GROUP_SIZE * min(len(jobs), self.hardware.compute_units),), args=args)
 
 

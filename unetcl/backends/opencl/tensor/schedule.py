@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unetcl.backends.opencl.plan import Memory, Tensor
+from unetcl.backends.opencl.plan import Memory, Pixels, Tensor
 from unetcl.backends.opencl.tensor import packing
 from unetcl.backends.opencl.tensor.tiling import (
     Build,
@@ -14,13 +14,18 @@ from unetcl.backends.opencl.tensor.tiling import (
     padded_outputs,
     parameter_rows,
     period,
+    tile_cycles,
+    K,
 )
 from unetcl.graph.fusion import ConvBlock, Source
-from unetcl.graph.shape import Array, ceil_div
+from unetcl.graph.shape import Array, Shape, ceil_div
 
 MAX_LAYERS = 32
-LAG = 1.0
 WARPS = 8  # that multiply; each has a ticket for a split tile
+FIRST_COUNTER = 64  # words of the state before it hold the tickets for jobs and pixels
+SEGMENT = 256  # pixels that are imported together
+IMPORT_ROWS = 8  # that share a counter
+HANDOVER_CYCLES = 3500  # from one job's end to the start of a job that waits for it
 COUNTER_WORDS = 2  # one for even runs and one for odd
 
 
@@ -38,9 +43,10 @@ LAYER = np.dtype(
         ("source", SOURCE, 2),
         ("rows", ROWS),
         *_words("per_half_period batch planes groups patches across outputs per_pitch interleaved splits"),
-        *_words("first_ticket parameters parameter_rows after heads"),
+        *_words("burst take_turns first_ticket parameters parameter_rows after heads"),
         ("slope", "f4"),
         ("expected", "u4", 3),
+        ("padding", "u4", 3),
     ],
     align=True,
 )
@@ -48,6 +54,14 @@ JOB = np.dtype(
     [
         *_words("layer left top tiles first_output first_chunk stop_chunk split ticket counter"),
         ("waits", "u4", (3, 2)),
+    ]
+)
+PIXELS = np.dtype(
+    [
+        ("pixels", "i4", 4),
+        ("to", "i4", 4),
+        *_words("segments segment_width rows first_counter"),
+        ("scaling", "f4", (2, 4)),
     ]
 )
 
@@ -76,17 +90,19 @@ class Conv(NamedTuple):
 class Schedule(NamedTuple):
     layers: Array
     jobs: Array
+    pixels: Array
     state_words: int
 
 
 class _Writer(NamedTuple):
-    """The layer that writes a tensor."""
+    """What writes a tensor, in bands of rows that each have a counter."""
 
-    conv: Conv
     first_counter: int
-    jobs_per_row: int
+    expected: int  # a finished band's count
+    period: int  # its rows from one image to the next
+    band: int  # its rows in a band
     scale: int  # its rows for each of the tensor's
-    turns: Array  # when each row of tiles comes up
+    finished: Array  # the earliest that each band could be, in cycles
 
 
 def slope_of(block: ConvBlock) -> float | None:
@@ -104,37 +120,60 @@ def partial_sum_bytes(block: ConvBlock, tiling: Tiling) -> int:
 
 
 def schedule(
-    convs: Sequence[Conv], build: Build, addresses: Mapping[Memory | None, int], units: int
+    convs: Sequence[Conv], build: Build, addresses: Mapping[Memory | None, int], pixels: Pixels | None
 ) -> Schedule:
-    """Jobs are in the order of their rows' turns. A layer takes one unit of time, and follows its inputs by
-    LAG waves of its jobs: so small layers run one by one, and large ones together, while the data is cached."""
+    """With `pixels`, the launch also imports the first layer's first source.
+
+    Jobs are listed by the earliest that they could start. So the first rows of a large image pass through
+    several layers while the host is still copying its last rows.
+    """
     layers, jobs, order = np.zeros(len(convs), LAYER), [], []
     writers: dict[Memory | None, _Writer] = {}
-    words, weights = 32, 0
+    record, words, weights = np.zeros((), PIXELS), FIRST_COUNTER, 0
+    if pixels:
+        source = convs[0].sources[0]
+        writers[source.memory] = _import(record, pixels, source.shape)
+        words += COUNTER_WORDS * len(writers[source.memory].finished)
     for number, (conv, layer) in enumerate(zip(convs, layers, strict=True)):
-        down, across, deep = conv.tiling.grid(conv.block)
+        block, tiling = conv.block, conv.tiling
+        down, across, deep = tiling.grid(block)
         first_counter, first_ticket = words, words + COUNTER_WORDS * down
-        words = first_ticket + WARPS * down * across * deep * (conv.tiling.splits > 1)
+        words = first_ticket + WARPS * down * across * deep * (tiling.splits > 1)
         weights = _describe(layer, conv, build, weights)
         layer["address"] = [addresses[memory] for memory in (*conv.reads, *conv.writes)]
         layer["first_ticket"] = first_ticket
 
         jobs.append(_jobs(conv, build, number, first_counter, first_ticket))
-        per_row, turns = len(jobs[-1]) // down, np.arange(down) / down
+        per_row, starts = len(jobs[-1]) // down, np.zeros(down)
         for index, memory in enumerate(conv.reads):
             if writer := writers.get(memory):
-                first, last = _rows_needed(conv, index, writer)
+                first, last = _bands_needed(conv, index, writer)
                 waits = np.stack([writer.first_counter + COUNTER_WORDS * first, last + 1 - first], 1)
-                layer["expected"][index], jobs[-1]["waits"][:, index] = (
-                    writer.jobs_per_row,
-                    waits.repeat(per_row, 0),
-                )
-                turns = np.maximum(turns, writer.turns[last] + LAG * units / len(jobs[-1]))
-        order.append(turns.repeat(per_row))
+                jobs[-1]["waits"][:, index] = waits.repeat(per_row, 0)
+                layer["expected"][index] = writer.expected
+                starts = np.maximum(starts, writer.finished[last])
+        order.append(starts.repeat(per_row))
+        finished = starts + K["delay"] * (
+            tile_cycles(block, tiling, build) * min(tiling.run, across) + HANDOVER_CYCLES
+        )
         for tensor, scale in (conv.output, 1), (conv.pooled, 2):
             if tensor:
-                writers[tensor.memory] = _Writer(conv, first_counter, per_row, scale, turns)
-    return Schedule(layers, np.concatenate(jobs)[np.argsort(np.concatenate(order), kind="stable")], words)
+                writers[tensor.memory] = _Writer(
+                    first_counter, per_row, period(block), tiling.height, scale, finished
+                )
+    return Schedule(
+        layers, np.concatenate(jobs)[np.argsort(np.concatenate(order), kind="stable")], record, words
+    )
+
+
+def _import(record: Array, pixels: Pixels, shape: Shape) -> _Writer:
+    segments, bands = ceil_div(shape.width, SEGMENT), ceil_div(shape.batch * shape.height, IMPORT_ROWS)
+    record["pixels"], record["to"] = (*pixels.shape[1:3], *pixels.pads[:2]), shape
+    record["segments"], record["segment_width"] = segments, ceil_div(shape.width, segments)
+    record["rows"], record["first_counter"] = bands * IMPORT_ROWS, FIRST_COUNTER
+    record["scaling"][:, : shape.channels] = pixels.scaling
+    arrival = np.arange(1, bands + 1) / bands * pixels.memory.nbytes * K["rate"]
+    return _Writer(FIRST_COUNTER, segments * IMPORT_ROWS, shape.height, IMPORT_ROWS, 1, arrival)
 
 
 def _rows(height: int, width: int, rows: int) -> tuple[int, ...]:
@@ -158,6 +197,7 @@ def _describe(layer: np.void, conv: Conv, build: Build, offset: int) -> int:
             0,
         )
         offset += size
+    layer["burst"], layer["take_turns"] = tiling.pace(block, build)
     fields: dict[str, Any] = {
         "rows": _rows(block.shape.height, block.shape.width, period(block)),
         "per_half_period": ceil_div(1 << 32, period(block) // 2) if block.pool else 0,
@@ -197,17 +237,17 @@ def _jobs(conv: Conv, build: Build, number: int, first_counter: int, first_ticke
     return jobs
 
 
-def _rows_needed(conv: Conv, index: int, writer: _Writer) -> tuple[Array, Array]:
-    """For each row of tiles: the first and the last of the writer's rows of tiles that it reads."""
+def _bands_needed(conv: Conv, index: int, writer: _Writer) -> tuple[Array, Array]:
+    """For each row of tiles: the first and the last of the writer's bands that it reads."""
     block = conv.block
     source = block.sources[index] if index < 2 else Source("", block.shape, False)
     halo, height, rows = int(index < 2), source.shape.height, period(block) >> source.upsampled
     tile = conv.tiling.height >> source.upsampled
     tops = np.arange(conv.tiling.grid(block)[0]) * tile
 
-    def writers_tile(row: Array) -> Array:
+    def band(row: Array) -> Array:
         image, y = np.divmod(row.clip(0, block.shape.batch * rows - 1), rows)
-        there = image * period(writer.conv.block) + np.minimum(y, height - 1) * writer.scale
-        return there // writer.conv.tiling.height
+        there = image * writer.period + np.minimum(y, height - 1) * writer.scale
+        return there // writer.band
 
-    return writers_tile(tops - halo), writers_tile(tops + tile - 1 + halo)
+    return band(tops - halo), band(tops + tile - 1 + halo)

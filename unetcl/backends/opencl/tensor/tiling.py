@@ -10,6 +10,7 @@ from unetcl.graph.shape import ceil_div
 TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64), (4, 64), (2, 128))
 MAX_HALO = 5 * 128  # pixels
 PARAMETER_BYTES = 2048
+K = dict(turn32=0, free=64, spare=3, burst=3, rate=0.2, delay=1.0)
 
 
 class Build(NamedTuple):
@@ -28,8 +29,8 @@ class Build(NamedTuple):
 
     @property
     def ring_bytes(self) -> int:
-        """With 16 KB of tables, all of Hopper's local memory, or of the smallest Ampere's."""
-        return (210 if self.wgmma else 82) * 1024
+        """With 18 KB of tables, all of Hopper's local memory, or of the smallest Ampere's."""
+        return (208 if self.wgmma else 80) * 1024
 
     def chunks(self, source: Source) -> int:
         return ceil_div(source.shape.channels, self.chunk)
@@ -62,6 +63,16 @@ class Tiling(NamedTuple):
 
     def stage_bytes(self, source: Source, build: Build) -> int:
         return self.halo_bytes(source, build) + build.group_bytes(source) * self.outputs // 8
+
+    def pace(self, block: ConvBlock, build: Build) -> tuple[int, bool]:
+        """The stages that a team multiplies in one go, and whether the other team waits meanwhile."""
+        if not (build.wgmma and build.half):
+            return 1, self.patches > K["turn32"]
+        chunks = ceil_div(sum(map(build.chunks, block.sources)), self.splits)
+        if self.patches * self.outputs <= K["free"]:
+            return chunks, False
+        held = build.ring_bytes // max(self.stage_bytes(source, build) for source in block.sources)
+        return max(1, min(held - K["spare"], K["burst"])), True
 
     def grid(self, block: ConvBlock) -> tuple[int, int, int]:
         """Tiles down, across, and through the outputs."""
@@ -102,7 +113,7 @@ def tile_shapes(block: ConvBlock, build: Build) -> Iterator[Tiling]:
             tiling = Tiling(patches, across, outputs)
             if across <= patches and all(
                 tiling.halo_pixels(source) <= MAX_HALO
-                and 2 * tiling.stage_bytes(source, build) <= build.ring_bytes
+                and (3 if build.wgmma else 2) * tiling.stage_bytes(source, build) <= build.ring_bytes
                 for source in block.sources
             ):
                 yield tiling
@@ -128,24 +139,25 @@ def tilings(block: ConvBlock, build: Build, units: int) -> list[Tiling]:
     return sorted(found, key=lambda tiling: cycles(block, tiling, build, units))
 
 
-def cycles(block: ConvBlock, tiling: Tiling, build: Build, units: int) -> float:
+def tile_cycles(block: ConvBlock, tiling: Tiling, build: Build) -> float:
     """A stage takes the longer of its products and its bytes from the L2 cache."""
-    product = (
-        max(tiling.outputs / 2, 16 + tiling.outputs / 4)
-        * (1 if build.half else 2)
-        * (1 if build.wgmma else 2)
-    )
+    product = max(tiling.outputs / 2, 16 + tiling.outputs / 4) * (1 if build.half and build.wgmma else 2)
     tile = 0.0
     for source in block.sources:
         products = 2 * tiling.patches * (6 if source.upsampled else 9) * product
         loaded = 32 * tiling.halo_pixels(source) + build.group_bytes(source) * tiling.outputs // 8
-        tile += build.chunks(source) * (max(products, loaded / 30) + 0.1 * loaded / 30 + 60)
+        tile += build.chunks(source) * (max(products, loaded / 30) + 0.2 * loaded / 30 + 60)
+    return tile / tiling.splits + 600 + tiling.patches * tiling.outputs
+
+
+def cycles(block: ConvBlock, tiling: Tiling, build: Build, units: int) -> float:
     sums = tiling.patches * tiling.outputs // 2
-    tile = tile / tiling.splits + 300 + 4 * sums
     down, across, deep = tiling.grid(block)
     runs = ceil_div(across, tiling.run)
     jobs = down * runs * deep * tiling.splits
-    job = tile * across / runs
-    waves = (ceil_div(jobs, units) + max(1, jobs / units)) / 2  # the next layer fills half of the last wave
-    gather = (3000 + 8 * sums * tiling.splits) * (tiling.splits > 1)
-    return (waves - 1) * max(job + 200, 4000) + 1.2 * job + gather * waves + 6 * sums
+    job = tile_cycles(block, tiling, build) * across / runs
+    waves = 0.3 * ceil_div(jobs, units) + 0.7 * max(
+        1, jobs / units
+    )  # the next layer fills much of the last wave
+    gather = (3500 + 12 * sums * tiling.splits) * (tiling.splits > 1)
+    return (waves - 1) * max(job + 400, 4000) + 1.05 * job + gather * waves + 6 * sums
