@@ -37,6 +37,10 @@ def refill(model):
         if tensor.doc_string == HOLLOW:
             values = noise(zlib.crc32(tensor.name.encode()), *tensor.dims)
             values *= 2 / math.sqrt(values[0].size) if values.ndim > 1 else 0.2
+            if values.ndim == 4 and values.shape[1] == 1 < values.shape[2]:
+                values *= (
+                    3  # depthwise: without this, EfficientNet's deep layers would not show in its output
+                )
             tensor.raw_data = (values + (tensor.name in variances)).astype("<f4").tobytes()
     return whole
 
