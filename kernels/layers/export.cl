@@ -1,9 +1,11 @@
 // From a window of the network's output to the caller's result: [batch][row][column][channel] floats, or a
-// mask, with a byte a pixel for several channels and a bit a pixel, lowest first, for one. One work-item per
+// mask, with a byte a pixel or, for one channel, a bit a pixel, lowest first. One work-item per
 // pixel, in groups of 8 to 64. The result follows a header, whose first word is set if any value is not finite.
 #include "common.cl"
 
 #define HEADER 64  // RESULT_HEADER on the host
+
+enum { NO_MASK, MASK_BYTES, MASK_BITS };
 
 // Returns the pixel's class.
 INLINE int export_pixel(const global stored *in, Shape from, Window window, Shape to, size_t id, int sigmoid,
@@ -31,8 +33,8 @@ kernel void export_result(const global stored *in, Shape from, Window window, in
     const bool real = id < pixels_of(to);
     classes[own] = real ? export_pixel(in, from, window, to, id, sigmoid, mask, threshold, result) : 0;
     barrier(CLK_LOCAL_MEM_FENCE);
-    if (real && mask && from.channels > 1) result[HEADER + id] = classes[own];
-    if (real && mask && from.channels == 1 && own % 8 == 0) {
+    if (real && mask == MASK_BYTES) result[HEADER + id] = classes[own];
+    if (real && mask == MASK_BITS && own % 8 == 0) {
         uint bits = 0;
         UNROLL for (int i = 0; i < 8; i++) bits |= classes[own + i] << i;
         result[HEADER + id / 8] = bits;

@@ -46,7 +46,7 @@ class Planner:
         batch, channels = shapes[graph.outputs[0]][:2]
         window = job.window or Window.whole(shapes[graph.outputs[0]])
         count = batch * window.height * window.width
-        mask_bytes = count if channels > 1 else ceil_div(count, 8)
+        mask_bytes = ceil_div(count, 8) if _mask_in_bits(plan, channels) else count
         plan.result = Memory(RESULT_HEADER + (4 * channels * count if job.threshold is None else mask_bytes))
         _import_pixels(plan, pixels, np.dtype(dtype), job)
 
@@ -129,8 +129,13 @@ def _import_pixels(plan: Plan, shape: tuple[int, ...], dtype: np.dtype[Any], job
     plan.importer = importer
 
 
+def _mask_in_bits(plan: Plan, channels: int) -> bool:
+    """Bits shorten a download. A processor has none, and its own export writes bytes."""
+    return channels == 1 and plan.hardware.kind == "gpu"
+
+
 def _export(plan: Plan, source: Tensor, sigmoid: bool, window: Window, job: Job) -> None:
     count = source.shape.batch * window.height * window.width
-    mask = job.threshold is not None
-    args = source, source.shape, window, int(sigmoid), int(mask), float(job.threshold or 0), plan.result
+    mask = 0 if job.threshold is None else 1 + _mask_in_bits(plan, source.shape.channels)  # see export.cl
+    args = source, source.shape, window, int(sigmoid), mask, float(job.threshold or 0), plan.result
     plan.launch_each(Program.of("layers/export.cl", **source.layout.defines), "export_result", count, *args)
