@@ -36,7 +36,11 @@ _FAILURES_SHOWN = 12  # for each family
 )
 @click.option("--precision", type=click.Choice(["fp32", "fp16"]), help="Only this precision.")
 @click.option("--match", default="", metavar="TEXT", help="Only the cases whose name holds this text.")
-@click.option("--full", is_flag=True, help="More sizes, every layout and random blocks. Takes some minutes.")
+@click.option(
+    "--full",
+    is_flag=True,
+    help="More sizes, every layout and setting, and random blocks. Takes some minutes.",
+)
 @click.option("-v", "--verbose", is_flag=True, help="Print each case as it ends.")
 @json_option
 def command(

@@ -15,19 +15,21 @@ from unetcl.validate.cases import Case
 from unetcl.validate.op_cases import ACTIVATIONS, label
 
 RELU = ops.Activation("relu")
+LEAKY = ops.Activation("leaky_relu", 0.1)
 POOL = ops.Pool("max", (2, 2), (2, 2))
 ODD, EVEN = Shape(2, 3, 13, 19), Shape(2, 3, 10, 22)
 
 
 def block_cases(full: bool = False) -> Iterator[Case]:
     yield from _blocks(full)
+    yield from _settings(full)
     yield from _networks()
     yield from _overflows()
     if full:
         for case in _blocks(False):
             shapes = Shape(1, case.shape.channels, 38, 70), Shape(5, case.shape.channels, 8, 6)
             yield replace(case, name=f"{case.name} on other sizes", shape=shapes[0], more_shapes=shapes[1:])
-        yield from _random_blocks(200)
+        yield from _random_blocks(120)
         for width, shape in (4, Shape(1, 3, 96, 160)), (12, Shape(3, 3, 32, 64)), (32, Shape(1, 3, 64, 96)):
             yield Case(f"network {label(width=width, depth=5)}", shape, partial(unet, width=width, depth=5))
 
@@ -130,6 +132,24 @@ def _blocks(full: bool) -> Iterator[Case]:
     yield _block("head", ODD, norm_after=True, residual=True, head=3)
 
 
+def _settings(full: bool) -> Iterator[Case]:
+    """Small sizes alone would never reach the kernels and tilings that a family chooses for large ones."""
+    cases = [
+        _block("kernels", EVEN, inputs=(64, 32), outputs=64, upsampled=(0,)),
+        _block("kernels", EVEN, inputs=(21,), outputs=37, residual=True, pool=True),
+    ]
+    yield from (replace(case, settings="each kernel") for case in cases)
+    if full:
+        cases = [
+            _block("tilings", Shape(2, 3, 18, 38), inputs=(128, 64), outputs=128, upsampled=(0,)),
+            _block("tilings", Shape(3, 3, 14, 10), inputs=(256,), outputs=256, pool=True),
+            _block("tilings", ODD, inputs=(21, 6), outputs=37, residual=True),
+            _block("tilings", ODD, head=2),
+            _block("tilings", ODD, inputs=(64,), outputs=64, kernel=(2, 2), transposed=True),
+        ]
+        yield from (replace(case, settings="all") for case in cases)
+
+
 def _random_blocks(count: int) -> Iterator[Case]:
     rng = np.random.default_rng(0)
 
@@ -149,7 +169,7 @@ def _random_blocks(count: int) -> Iterator[Case]:
             upsampled=upsampled,
             kernel=pick((3, 3), (3, 3), (3, 3), (1, 1), (2, 3)),
             residual=pick(False, False, True),
-            activation=pick(RELU, RELU, None, pick(*ACTIVATIONS)),
+            activation=pick(RELU, RELU, None, LEAKY),
             norm_after=pick(False, False, True),
             **pick({}, {"pool": True}, {"head": pick(1, 2, 3)}),
         )

@@ -6,7 +6,7 @@ Sizes are never square, and most channel counts are no multiple of any block.
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class Case:
     adjust: Callable[[Array], Array] | None = None  # changes the seeded N×H×W×C pixels
     overflows: bool = False  # an error that names a layer is a right answer
     more_shapes: tuple[Shape, ...] = ()  # then run on the same engine
+    # Which of a family's settings are tried: the one it chooses, one for each of its kernels, or all.
+    settings: Literal["chosen", "each kernel", "all"] = "chosen"
 
     @property
     def group(self) -> str:

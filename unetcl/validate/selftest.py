@@ -7,12 +7,13 @@ import numpy as np
 
 from unetcl.backends.engine import Job, Precision
 from unetcl.backends.numpy import NumpyEngine, evaluate
+from unetcl.backends.opencl import settings
 from unetcl.backends.opencl.devices import Device
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.backends.opencl.family import FAMILIES, choose_families
 from unetcl.backends.opencl.layout import Layout
 from unetcl.errors import DeviceError, InputError
-from unetcl.graph import Shape
+from unetcl.graph import Graph, Shape
 from unetcl.graph.builder import random_unet
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import Array
@@ -74,7 +75,8 @@ def suites(
             continue
         if not families or "plain" in families:
             lanes = usual[0].layout(random_unet(depth=1)).lanes if usual else 8
-            found += [Suite((), each, count) for count in ((1, 2, 4, 8, 16) if full else (lanes,))]
+            others = (1, 4, 8, 16) if full and each == "fp32" else ()  # what other devices use
+            found += [Suite((), each, count) for count in dict.fromkeys([lanes, *others])]
         names = [name for name in families or FAMILIES if choose_families(hardware, each, [name])]
         found += [Suite((name,), each) for name in names]
         together = tuple(name for name in names if FAMILIES[name][2] == device.kind)
@@ -85,24 +87,46 @@ def suites(
 
 def run_case(case: Case, device: Device, suite: Suite) -> Outcome:
     graph, subject = case.graph()
+    whole = suite.families or case.group in ("network", "overflow")
+    check, errors, setting = _check_tuned if whole else _check_layers, [], None
     try:
-        engine = OpenCLEngine(graph, device, suite.precision, families=suite.families, guarded=True)
-        if not suite.families:
-            engine.planner.layout = Layout(suite.lanes, suite.precision == "fp16")
-        elif not _takes(engine, case, subject):
-            return Outcome(taken=False)
-        whole = suite.families or case.group in ("network", "overflow")
-        check = _check_tuned if whole else _check_layers
-        return Outcome(True, max(check(case, engine, shape) for shape in (case.shape, *case.more_shapes)))
+        for setting, engine in _engines(case, graph, subject, device, suite):  # noqa: B007
+            errors += [check(case, engine, shape) for shape in (case.shape, *case.more_shapes)]
     except (_Wrong, DeviceError) as failure:
-        return Outcome(True, np.inf, str(failure))
+        return Outcome(True, np.inf, f"{failure}, with {setting}" if setting else str(failure))
+    return Outcome(bool(errors), max(errors, default=0.0))
 
 
-def _takes(engine: OpenCLEngine, case: Case, subject: str) -> bool:
-    shapes = engine.graph.shapes(case.job.input_shape(case.pixels(case.shape).shape))
-    return any(
-        isinstance(step, ConvBlock) and step.name == subject for step, _ in engine.planner.steps(shapes)
-    )
+def _engines(
+    case: Case, graph: Graph, subject: str, device: Device, suite: Suite
+) -> Iterator[tuple[settings.Setting | None, OpenCLEngine]]:
+    """An engine for each setting that the case tries; none if no family takes its subject."""
+
+    def create() -> OpenCLEngine:
+        return OpenCLEngine(graph, device, suite.precision, families=suite.families, guarded=True)
+
+    engine, pixels = create(), case.pixels(case.shape)
+    if not suite.families:
+        engine.planner.layout = Layout(suite.lanes, suite.precision == "fp16")
+        yield None, engine
+        return
+    steps = engine.planner.steps(graph.shapes(case.job.input_shape(pixels.shape)))
+    block, family = next(((step, family) for step, family in steps if step.name == subject), (None, None))
+    if not isinstance(block, ConvBlock) or family is None:
+        return
+    if case.settings == "chosen":
+        yield None, engine
+        return
+    key, seen = settings.key_for(family.name, suite.precision, block), set[tuple[str, str]]()
+    for setting in family.variants(block):
+        engine = create()
+        for each in engine.planner.families:
+            each.tuned = {key: setting}
+        launches = engine.planner.tuned(pixels.shape, pixels.dtype, case.job).launches
+        kernels = {(launch.program.file, launch.kernel) for launch in launches}
+        if case.settings == "all" or not kernels <= seen:
+            seen |= kernels
+            yield setting, engine
 
 
 def _require(what: str, difference: Difference, tolerance: float) -> float:

@@ -50,6 +50,20 @@ def test_engine_goes_on_after_the_driver_runs_out_of_memory(engine, monkeypatch)
     assert_agrees_with_numpy(engine)
 
 
+@pytest.mark.parametrize("families", [None, ["plain"]])
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_mask_is_the_thresholded_output_in_bytes_or_in_bits(device, kind, families):
+    chosen = select_device(device)
+    if kind != chosen.kind:
+        if not families:
+            pytest.skip("tuned families belong to one kind of device")
+        chosen = chosen._replace(hardware=chosen.hardware._replace(kind=kind))
+    engine = OpenCLEngine(random_unet(32, 1), chosen, families=families, guarded=True)
+    output = engine.run(PIXELS, Job())[..., 0]
+    threshold = float(np.median(output))
+    np.testing.assert_array_equal(engine.run(PIXELS, Job(threshold=threshold)), output > threshold)
+
+
 def test_wrong_size_is_a_shape_error(engine):
     with pytest.raises(ShapeError, match="concat"):
         engine.run(PIXELS[:, :5], Job())

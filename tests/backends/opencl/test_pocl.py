@@ -38,7 +38,8 @@ def test_processor_that_the_compiler_does_not_know_is_renamed(tmp_path):
         def relu():
             engine = OpenCLEngine(RandomGraph(1).graph(), device, families=[])
             x = np.array([[[[-1, 2]]]], np.float32)
-            return engine.apply(Node("relu", ops.Activation("relu"), ("input",)), [x]).ravel().clip(0).tolist()
+            node = Node("relu", ops.Activation("relu"), ("input",))
+            return engine.apply(node, [x]).ravel().clip(0).tolist()
 
         assert not pocl.rename_cpu(device.handle, "another", "generic")
         names = device.handle.version.rpartition("gnu-")[2], pocl._known_cpu()
