@@ -18,16 +18,17 @@ typedef struct { int rows, columns, stride_y, stride_x, top, left, phases_y, pha
 kernel GROUP_OF(ITEMS) void conv_general(int first_group, SOURCE_ARGUMENTS, const global float4 *restrict weights,
                                          const global int4 *restrict steps, const global int *restrict bounds,
                                          Geometry g, int splits, global float4 *restrict partial, EPILOGUE_ARGUMENTS) {
-    local Chunk chunk;
+    local Chunk chunks[BUFFERS];
+    const local Chunk *chunk = chunks;
     const uint item = get_local_id(0), slabs = CEIL_DIV(to.channels, SLAB), phases = g.phases_y * g.phases_x;
     // Groups count slices of outputs first, then phases, splits and rows.
     const Shape work = {splits, 1, phases, CEIL_DIV(to.channels, GROUP_OUTPUTS)}, grid = {to.batch, 1, g.rows, g.columns};
     const Place mine = place_of(work, first_group + get_group_id(0));
     const uint first_slab = mine.x * (GROUP_OUTPUTS / SLAB), phase = mine.y, split = mine.image;
     const uint first_row = mine.block * GROUP_ROWS, rows = pixels_of(grid);
-    const uint chunks = (bounds[phase + 1] - bounds[phase]) / CHUNK_QUADS, slab_stride = bounds[phases] * SLAB;
-    const uint start = bounds[phase] + chunks * split / splits * CHUNK_QUADS;
-    const uint stop = bounds[phase] + chunks * (split + 1) / splits * CHUNK_QUADS;
+    const uint length = (bounds[phase + 1] - bounds[phase]) / CHUNK_QUADS, slab_stride = bounds[phases] * SLAB;
+    const uint start = bounds[phase] + length * split / splits * CHUNK_QUADS;
+    const uint stop = bounds[phase] + length * (split + 1) / splits * CHUNK_QUADS;
     weights += (size_t)first_slab * slab_stride + start * SLAB;
 
     Place origin[ROW_LOADS];
@@ -51,31 +52,32 @@ kernel GROUP_OF(ITEMS) void conv_general(int first_group, SOURCE_ARGUMENTS, cons
             load_weights(next_weights, weights, slab_stride, slabs - 1 - first_slab, item);
             weights += SLAB_WEIGHTS, step = steps[at + CHUNK_QUADS + loaded_quad(item)];
         }
-        if (at > start) multiply(&sums, &chunk, item);
+        if (at > start) multiply(&sums, chunk, item);
         if (at >= stop) break;
         float4 widened[ROW_LOADS];
         UNROLL for (int i = 0; i < ROW_LOADS; i++) widened[i] = widen(next_rows[i]);
-        barrier(CLK_LOCAL_MEM_FENCE);
-        stage(&chunk, widened, next_weights, item);
-        barrier(CLK_LOCAL_MEM_FENCE);
+        chunk = stage(chunks, at / CHUNK_QUADS, widened, next_weights, item);
     }
 
-    const Epilogue e = EPILOGUE;
-    UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
-        size_t pixel = first_row + summed_row(item, i);
-        if (pixel >= rows) continue;
-        if (phases > 1) {
-            const Place p = place_of(grid, pixel);
+    int pixels[ITEM_ROWS];  // -1 for a row that has no output
+    UNROLL for (int i = 0; i < ITEM_ROWS; i++) pixels[i] = first_row + summed_row(item, i) < rows ? first_row + summed_row(item, i) : -1;
+    if (phases > 1)
+        UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
+            const Place p = place_of(grid, first_row + summed_row(item, i));
             const int y = p.y * g.phases_y + phase / g.phases_x, x = p.x * g.phases_x + phase % g.phases_x;
-            if (!inside(to, y, x)) continue;
-            pixel = index_of(to, 0, p.image, y, x);
+            pixels[i] = p.block == 0 && inside(to, y, x) ? (p.image * to.height + y) * to.width + x : -1;
         }
-        UNROLL for (int q = 0; q < ITEM_QUADS; q++) {
-            const uint quad = first_slab * (SLAB / 4) + summed_quad(item, q);
-            if (quad >= quads_of(to)) continue;
-            const size_t at = quad_index(pixels_of(to), quad, pixel);
+    const Epilogue e = EPILOGUE;
+    UNROLL for (int q = 0; q < ITEM_QUADS; q++) {
+        const uint quad = first_slab * (SLAB / 4) + summed_quad(item, q);
+        if (quad >= quads_of(to)) continue;
+        const Terms t = terms_of_quad(e, quad);
+        const size_t plane = quad_index(pixels_of(to), quad, 0);
+        UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
+            if (pixels[i] < 0) continue;
+            const size_t at = plane + 2 * (size_t)pixels[i];
             if (splits > 1) partial[split * 2 * vectors_of(to) + at] = sums.at[i][q];
-            else write_quad(e, terms_of_quad(e, quad), at, sums.at[i][q]);
+            else write_quad(e, t, at, sums.at[i][q]);
         }
     }
 }

@@ -23,6 +23,10 @@
 #ifndef CHUNK_QUADS
 #define CHUNK_QUADS 4
 #endif
+// Chunks in local memory: 1, or 2 to save a barrier.
+#ifndef BUFFERS
+#define BUFFERS 1
+#endif
 
 #define ITEMS_DOWN (GROUP_ROWS / ITEM_ROWS)
 #define ITEMS_ACROSS (GROUP_OUTPUTS / 4 / ITEM_QUADS)
@@ -36,7 +40,7 @@
 #error "The work-items must divide the group's rows and a chunk's weights evenly"
 #endif
 
-typedef struct { float4 rows[CHUNK_QUADS][ROW_STRIDE], weights[CHUNK_WEIGHTS]; } Chunk;
+typedef struct { float4 rows[CHUNK_QUADS * ROW_STRIDE], weights[CHUNK_WEIGHTS]; } Chunk;
 typedef struct { float4 at[ITEM_ROWS][ITEM_QUADS]; } Sums;
 
 // What a work-item sums. Each 4 neighbours form a square, so that they share their reads of local memory.
@@ -59,23 +63,31 @@ INLINE void load_weights(float4 *next, const global float4 *weights, uint slab_s
     }
 }
 
-INLINE void stage(local Chunk *chunk, const float4 *rows, const float4 *weights, uint item) {
+// Puts the next chunk into local memory, and returns where it is. The whole group must call this.
+INLINE local Chunk *stage(local Chunk *chunks, uint number, const float4 *rows, const float4 *weights, uint item) {
+    local Chunk *chunk = chunks + number % BUFFERS;
+    if (BUFFERS == 1) barrier(CLK_LOCAL_MEM_FENCE);
+    local float4 *first_row = chunk->rows + loaded_quad(item) * ROW_STRIDE + loaded_row(item, 0);
     UNROLL for (int i = 0; i < ROW_LOADS; i++)
         if (GROUP_ROWS * CHUNK_QUADS % ITEMS == 0 || loaded_row(item, i) < GROUP_ROWS)
-            chunk->rows[loaded_quad(item)][loaded_row(item, i)] = rows[i];
+            first_row[i * (ITEMS / CHUNK_QUADS)] = rows[i];
     UNROLL for (int i = 0; i < WEIGHT_LOADS; i++) {
         const uint at = item + i * ITEMS, input = at % SLAB_WEIGHTS / (SLAB / 4);
         chunk->weights[input * (GROUP_OUTPUTS / 4) + at / SLAB_WEIGHTS * (SLAB / 4) + at % (SLAB / 4)] = weights[i];
     }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return chunk;
 }
 
 INLINE void multiply(Sums *sums, const local Chunk *chunk, uint item) {
+    // With every offset a constant, the addresses take two registers.
+    const local float4 *rows = chunk->rows + summed_row(item, 0), *weights = chunk->weights + summed_quad(item, 0);
     UNROLL for (int quad = 0; quad < CHUNK_QUADS; quad++) {
         float4 x[ITEM_ROWS];
-        UNROLL for (int i = 0; i < ITEM_ROWS; i++) x[i] = chunk->rows[quad][summed_row(item, i)];
+        UNROLL for (int i = 0; i < ITEM_ROWS; i++) x[i] = rows[quad * ROW_STRIDE + i * ITEMS_DOWN];
         UNROLL for (int lane = 0; lane < 4; lane++)
             UNROLL for (int q = 0; q < ITEM_QUADS; q++) {
-                const float4 w = chunk->weights[(4 * quad + lane) * (GROUP_OUTPUTS / 4) + summed_quad(item, q)];
+                const float4 w = weights[(4 * quad + lane) * (GROUP_OUTPUTS / 4) + q * ITEMS_ACROSS];
                 UNROLL for (int i = 0; i < ITEM_ROWS; i++) sums->at[i][q] += w * component(x[i], lane);
             }
     }

@@ -61,9 +61,8 @@ INLINE float4 collect_row(const float4 *columns, int row) {
 }
 
 // The epilogue for two rows of a tile in one channel, in place. `p` is their corner; `e.out` may be null.
-INLINE void write_rows(Epilogue e, int channel, Place p, float4 *rows) {
+INLINE void write_rows(Epilogue e, Terms t, int channel, Place p, float4 *rows) {
     if (channel >= 4 * quads_of(e.to) || p.y >= e.to.height || p.x >= e.to.width) return;
-    const Terms t = terms_of_channel(e, channel);
     const size_t corner = value_index(e.to, channel, index_of(e.to, 0, p.image, p.y, p.x));
     const int columns = e.to.width - p.x;
     UNROLL for (int row = 0; row < 2; row++) {

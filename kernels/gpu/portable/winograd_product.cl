@@ -7,7 +7,8 @@
 kernel GROUP_OF(ITEMS) void winograd_product(const global float4 *restrict points, int tiles, int inputs,
                                              int upsampled, int live_points, const global float4 *restrict weights,
                                              int slabs, global float4 *restrict products) {
-    local Chunk chunk;
+    local Chunk chunks[BUFFERS];
+    const local Chunk *chunk = chunks;
     const uint item = get_local_id(0), slot = get_group_id(2);
     const uint first_slab = get_group_id(0) * (GROUP_OUTPUTS / SLAB), first_tile = get_group_id(1) * GROUP_ROWS;
     const uint start = slot < live_points ? 0 : upsampled, slab_stride = inputs * (SLAB / 4);
@@ -25,11 +26,9 @@ kernel GROUP_OF(ITEMS) void winograd_product(const global float4 *restrict point
             load_weights(next_weights, weights, slab_stride, slabs - 1 - first_slab, item);
             points += CHUNK_QUADS * tiles, weights += SLAB_WEIGHTS;
         }
-        if (input > start) multiply(&sums, &chunk, item);
+        if (input > start) multiply(&sums, chunk, item);
         if (input >= inputs) break;
-        barrier(CLK_LOCAL_MEM_FENCE);
-        stage(&chunk, next_rows, next_weights, item);
-        barrier(CLK_LOCAL_MEM_FENCE);
+        chunk = stage(chunks, input / (4 * CHUNK_QUADS), next_rows, next_weights, item);
     }
 
     UNROLL for (int q = 0; q < ITEM_QUADS; q++) {

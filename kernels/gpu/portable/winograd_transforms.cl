@@ -33,15 +33,17 @@ kernel void winograd_collect(const global float *restrict products, Grid grid, i
     const int id = get_global_id(0), block = get_global_id(1);
     if (id >= tiles * LANES) return;
     const uint stride = CEIL_DIV(to.channels, SLAB) * SLAB * tiles, at = block * tiles * LANES + id;
+    const Epilogue e = EPILOGUE;
+    const int channel = block * LANES + id % LANES;
+    const Terms t = terms_of_channel(e, channel);
     float m[POINTS];
     float4 columns[SPAN];
     UNROLL for (int i = 0; i < POINTS; i++) m[i] = products[slot_of(i / SPAN, i % SPAN) * stride + at];
     UNROLL for (int x = 0; x < SPAN; x++) columns[x] = collect(m + x, SPAN);
 
-    const Epilogue e = EPILOGUE;
     Place p = cell_of(grid, to.batch, first_tile + id / LANES, TILE, TILE);
     UNROLL for (int row = 0; row < TILE; row += 2, p.y += 2) {
         float4 rows[2] = {collect_row(columns, row), collect_row(columns, row + 1)};
-        write_rows(e, block * LANES + id % LANES, p, rows);
+        write_rows(e, t, channel, p, rows);
     }
 }

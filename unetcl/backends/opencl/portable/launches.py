@@ -100,9 +100,9 @@ class Launcher:
 
     def _fused(self, tiling: Fused) -> None:
         grid, cells = self._grid(16, 16)
-        groups = cells * ceil_div(self.block.shape.channels, tiling.group_outputs)
-        products = 16 * 36 * tiling.group_outputs * packing.padded_inputs(self.block, 8)
-        weights = self._constant(packing.fused_weights, tiling.group_outputs, tiling.item_quads)
+        groups = cells * ceil_div(self.block.shape.channels, SLAB)
+        products = 16 * 36 * SLAB * packing.padded_inputs(self.block, 8)
+        weights = self._constant(packing.fused_weights, tiling.item_quads)
         head_args: tuple[Any, ...] = None, 0, None
         if head := self.block.head:
             logits = self.plan.output(head.output, PLANAR)

@@ -34,12 +34,12 @@ def padded_inputs(block: ConvBlock, multiple: int, *, upsampled_only: bool = Fal
     return sum(ceil_div(source.shape.channels, multiple) * multiple for source in sources)
 
 
-def _slabs(block: ConvBlock, multiple: int, width: int = SLAB) -> Array:
-    """[tap][slab][input][width], with the sources in order and each padded to a multiple."""
+def _slabs(block: ConvBlock, multiple: int) -> Array:
+    """[tap][slab][input][SLAB], with the sources in order and each padded to a multiple."""
     weights = block.weights()
     parts = [pad_axis(weights[:, inputs], 1, multiple) for _, inputs in ordered_sources(block)]
-    weights = pad_axis(np.concatenate(parts, 1) if len(parts) > 1 else parts[0], 0, width)
-    return weights.reshape(len(weights) // width, width, weights.shape[1], -1).transpose(3, 0, 2, 1)
+    weights = pad_axis(np.concatenate(parts, 1) if len(parts) > 1 else parts[0], 0, SLAB)
+    return weights.reshape(len(weights) // SLAB, SLAB, weights.shape[1], -1).transpose(3, 0, 2, 1)
 
 
 def slots(tile: int) -> list[tuple[int, int]]:
@@ -59,11 +59,12 @@ def staged_weights(block: ConvBlock, tile: int) -> Array:
     return _winograd(_slabs(block, SLAB), tile)
 
 
-def fused_weights(block: ConvBlock, group_outputs: int, item_quads: int) -> Array:
-    points = _winograd(_slabs(block, 8, group_outputs), 4)
-    _, slices, inputs, _ = points.shape
-    points = points.reshape(36, slices, inputs, item_quads, -1).transpose(1, 2, 3, 0, 4)
-    return np.concatenate([part.reshape(slices, inputs, -1) for part in np.split(points, [32], 3)], 2)
+def fused_weights(block: ConvBlock, item_quads: int) -> Array:
+    points = _winograd(_slabs(block, 8), 4)
+    _, slabs, inputs, _ = points.shape
+    points = points.reshape(36, slabs, inputs, item_quads, -1).transpose(1, 2, 3, 0, 4)
+    packed = np.concatenate([part.reshape(slabs * inputs, -1) for part in np.split(points, [32], 3)], 1)
+    return np.pad(packed, [(0, 8), (0, 0)])
 
 
 def direct_weights(block: ConvBlock) -> Array:

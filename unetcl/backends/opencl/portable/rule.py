@@ -1,14 +1,18 @@
-"""Which ways can compute a block on a device, ranked by an estimate of their time."""
+"""The ways in which a device can compute a block, the likeliest to be fastest first."""
 
 from collections.abc import Iterator
 
 from unetcl.backends.opencl.hardware import Hardware
-from unetcl.backends.opencl.portable import limits, packing
+from unetcl.backends.opencl.layout import Layout
+from unetcl.backends.opencl.portable import cost, limits, packing
 from unetcl.backends.opencl.portable.packing import SLAB
 from unetcl.backends.opencl.portable.tilings import TILINGS, Choice, Method
 from unetcl.graph import ops
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import ceil_div
+
+_SPLITS = 2, 4, 8, 16
+_WORTH_TRYING = 2.0  # times the best estimate
 
 
 def _methods(block: ConvBlock) -> list[Method]:
@@ -27,20 +31,31 @@ def _methods(block: ConvBlock) -> list[Method]:
     return [Method.DIRECT, Method.FUSED, Method.STAGED, *[Method.GENERAL] * plain_end]
 
 
+def _has_room(block: ConvBlock, hardware: Hardware, method: Method, tile: int, splits: int) -> bool:
+    """Whether the device can hold the packed weights and the scratch."""
+    column = 4 * ceil_div(block.shape.channels, SLAB) * SLAB  # bytes of one input's weights
+    if method in (Method.FUSED, Method.STAGED):
+        return column * (packing.padded_inputs(block, SLAB) + 8) * (
+            tile + 2
+        ) ** 2 <= limits.winograd_weight_bytes(hardware)
+    return splits == 1 or splits * Layout(8).nbytes(block.shape) <= limits.scratch_bytes(hardware)
+
+
 def possible(block: ConvBlock, hardware: Hardware) -> Iterator[Choice]:
     for method in _methods(block):
+        forms = [(4, 1)] + {Method.STAGED: [(2, 1)], Method.GENERAL: [(4, n) for n in _SPLITS]}.get(
+            method, []
+        )
+        forms = [form for form in forms if _has_room(block, hardware, method, *form)]
         for tiling in TILINGS[method]:
-            if tiling.items > hardware.max_group_size or tiling.local_bytes > hardware.local_bytes:
-                continue
-            if block.head and tiling.group_outputs != SLAB:
-                continue
-            if method == Method.STAGED:
-                yield from (Choice(method, tiling, tile) for tile in (4, 2))
-            elif method == Method.GENERAL:
-                yield from (Choice(method, tiling, splits=n) for n in (1, 2, 4, 8, 16))
-            else:
-                yield Choice(method, tiling)
+            if tiling.items <= hardware.max_group_size and tiling.local_bytes <= hardware.local_bytes:
+                yield from (Choice(method, tiling, *form) for form in forms)
 
 
 def choices(block: ConvBlock, hardware: Hardware) -> list[Choice]:
-    return sorted(possible(block, hardware), key=lambda choice: choice.method != Method.FUSED)
+    """The possible choices, but for the hopeless."""
+    times = {
+        choice: cost.cycles(block, choice, hardware.compute_units) for choice in possible(block, hardware)
+    }
+    ranked = sorted(times, key=times.__getitem__)
+    return [choice for choice in ranked if times[choice] <= _WORTH_TRYING * times[ranked[0]]]

@@ -1,4 +1,4 @@
-"""The portable methods, and the shapes of work-group that each is built in. Fields are the kernels' macros."""
+"""The portable methods, and the shapes of work-group that they come in. Fields are the kernels' macros."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -20,6 +20,7 @@ class Product(NamedTuple):
     item_rows: int
     item_quads: int
     chunk_quads: int
+    buffers: int
 
     @property
     def items(self) -> int:
@@ -27,7 +28,7 @@ class Product(NamedTuple):
 
     @property
     def local_bytes(self) -> int:
-        return 16 * (self.chunk_quads * (self.group_rows + self.group_outputs) + 8)
+        return 16 * self.buffers * (self.chunk_quads * (self.group_rows + self.group_outputs) + 8)
 
 
 class Direct(NamedTuple):
@@ -41,17 +42,20 @@ class Direct(NamedTuple):
 
     @property
     def local_bytes(self) -> int:
-        return 16 * ((self.group_height + 2) * (self.group_width + 4) + 9 * 32)
+        return 16 * ((self.group_height + 2) * (self.group_width + 2) + 9 * 32)
 
 
 class Fused(NamedTuple):
-    group_outputs: int
     item_quads: int
     ahead: int
+    unroll_rows: int = 0
+    unroll_inputs: int = 0
+    early: int = 1
+    registers: int = 0
 
     @property
     def items(self) -> int:
-        return 8 * self.group_outputs // self.item_quads
+        return 256 // self.item_quads
 
     @property
     def local_bytes(self) -> int:
@@ -69,12 +73,24 @@ class Depthwise(NamedTuple):
 
 Tiling = Product | Direct | Fused | Depthwise
 
-TILINGS: dict[Method, list[Tiling]] = {
-    Method.GENERAL: [Product(128, 64, 8, 2, 4), Product(128, 32, 8, 1, 4), Product(32, 32, 4, 1, 8)],
-    Method.DIRECT: [Direct(8, 16, 1), Direct(8, 16, 2)],
-    Method.FUSED: [Fused(32, 1, 2), Fused(32, 2, 2), Fused(64, 2, 2)],
-    Method.STAGED: [Product(112, 128, 7, 2, 4), Product(64, 64, 8, 1, 4), Product(16, 32, 2, 1, 8)],
-    Method.DEPTHWISE: [Depthwise(4, 64)],
+# Each tiling's pace: the share of a compute unit's multiplications that it keeps busy once under way.
+# Every tiling that a network uses is one more program to build, so there are few.
+TILINGS: dict[Method, dict[Tiling, float]] = {
+    Method.GENERAL: {
+        Product(128, 64, 8, 2, 4, 2): 0.63,
+        Product(128, 32, 8, 1, 4, 1): 0.59,
+        Product(32, 64, 4, 1, 8, 1): 0.49,
+        Product(32, 32, 4, 1, 8, 2): 0.42,
+    },
+    Method.DIRECT: {Direct(8, 16, 1): 0.8, Direct(8, 16, 2): 0.79},
+    Method.FUSED: {Fused(2, 2): 0.43, Fused(1, 8): 0.36},
+    Method.STAGED: {
+        Product(112, 64, 7, 2, 4, 1): 0.72,
+        Product(64, 64, 8, 1, 4, 2): 0.68,
+        Product(40, 128, 5, 2, 4, 2): 0.65,
+        Product(16, 64, 4, 1, 8, 2): 0.6,
+    },
+    Method.DEPTHWISE: {Depthwise(4, 64): 1 / 16},
 }
 
 
@@ -93,7 +109,7 @@ class Choice(NamedTuple):
     @classmethod
     def of(cls, setting: dict[str, int]) -> "Choice":
         method = Method(setting["method"])
-        kind = type(TILINGS[method][0])
+        kind = type(next(iter(TILINGS[method])))
         return cls(
             method, kind(*(setting[name] for name in kind._fields)), setting["tile"], setting["splits"]
         )
