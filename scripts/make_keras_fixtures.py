@@ -5,6 +5,7 @@ Usage: make_keras_fixtures.py WRITER [MODEL...], in an environment that has the 
 
     keras3          tensorflow-cpu
     tf_keras        tensorflow-cpu tf-keras segmentation_models
+    tf_keras_2_3    Python 3.6, tensorflow==2.3.4 h5py<3
     keras2_tf1      Python 3.6, keras==2.2.4 tensorflow==1.13.1 h5py<3
     keras2_theano   Python 3.6, keras==2.2.4 theano==1.0.5 h5py<3
     keras1_theano   Python 3.6, keras==1.2.2 theano==1.0.5 h5py<3
@@ -27,7 +28,9 @@ WRITER = sys.argv[1] if sys.argv[1:] else sys.exit(__doc__)
 os.environ["THEANO_FLAGS"] = "cxx=,optimizer=None,floatX=float32"  # needs no compiler or BLAS
 os.environ["KERAS_BACKEND"] = "theano" if WRITER.endswith("theano") else "tensorflow"
 os.environ.update(SM_FRAMEWORK="tf.keras", TF_USE_LEGACY_KERAS=str(int(WRITER == "tf_keras")))
-keras = importlib.import_module("tf_keras" if WRITER == "tf_keras" else "keras")
+keras = importlib.import_module(
+    {"tf_keras": "tf_keras", "tf_keras_2_3": "tensorflow.keras"}.get(WRITER, "keras")
+)
 if WRITER == "keras1_theano":
     importlib.import_module("theano.ifelse")  # Keras 1 expects it to be loaded
 L, Model = keras.layers, keras.models.Model
@@ -249,6 +252,7 @@ MODELS = {
         **dict.fromkeys([residual, attention], WHOLE),
         **dict.fromkeys([valid, assorted, operations, resnet, efficientnet, mobilenet], ("h5",)),
     },
+    "tf_keras_2_3": dict.fromkeys([nested, operations], ("h5",)),
     "keras2_tf1": {**dict.fromkeys([nested, sequential, multi_gpu], ("h5",)), zf_unet: ("hdf5.h5",)},
     "keras2_theano": {**dict.fromkeys([sequential, channels_first], ("h5",)), zf_unet: ("hdf5.h5",)},
     "keras1_theano": {keras_1: ("h5", "hdf5.h5")},

@@ -116,6 +116,10 @@ def test_weights_of_the_multi_gpu_wrapper(layers, tmp_path):
     assert same_as_narrow(read(tmp_path / "w.h5", wrapper, "{role}:0").graph)
 
 
+def test_file_that_lists_only_the_layers_with_weights(layers, tmp_path):
+    assert same_as_narrow(read(tmp_path / "w.h5", {name: w for name, w in layers.items() if w}).graph)
+
+
 def test_graph_from_named_parameters_has_the_layers_of_keras(layers):
     flat = {f"{name}/{role}": array for name, arrays in layers.items() for role, array in arrays.items()}
     graph = zf_unet_graph(dict(sorted(flat.items())))

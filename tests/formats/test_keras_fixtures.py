@@ -35,7 +35,7 @@ def error(name, graph, device="numpy"):
 
 def test_every_writer_has_fixtures():
     writers = {name.split("-")[0] for name in NAMES}
-    assert writers == {"keras1_theano", "keras2_theano", "keras2_tf1", "tf_keras", "keras3"}
+    assert writers == {"keras1_theano", "keras2_theano", "keras2_tf1", "tf_keras_2_3", "tf_keras", "keras3"}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -139,6 +139,14 @@ def test_batch_norm_of_early_keras_1_holds_the_standard_deviation(chain):
     np.testing.assert_allclose(output(chain(layer, version="1.2.2")), X / 2, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("version", "rule"), [("2.3.1", "asymmetric"), ("2.2.4-tf", "half_pixel"), ("2.4.0", "half_pixel")]
+)
+def test_bilinear_rule_follows_the_version(chain, version, rule):
+    source = chain(("UpSampling2D", "up", {"interpolation": "bilinear"}), version=version)
+    assert source.graph["up"].op.rule == rule
+
+
 def test_batch_norm_that_has_seen_raw_pixels_needs_no_scaling(chain):
     for mean, method in (110, "none"), (0.4, "unit"):
         layer = ("BatchNormalization", "bn_data", {}, [1, 1], [0, 0], [mean, mean], [1, 1])

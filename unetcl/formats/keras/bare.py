@@ -28,11 +28,15 @@ _KINDS = {
 
 def read_bare(file: KerasFile, stored: list[Stored], flip: bool) -> Graph | None:
     """The graph, or None if these layers are not a ZF_UNET's."""
-    weighted = [layer for layer in stored if layer.datasets]
     if stored[0].place:
-        order = _by_counts(stored)
-    elif len(weighted) == 1:  # the multi-GPU wrapper, whose file names only the layers that have weights
+        stored = sorted(stored, key=lambda layer: zf_unet.layer_number(layer.place[-1]))
+    weighted = [layer for layer in stored if layer.datasets]
+    if len(weighted) == 1:  # the multi-GPU wrapper, whose file names only the layers that have weights
         order = _by_weights(split_nested(weighted[0]))
+    elif len(weighted) == len(stored):
+        order = _by_weights(stored)
+    elif stored[0].place:
+        order = _by_counts(stored)
     else:
         order = [(layer, _kind(layer)) for layer in stored]
     if not zf_unet.is_topology("".join(kind for _, kind in order)):
@@ -62,7 +66,7 @@ def _kind(layer: Stored) -> str:
 def _by_counts(stored: list[Stored]) -> list[tuple[Stored, str]]:
     """Interleave layers of which only the order within each class is known."""
     found = defaultdict(list)
-    for layer in sorted(stored, key=lambda layer: zf_unet.layer_number(layer.place[-1])):
+    for layer in stored:
         found[_kind(layer)].append(layer)
     kinds = zf_unet.topology(len(found["C"]), len(found["B"]))
     if len(found["D"]) == 1:

@@ -1,7 +1,8 @@
 """The architecture JSON of any Keras version, as one kind of network."""
 
+import base64
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -134,7 +135,7 @@ def _is_operation(entry: dict[str, Any]) -> bool:
         return ".ops." in str(entry["module"])
     is_keras_3 = any(isinstance(node, dict) and "args" in node for node in entry.get("inbound_nodes", []))
     only_layers_have = {"trainable", "layers"} | ({"dtype"} if entry["class_name"] != "Cast" else set())
-    return is_keras_3 and "name" in entry["config"] and not only_layers_have & entry["config"].keys()
+    return is_keras_3 and not only_layers_have & entry["config"].keys()
 
 
 def _op(function: str) -> str:
@@ -204,7 +205,18 @@ def _with_constants(call: Call, config: dict[str, Any]) -> Call:
     for position, constant in sorted((int(key), value) for key, value in config["constants"].items()):
         args.insert(position, constant)
     attributes = config["node_def"].get("attr", {})
-    kwargs = {key: value.get("b", value.get("f")) for key, value in attributes.items()}
-    if config["node_def"]["op"] == "ConcatV2":
-        args = [args[:-1], args[-1]]
-    return Call(args, {key: value for key, value in kwargs.items() if value is not None})
+    kwargs = {
+        key: decode(value[field])
+        for key, value in attributes.items()
+        for field, decode in _ATTRIBUTE_TYPES.items()
+        if field in value
+    }
+    return Call([args[:-1], args[-1]] if config["node_def"]["op"] == "ConcatV2" else args, kwargs)
+
+
+_ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
+    "b": bool,
+    "f": float,
+    "i": int,
+    "s": lambda value: base64.b64decode(value).decode(),
+}

@@ -28,11 +28,6 @@ def detect(network: Network, version: str, theano: bool, flip: bool | None) -> D
     numbers = tuple(int(number) for number in re.findall(r"[0-9]{1,4}", version)[:3])
     if not numbers:  # Keras 3's to_json() names no version
         numbers = (1, 2) if any("dim_ordering" in config for config in configs) else (3,)
-    old_bilinear = numbers < (2, 4)
-    if version.endswith("-tf"):
-        # TensorFlow 1.13 to 2.1 all say "2.2.4-tf". Version 2's initializers have no type, and the
-        # inputs of 1.15, which has the new rule, can be ragged.
-        initializers = [config.get("kernel_initializer") for config in configs]
-        typed = any(isinstance(item, dict) and "dtype" in item.get("config", ()) for item in initializers)
-        old_bilinear = typed and not any("ragged" in config for config in configs)
+    # tf.keras never saved "bilinear" while it had the old rule: TensorFlow 1.14 leaves the setting out.
+    old_bilinear = numbers < (2, 4) and not version.endswith("-tf")
     return Dialect(numbers, theano, theano if flip is None else flip, old_bilinear)

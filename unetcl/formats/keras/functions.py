@@ -105,7 +105,8 @@ def _reduce(kind: Any, site: Site, x: Tensor, axis: Any = None, **options: Any) 
 
 
 def _pad(site: Site, x: Tensor, *args: Any, **options: Any) -> Tensor:
-    options = dict(zip(("paddings", "mode", "constant_values"), args, strict=False)) | options
+    positional = ["constant_values"] if "pad_width" in options else ["paddings", "constant_values"]
+    options = dict(zip(positional, args, strict=False)) | options
     ends = dict(zip(("n", *x.axes), options.get("paddings") or options["pad_width"], strict=True))
     mode = options.get("mode", "constant").lower()
     if len(ends) != 4 or any([*ends["n"], *ends["c"]]) or mode not in ("constant", "reflect", "symmetric"):
@@ -130,6 +131,20 @@ def _get_item(site: Site, x: Any, *args: Any, **options: Any) -> Any:
     if parts:
         raise Unsupported("it slices the batch or a flattened axis")
     return site.add(ops.Pad((-top, -left, -bottom, -right)), x) if top or left or bottom or right else x
+
+
+def _strided_slice(site: Site, x: Any, begin: Any, end: Any, strides: Any, **masks: int) -> Any:
+    def part(index: int) -> Any:
+        def has(name: str) -> bool:
+            return bool(masks.get(f"{name}_mask", 0) >> index & 1)
+
+        if has("ellipsis") or has("new_axis") or has("shrink_axis"):
+            return ... if has("ellipsis") else None if has("new_axis") else begin[index]
+        step = None if strides[index] == 1 else strides[index]
+        return slice(None if has("begin") else begin[index], None if has("end") else end[index], step)
+
+    parts = [part(index) for index in range(len(begin))]
+    return _get_item(site, x, parts if isinstance(x, Tensor) else parts[0])
 
 
 def _cut(x: Tensor, axis: int, part: slice) -> ops.Pair:
@@ -240,8 +255,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "clip clipbyvalue": _clip,
     "biasadd": _bias_add,
     "cast": _cast,
-    "pad": _pad,
+    "pad padv2 mirrorpad": _pad,
     "getitem": _get_item,
+    "stridedslice": _strided_slice,
     "split": _split,
     "depthtospace": _depth_to_space,
     "expanddims": _expand_dims,

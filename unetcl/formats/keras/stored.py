@@ -72,7 +72,7 @@ _CONTAINERS = {"layers", "_layer_checkpoint_dependencies"}
 def split_nested(stored: Stored) -> list[Stored]:
     """The layers of a nested model, whose weights the named layout lists as those of one layer."""
     layers: dict[str, Stored] = {}
-    for weight, dataset in zip(stored.weight_names, stored.datasets, strict=True):
+    for weight, dataset in zip(stored.weight_names, stored.datasets, strict=False):
         owner = weight.rpartition("/")[0] or _KERAS_1_ROLE.sub("", weight)
         layer = layers.setdefault(owner, Stored(owner))
         layer.datasets.append(dataset)
