@@ -11,7 +11,8 @@ from tests.backends.opencl.helpers import offer, plant, toy_family
 from tests.validate.runs import GRAPH, change, compare, failed, infer, renamed, unetcl
 from unetcl.backends.opencl import trust
 from unetcl.backends.opencl.devices import select_device
-from unetcl.graph import Shape
+from unetcl.graph import Graph, Shape
+from unetcl.graph.builder import random_unet
 from unetcl.validate.dumps import dump_bytes
 
 
@@ -203,3 +204,11 @@ def test_report_replaces_a_report_but_no_other_file(dumps):
     assert unetcl("compare", "--report", "notes.html").exit_code == 2
     assert Path("notes.html").read_text() == "mine"
     assert all(compare("--no-torch", "--report", "new/report.html")["passed"] for _ in range(2))
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_masks_of_several_classes_from_logits_agree(device, classes):
+    graph = random_unet(4, 1, outputs=classes)
+    infer("--device", device, graph=Graph(graph.nodes[:-1], (graph.nodes[-2].name,)))
+    report = compare("--no-torch")
+    assert report["passed"] and report["masks"][-1]["pixels"] == 11 * 14

@@ -284,11 +284,13 @@ def _check_masks(
 
 
 def _read_mask(path: Path, classes: int) -> Value:
-    import cv2
+    from unetcl.images.read import open_stored
 
     if not path.is_file():
         return "missing mask"
-    data = np.fromfile(path, np.uint8)
-    if not data.size or (mask := cv2.imdecode(data, cv2.IMREAD_UNCHANGED)) is None:
+    try:
+        with open_stored(path) as image:  # a palette's indices, not its colours
+            mask = image.read()[..., 0]
+    except InputError:
         return "unreadable mask"
     return (mask > 0).astype(np.uint8) if classes == 1 else mask
