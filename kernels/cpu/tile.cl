@@ -15,9 +15,9 @@ INLINE int next_height(int left) {
 }
 
 // Calls a function with its last argument, the height, as a constant, so that its sums stay in registers.
-#define WITH_HEIGHT(height, function, ...)                          \
-    if (height == ROWS) function(__VA_ARGS__, ROWS);                \
-    else if (height == FEWER_ROWS) function(__VA_ARGS__, FEWER_ROWS); \
-    else function(__VA_ARGS__, FEWEST_ROWS)
+#define WITH_HEIGHT(height, function, ...)                      \
+    (height == ROWS         ? function(__VA_ARGS__, ROWS)       \
+     : height == FEWER_ROWS ? function(__VA_ARGS__, FEWER_ROWS) \
+                            : function(__VA_ARGS__, FEWEST_ROWS))
 
 #define EACH_SUM(row, column, height) REPEAT(row, ROWS, height) UNROLL for (int column = 0; column < VECTORS; column++)

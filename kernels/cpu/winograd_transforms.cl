@@ -58,17 +58,5 @@ INLINE void transform_output(const vec *m, vec bias, vec *y) {
 #error "TILE must be 4 or 6"
 #endif
 
-INLINE void transform_weights(vec a, vec b, vec c, vec *u) {
-    const vec even2 = a + 4.0f * c;
-    u[0] = a;
-    u[1] = c;
-    u[2] = even2 + 2.0f * b;
-    u[3] = even2 - 2.0f * b;
-#if TILE == 6
-    const vec even_half = a + 0.25f * c;
-    u[4] = even_half + 0.5f * b;
-    u[5] = even_half - 0.5f * b;
-#endif
-    u[SPAN - 2] = (a + c) + b;
-    u[SPAN - 1] = (a + c) - b;
-}
+// The value of point i, from 2 on.
+INLINE float point_value(int i) { return (i >= SPAN - 2 ? 1.0f : i < 4 ? 2.0f : 0.5f) * (i % 2 ? -1.0f : 1.0f); }

@@ -16,6 +16,9 @@ from unetcl.graph.shape import Array, ceil_div
 MAX_BATCH = 96  # tiles; as in the kernel
 _GAP = 2  # as in the kernel
 _MAX_HEAD_CHANNELS = 4
+_INPUT_BYTES = 8 << 20  # of a batch's transformed inputs, at most
+_RAW_COST = 2  # tiles whose products take as long as transforming the weights
+_LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
 _POINTS = {4: (2, -2, 1, -1), 6: (2, -2, 0.5, -0.5, 1, -1)}  # after 0 and infinity
 TUNE: dict[str, int] = {}
 
@@ -33,13 +36,22 @@ def accepts(block: ConvBlock) -> bool:
 
 
 def choose_method(block: ConvBlock, window: Window) -> Method:
-    raw = TUNE.get("raw", block.shape.channels >= 256)
-    return Method(
-        TUNE.get("size", 4),
-        bool(raw),
-        TUNE.get("chunk", 32 if raw else 128),
-        TUNE.get("batch", 60 if raw else 18),
-    )
+    """It depends on neither threads nor batch size, so that they cannot change the result."""
+    inputs, outputs = block.input_shape.channels, block.shape.channels
+    # Transformed weights are 4 to 7 times as large: too much to keep, or to read, for a wide layer.
+    raw = outputs > 128 or inputs > 512
+
+    def products(size: int) -> int:
+        tiles = ceil_div(window.height, size) * ceil_div(window.width, size)
+        return (tiles + _RAW_COST * raw) * (size + 2) ** 2
+
+    size = TUNE.get("size", 6 if products(6) < _LARGE_TILE_GAIN * products(4) else 4)
+    if raw:
+        return Method(
+            size, raw, TUNE.get("chunk", 64), min(60, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2))
+        )
+    # Weights that stay in a core's cache need only a small batch, which then stays there too.
+    return Method(size, raw, 128, TUNE.get("batch", 24 if inputs * outputs < 4096 else 36))
 
 
 def count_batches(tiles: int, most: int, parts: int, tile: RegisterTile, workers: int) -> int:
@@ -59,14 +71,15 @@ def pack_weights(block: ConvBlock, method: Method, tile: RegisterTile) -> Array:
     transform = np.array([(1, 0, 0), (0, 0, 1), *((1, p, p * p) for p in _POINTS[method.size])], np.float32)
     for index in _source_order(block):
         weights = tile.split_outputs(pad_axis(kernels[index], 1, tile.lanes))
-        weights = weights.reshape(*weights.shape[:4], 9)  # [panel][vector][lane][channel][tap]
-        if method.raw:
-            parts.append(weights.transpose(0, 3, 1, 4, 2))
-            continue
         rows = transform[:-1] if block.sources[index].upsampled else transform
         for first in range(0, weights.shape[3], method.chunk):
-            chunk = weights[:, :, :, first : first + method.chunk].transpose(0, 4, 3, 1, 2)
-            parts.append(np.kron(rows, rows) @ chunk.reshape(len(chunk), 9, -1))
+            chunk = weights[:, :, :, first : first + method.chunk]  # [panel][vector][lane][channel][3][3]
+            if method.raw:
+                parts.append(chunk.transpose(0, 4, 3, 1, 5, 2))
+            else:
+                parts.append(
+                    np.kron(rows, rows) @ chunk.transpose(0, 4, 5, 3, 1, 2).reshape(len(chunk), 9, -1)
+                )
     flat = [part.reshape(len(part), -1) for part in parts]
     return np.concatenate(flat, axis=1) if len(flat) > 1 else flat[0]
 
@@ -95,7 +108,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     batches = count_batches(tiles, method.batch, parts, tile, plan.hardware.compute_units)
 
     # A worker's scratch, in vectors: products, inputs, a chunk of weights, and the pixels that a head reads.
-    rows, span = ceil_div(ceil_div(tiles, tile.rows), batches) * tile.rows, method.size + 2
+    rows, span = ceil_div(ceil_div(tiles, tile.rows), batches) * tile.rows + tile.heights[-1], method.size + 2
     chunk, counts = method.chunk // lanes, [layout.blocks(source.shape.channels) for source in sources]
     sizes = [
         span**2 * (rows * tile.vectors + _GAP),
@@ -103,7 +116,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
             (span - up) ** 2 * (n * rows + ceil_div(n, chunk) * _GAP)
             for n, up in zip(counts, upsampled, strict=True)
         ),
-        span**2 * (method.chunk * tile.vectors + _GAP) * method.raw,
+        7 * method.chunk * tile.vectors * method.raw,
         rows * method.size**2 * layout.blocks(block.shape.channels) * bool(block.head),
     ]
     scratch, share = launch.scratch(plan, sum(sizes) * lanes * 4)
@@ -111,7 +124,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     described = [(*s.shape, *s.window, up, chunk) for s, up in zip(sources, upsampled, strict=True)]
     first, second, *_ = *described, (0,) * len(described[0])
     options = batches, method.raw, epilogue.rescale, block.head.shape.channels if block.head else 0
-    packing = "raw" if method.raw else (method.size, method.chunk)
+    packing = "raw" if method.raw else method.size, method.chunk
     key = block.nodes, "cpu winograd", tile[:2], packing, tuple(source.upsampled for source in block.sources)
     zeros = tile.rows * method.size + 2  # a run's row in the padding
     launch.launch_workers(
