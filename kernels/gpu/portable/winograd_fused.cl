@@ -25,8 +25,8 @@
 #define ITEMS (32 * POINT_ITEMS)
 #define TEAMS (ITEMS / 128)  // a transform is 128 jobs; two teams take half of each job's rows
 #define INPUT_WEIGHTS (POINTS * SLAB / 4)  // float4 for each input channel
-#if TILE != 4 || (ITEMS != 128 && ITEMS != 256)
-#error "ITEM_QUADS must be 1 or 2, and TILE 4"
+#if TILE != 4 || (ITEMS != 128 && ITEMS != 256) || LANES % AHEAD
+#error "TILE must be 4, ITEM_QUADS 1 or 2, and AHEAD must divide 8"
 #endif
 
 // Local memory, in floats. The odd strides and the skew keep neighbouring work-items on different banks.
@@ -121,16 +121,10 @@ INLINE void multiply_block(Sums *sums, const local float4 *points, Share mine, W
                            const bool upsampled) {
     const local float4 *own = points + mine.slot * (POINT_STRIDE / 4);
     const local float4 *spare = points + mine.spare_slot * (POINT_STRIDE / 4) + mine.spare_column * LANES;
-#if UNROLL_INPUTS
-    UNROLL
-#else
-    ROLLED
-#endif
-    for (int input = 0; input < LANES; input += AHEAD)
-        UNROLL for (int i = 0; i < AHEAD; i++) {
-            multiply(sums, own + input + i, spare + input + i, queue[i], upsampled);
-            queue[i] = next_weights(cursor, upsampled);
-        }
+    UNROLL for (int input = 0; input < LANES; input++) {
+        multiply(sums, own + input, spare + input, queue[input % AHEAD], upsampled);
+        queue[input % AHEAD] = next_weights(cursor, upsampled);
+    }
 }
 
 // Stores the products of the first row of tiles, and moves the others up. A row chosen by a variable
@@ -200,15 +194,15 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, SOURCE_ARGUMENTS, co
             UNROLL for (int i = 0; i < AHEAD; i++) queue[i] = next_weights(&cursor, false);
         }
         stage(&reader, pixel_quads, item);
+        // Loads arrive in order: the next pixels set out now, so that the weights do not wait behind them.
         if (block + 1 == first_blocks && block + 1 < blocks) open_source(&reader, second_data, second, corner, item);
-        if (EARLY && block + 1 < blocks) fetch(&reader, either(block + 1 < first_blocks, first, second));
+        if (block + 1 < blocks) fetch(&reader, either(block + 1 < first_blocks, first, second));
         barrier(CLK_LOCAL_MEM_FENCE);
         UNROLL for (int t = 0; t < TEAMS; t++) {
             if (team == t && upsampled) spread_rows(tile, tile_points, t, true);
             if (team == t && !upsampled) spread_rows(tile, tile_points, t, false);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (!EARLY && block + 1 < blocks) fetch(&reader, either(block + 1 < first_blocks, first, second));
         if (!upsampled) multiply_block(&sums, point_quads, mine, queue, &cursor, false);
         else if (mine.slot < LIVE_POINTS) multiply_block(&sums, point_quads, mine, queue, &cursor, true);
     }
@@ -218,12 +212,7 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, SOURCE_ARGUMENTS, co
     const Epilogue e = EPILOGUE;
     const int channel = corner.block * SLAB + job % SLAB, left = 4 * (job / SLAB);
     const Terms channel_terms = terms_of_channel(e, MIN(channel, 4 * quads_of(to) - 1));
-#if UNROLL_ROWS
-    UNROLL
-#else
-    ROLLED
-#endif
-    for (int row = 0; row < 4; row++) {
+    ROLLED for (int row = 0; row < 4; row++) {
         share_row(&sums, points, mine);
         barrier(CLK_LOCAL_MEM_FENCE);
 

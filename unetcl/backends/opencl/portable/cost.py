@@ -1,7 +1,7 @@
 """A rough estimate of a choice's time, good enough to rank the choices for one block.
 
-Times are in cycles of a compute unit with 128 multipliers. The constants are fitted to an NVIDIA H200. On other
-GPUs the same things count: multiplications, padding, traffic, and enough work-groups for every compute unit.
+Times are in cycles of a compute unit with 128 multipliers, and the constants are fitted to an NVIDIA H200.
+The same things count on other GPUs: multiplications, padding, traffic, and work for every compute unit.
 """
 
 from math import hypot, prod
@@ -14,12 +14,12 @@ from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import ceil_div
 
 MULTIPLIERS = 128
-LAUNCH = 9500  # cycles that any launch takes
-BYTES_PER_CYCLE = 17  # of memory traffic, for each compute unit
-CHUNK_WAIT = 1000  # cycles for a chunk to arrive, when no other work-group hides them
-FUSED_WAIT = 1400  # the same for a block of the fused kernel, for each quad that a work-item sums
+LAUNCH = 9000  # cycles that any launch takes
+BYTES_PER_CYCLE = 19  # of memory traffic, for each compute unit
+CHUNK_WAIT = 460  # cycles for a chunk to arrive, when no other work-group hides them
+FUSED_WAIT = 1000  # the same for a block of the fused kernel, for each quad that a work-item sums
 # A work-group's start and epilogue take as long as this many more inputs.
-OVERHEAD = {Method.GENERAL: 18, Method.DIRECT: 9, Method.FUSED: 17, Method.STAGED: 1}
+OVERHEAD = {Method.GENERAL: 22, Method.DIRECT: 4, Method.FUSED: 22, Method.STAGED: 1}
 
 
 class _Work(NamedTuple):
@@ -33,11 +33,12 @@ class _Work(NamedTuple):
 
 
 def cycles(block: ConvBlock, choice: Choice, compute_units: int) -> float:
-    if (work := _work(block, choice)) is None:
+    if (work := _work(block, choice)) is None:  # depthwise, which has no rival
         return 0
     inputs, rate = work.inputs + OVERHEAD[choice.method], BYTES_PER_CYCLE * compute_units
     group = inputs * work.products / MULTIPLIERS / TILINGS[choice.method][choice.tiling]
-    main = hypot(ceil_div(work.groups, compute_units) * group, inputs * work.wait, work.traffic / rate)
+    alone = inputs * (work.wait + work.products / choice.tiling.items)  # a group with a unit to itself
+    main = hypot(ceil_div(work.groups, compute_units) * group, alone, work.traffic / rate)
     return main + (1 + work.other_launches) * LAUNCH + work.other_traffic / rate
 
 

@@ -65,17 +65,14 @@ class Launcher:
             case Depthwise() as tiling:
                 self._depthwise(tiling)
 
-    def _constant(self, pack: Callable[..., Array], *options: int, of: ConvBlock | None = None) -> Constant:
-        block = of or self.block
-        sources = tuple((source.shape.channels, source.upsampled) for source in block.sources)
-        key = "portable", pack.__name__, block.nodes, sources, options
-        return Constant(key, lambda: pack(block, *options))
+    def _constant(self, pack: Callable[..., Array], *options: int) -> Constant:
+        return packing.constant(self.block, pack, *options)
 
     def _program(self, name: str, **macros: int) -> Program:
         return Program.of(f"gpu/portable/{name}.cl", **self.layout.defines, CURVE=self.curve, **macros)
 
     def _grid(self, height: int, width: int) -> tuple[tuple[int, ...], int]:
-        """The Grid of cells of this size that covers the output's window, and its cells in the whole batch."""
+        """The Grid of such cells that covers the output's window, and its cells in the whole batch."""
         top, left = self.window.top // 4 * 4, self.window.left // 4 * 4  # tiles lie as in the whole image
         rows, columns = ceil_div(self.window.bottom - top, height), ceil_div(self.window.right - left, width)
         return (top, left, rows, columns), self.block.shape.batch * rows * columns
@@ -106,7 +103,7 @@ class Launcher:
         head_args: tuple[Any, ...] = None, 0, None
         if head := self.block.head:
             logits = self.plan.output(head.output, PLANAR)
-            head_args = self._constant(packing.head_weights, of=head), head.shape.channels, logits
+            head_args = packing.constant(head, packing.head_weights), head.shape.channels, logits
         self._launch_groups("winograd_fused", "winograd_fused", groups, products, weights, grid, *head_args)
 
     def _staged(self, tiling: Product) -> None:

@@ -1,11 +1,13 @@
 """A block's weights and terms, in the orders that the kernels in kernels/gpu/portable read them."""
 
+from collections.abc import Callable
 from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
 
 from unetcl.backends.opencl.layout import pad_axis
+from unetcl.backends.opencl.plan import Constant
 from unetcl.graph import ops
 from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import Array, ceil_div
@@ -19,6 +21,12 @@ _WEIGHT_TRANSFORMS = {
     2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
     4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
 }
+
+
+def constant(block: ConvBlock, pack: Callable[..., Array], *options: int) -> Constant:
+    """What one of this module's functions makes of a block. It is the same for every image size."""
+    sources = tuple((source.shape.channels, source.upsampled) for source in block.sources)
+    return Constant(("portable", pack.__name__, block.nodes, sources, options), lambda: pack(block, *options))
 
 
 def ordered_sources(block: ConvBlock) -> list[tuple[Source, slice]]:
@@ -85,11 +93,11 @@ class Tap(NamedTuple):
 def phases(block: ConvBlock) -> list[list[Tap]]:
     """The taps that reach an output, for each of its positions modulo a transposed convolution's stride."""
     conv = block.conv
-    offsets = [(y * conv.dilation[0], x * conv.dilation[1]) for y, x in np.ndindex(block.kernel)]
+    offsets = [(y * conv.dilation[0], x * conv.dilation[1]) for y, x in product(*map(range, block.kernel))]
     if isinstance(conv, ops.Conv):
         return [[Tap(number, y, x) for number, (y, x) in enumerate(offsets)]]
     (step_y, step_x), found = conv.stride, []
-    for phase_y, phase_x in np.ndindex(conv.stride):
+    for phase_y, phase_x in product(*map(range, conv.stride)):
         moved = [(phase_y + conv.crop[0] - y, phase_x + conv.crop[1] - x) for y, x in offsets]
         found.append(
             [

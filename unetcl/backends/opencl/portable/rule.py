@@ -11,8 +11,8 @@ from unetcl.graph import ops
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import ceil_div
 
-_SPLITS = 2, 4, 8, 16
-_WORTH_TRYING = 2.0  # times the best estimate
+# (tile, splits), for the methods that have more than one.
+_FORMS = {Method.STAGED: [(4, 1), (2, 1)], Method.GENERAL: [(4, splits) for splits in (1, 2, 4, 8, 16)]}
 
 
 def _methods(block: ConvBlock) -> list[Method]:
@@ -43,10 +43,7 @@ def _has_room(block: ConvBlock, hardware: Hardware, method: Method, tile: int, s
 
 def possible(block: ConvBlock, hardware: Hardware) -> Iterator[Choice]:
     for method in _methods(block):
-        forms = [(4, 1)] + {Method.STAGED: [(2, 1)], Method.GENERAL: [(4, n) for n in _SPLITS]}.get(
-            method, []
-        )
-        forms = [form for form in forms if _has_room(block, hardware, method, *form)]
+        forms = [form for form in _FORMS.get(method, [(4, 1)]) if _has_room(block, hardware, method, *form)]
         for tiling in TILINGS[method]:
             if tiling.items <= hardware.max_group_size and tiling.local_bytes <= hardware.local_bytes:
                 yield from (Choice(method, tiling, *form) for form in forms)
@@ -58,4 +55,5 @@ def choices(block: ConvBlock, hardware: Hardware) -> list[Choice]:
         choice: cost.cycles(block, choice, hardware.compute_units) for choice in possible(block, hardware)
     }
     ranked = sorted(times, key=times.__getitem__)
-    return [choice for choice in ranked if times[choice] <= _WORTH_TRYING * times[ranked[0]]]
+    hopeless = 2 * min(times.values(), default=0) + 16 * cost.LAUNCH
+    return [choice for choice in ranked if times[choice] < hopeless]

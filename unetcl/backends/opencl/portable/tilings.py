@@ -48,10 +48,6 @@ class Direct(NamedTuple):
 class Fused(NamedTuple):
     item_quads: int
     ahead: int
-    unroll_rows: int = 0
-    unroll_inputs: int = 0
-    early: int = 1
-    registers: int = 0
 
     @property
     def items(self) -> int:
@@ -77,18 +73,18 @@ Tiling = Product | Direct | Fused | Depthwise
 # Every tiling that a network uses is one more program to build, so there are few.
 TILINGS: dict[Method, dict[Tiling, float]] = {
     Method.GENERAL: {
-        Product(128, 64, 8, 2, 4, 2): 0.63,
+        Product(128, 64, 8, 2, 4, 2): 0.66,
         Product(128, 32, 8, 1, 4, 1): 0.59,
         Product(32, 64, 4, 1, 8, 1): 0.49,
-        Product(32, 32, 4, 1, 8, 2): 0.42,
+        Product(32, 32, 4, 1, 8, 2): 0.43,
     },
-    Method.DIRECT: {Direct(8, 16, 1): 0.8, Direct(8, 16, 2): 0.79},
-    Method.FUSED: {Fused(2, 2): 0.43, Fused(1, 8): 0.36},
+    Method.DIRECT: {Direct(8, 16, 1): 0.7, Direct(8, 16, 2): 0.69},
+    Method.FUSED: {Fused(2, 2): 0.52, Fused(1, 8): 0.4},
     Method.STAGED: {
-        Product(112, 64, 7, 2, 4, 1): 0.72,
-        Product(64, 64, 8, 1, 4, 2): 0.68,
-        Product(40, 128, 5, 2, 4, 2): 0.65,
-        Product(16, 64, 4, 1, 8, 2): 0.6,
+        Product(112, 64, 7, 2, 4, 1): 0.69,
+        Product(64, 64, 8, 1, 4, 2): 0.65,
+        Product(40, 128, 5, 2, 4, 2): 0.63,
+        Product(16, 64, 4, 1, 8, 2): 0.45,
     },
     Method.DEPTHWISE: {Depthwise(4, 64): 1 / 16},
 }
