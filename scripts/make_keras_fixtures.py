@@ -165,6 +165,12 @@ def operations() -> Any:
     return Model(image, conv((1 - y)[:, 2:-1, 1:, :3] - 2 * x[:, 3:, :-1, 1:], 2))
 
 
+def caffe() -> Any:
+    """The preprocessing of ResNet50 and VGG, inside the model."""
+    image = L.Input((*SIZE, 3))
+    return Model(image, conv(keras.applications.resnet50.preprocess_input(image), 1))
+
+
 def zf_unet() -> Any:
     """ZF_UNET_224 at width 2, with 5 bands, 2 classes and the older revision's last batch norm."""
 
@@ -246,11 +252,12 @@ MODELS = {
     "keras3": {
         **dict.fromkeys([plain, nested, sequential, zf_unet], ALL),
         **dict.fromkeys([valid, residual, attention, assorted, operations, mobilenet], WHOLE),
+        caffe: ("keras",),
     },
     "tf_keras": {
         **dict.fromkeys([plain, nested, sequential], (*ALL, "hdf5.h5")),
         **dict.fromkeys([residual, attention], WHOLE),
-        **dict.fromkeys([valid, assorted, operations, resnet, efficientnet, mobilenet], ("h5",)),
+        **dict.fromkeys([valid, assorted, operations, caffe, resnet, efficientnet, mobilenet], ("h5",)),
     },
     "tf_keras_2_3": dict.fromkeys([nested, operations], ("h5",)),
     "keras2_tf1": {**dict.fromkeys([nested, sequential, multi_gpu], ("h5",)), zf_unet: ("hdf5.h5",)},

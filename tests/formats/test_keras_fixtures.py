@@ -54,6 +54,7 @@ def test_composed_layers_match_keras_on_opencl(name, device, tmp_path):
         ("keras3-plain.keras", Preprocessing("none")),
         ("keras3-attention.h5", Preprocessing("none")),
         ("keras3-assorted.keras", Preprocessing("unit")),  # its Normalization is made for 0 to 1
+        ("keras3-caffe.keras", Preprocessing("none")),
         ("tf_keras-valid.h5", Preprocessing("unit")),
         ("keras3-zf_unet.keras", Preprocessing("zf", "bgr")),
         ("keras3-zf_unet.weights.h5", Preprocessing("zf", "bgr")),
@@ -61,6 +62,19 @@ def test_composed_layers_match_keras_on_opencl(name, device, tmp_path):
 )
 def test_default_scaling(name, expected, tmp_path):
     assert read(name, tmp_path).preprocessing == expected
+
+
+def test_keras_3_weights_alone_give_the_layers_of_the_whole_model(tmp_path):
+    bare, whole = (
+        dict(
+            open_engine(read(f"keras3-zf_unet.{end}", tmp_path).graph, "numpy").layers(
+                seeded_image((5, 32, 32))
+            )
+        )
+        for end in ("weights.h5", "keras")
+    )
+    assert list(bare) == list(whole)
+    assert all(np.array_equal(bare[name], whole[name]) for name in whole)
 
 
 def test_source_describes_the_file(tmp_path):

@@ -129,7 +129,7 @@ def _rescales(graph: Graph) -> bool:
     """Whether the first layer that changes values is made for raw pixels, rather than for 0 to 1."""
     for node in graph:
         match node.op:
-            case ops.Input() | ops.Identity() | ops.Channels() | ops.Resize() | ops.Pad():
+            case ops.Input() | ops.Identity() | ops.Channels() | ops.Concat() | ops.Resize() | ops.Pad():
                 continue
             case ops.Affine(scale=scale, shift=shift):
                 return bool(np.abs(scale).max() < 1 or (np.abs(shift) > 2 * np.abs(scale)).any())

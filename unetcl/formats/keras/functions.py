@@ -122,10 +122,15 @@ def _get_item(site: Site, x: Any, *args: Any, **options: Any) -> Any:
     keys = list(key) if isinstance(key, list) else [key]
     at = keys.index(...) if ... in keys else len(keys)
     keys[at : at + 1] = [slice(None)] * (1 + len(x.axes) - len(keys) + (... in keys))
-    if not all(isinstance(part, slice) for part in keys):
-        raise Unsupported("it drops or adds an axis")
+    if None in keys:
+        raise Unsupported("it adds an axis")
     parts = {axis: part for axis, part in zip(("n", *x.axes), keys, strict=True) if part != slice(None)}
-    if channels := parts.pop("c", None):
+    if not all(isinstance(part, slice) or axis == "c" for axis, part in parts.items()):
+        raise Unsupported("it drops an axis other than that of the channels")
+    if isinstance(channels := parts.pop("c", None), int):
+        axes = tuple(axis for axis in x.axes if axis != "c")
+        x = site.add(ops.Channels((range(x.channels)[channels],)), x, axes=axes)
+    elif channels:
         x = site.add(ops.Channels(tuple(range(x.channels)[channels])), x)
     (top, bottom), (left, right) = (_cut(x, axis, parts.pop("hw"[axis], slice(None))) for axis in (0, 1))
     if parts:
@@ -180,6 +185,10 @@ def _expand_dims(site: Site, x: Tensor, axis: int, **_: Any) -> Tensor:
     if x.axes != ("h", "w") or axis not in (1, 3, -1):
         raise WrongAxes("it adds an axis other than that of the channels")
     return replace(x, axes=FIRST if axis == 1 else LAST)
+
+
+def _stack(site: Site, xs: list[Tensor], axis: int = 0, **_: Any) -> Tensor:
+    return shaping.concatenate(site, [_expand_dims(site, x, axis) for x in xs], axis)
 
 
 def _squeeze(site: Site, x: Tensor, axis: Any, **_: Any) -> Tensor:
@@ -262,6 +271,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "depthtospace": _depth_to_space,
     "expanddims": _expand_dims,
     "squeeze": _squeeze,
+    "stack": _stack,
     "reshape": _reshape,
     "transpose": _transpose,
 }
