@@ -2,7 +2,7 @@
 
     python scripts/soak.py --device gpu --count 10000
 
-Fails if the process or the device's buffers grow after the first fifth, or an input's output changes by a bit.
+Fails if the process or the device's buffers grow after the first fifth, or an output changes by one bit.
 """
 
 import zlib

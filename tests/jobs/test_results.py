@@ -70,7 +70,8 @@ def test_a_copy_of_the_results_is_still_unetcls():
 
 def test_a_record_of_version_1_is_read():
     RECORD.parent.mkdir(parents=True)
-    entry = '{"name": "a", "image": "/a.png", "stamp": "1:2:3", "settings": "x", "files": {"a_mask.png": [4, 5, 6]}}'
+    entry = '{"name": "a", "image": "/a.png", "stamp": "1:2:3", "settings": "x", '
+    entry += '"files": {"a_mask.png": [4, 5, 6]}}'
     RECORD.write_text(f'{{"format_version": 1}}\n{entry}\n')
     assert Record(Path("results")).latest == {"a": ("a", "/a.png", "1:2:3", "x", {"a_mask.png": (4, 5, 6)})}
 

@@ -1,5 +1,6 @@
 """Chooses tiles and batches that fit the device and the memory limit."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +13,17 @@ from unetcl.images.tiling import OVERLAP, Tiling
 from unetcl.jobs.memory import default_limit, resident_bytes
 from unetcl.jobs.network import Network, Worker
 
+log = logging.getLogger("unetcl")
 # The sides that tiles take. Larger ones are hardly faster, and fixed ones keep memory the same for any image.
 SIDES = (2048, 1792, 1536, 1280, 1024, 896, 768, 640, 512, 384, 256, 192, 128, 96, 64, 32)
 _WHOLE_PIXELS = 2432**2  # no more than the largest tile with a wide halo
 _BATCH_PIXELS = {"gpu": 1 << 20, "cluster": 1 << 20}  # and a quarter of that on a processor
 _IMAGE_SHARE = 0.2  # of the spare memory, kept for decoded images and their masks
 _CHOICES_KEPT = 128
-_LIBRARIES = 48 << 20  # codecs and built kernels, which load later
-_COMPILER = 100 << 20
-_PACKING = 2.5  # packed weights, as a multiple of the model's
+_LIBRARIES = 32 << 20  # codecs and built kernels, which load later
+_COMPILER = 128 << 20
+_PACKED, _PACKING = 1.2, 1.3  # multiples of the weights' size: once they are packed, and more meanwhile
+_LEAST_SPARE = 128 << 20
 
 
 class Limits:
@@ -29,11 +32,13 @@ class Limits:
     def __init__(self, network: Network, worker: Worker, max_memory: int | None, lanes: int = 1) -> None:
         self.network, self.worker, self.lanes, self.max_memory = network, worker, lanes, max_memory
         weights = sum(node.op.weights.nbytes for node in network.graph if hasattr(node.op, "weights"))
-        opencl = worker.kind in ("cpu", "gpu")
-        self._fixed = (
-            resident_bytes() + _LIBRARIES + (_COMPILER + int(_PACKING * weights) if opencl else weights)
-        )
-        self._spare = (max_memory or default_limit()) - self._fixed
+        self._fixed = resident_bytes() + _LIBRARIES + int(_PACKED * weights)
+        spare = (max_memory or default_limit()) - self._fixed
+        # Empty caches take more, unless allowing for that would leave next to nothing.
+        building = _COMPILER + int(_PACKING * weights) if worker.kind in ("cpu", "gpu") else 0
+        self._spare = max(spare - building, min(spare, _LEAST_SPARE))
+        if max_memory and 0 < spare < self._spare + building:
+            log.warning("The memory limit is tight: a run that has to build kernels first may exceed it.")
         self._too_many = math.inf  # pixels in the smallest run that the device has refused
         self._chosen: dict[tuple[Any, ...], Any] = {}
 

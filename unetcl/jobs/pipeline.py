@@ -5,12 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from unetcl.cores import usable_cores
 from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.jobs.frames import Frames, joined
 from unetcl.jobs.outputs import Outputs, Written
 from unetcl.jobs.picture import Picture
 from unetcl.jobs.progress import Progress
-from unetcl.jobs.threads import ordered_map, usable_cores
+from unetcl.jobs.threads import ordered_map
 
 _MOST_THREADS = 8  # that decode, and that encode; more only wait for the interpreter
 _MOST_WAITING = 256  # images that wait for others of their size

@@ -85,7 +85,8 @@ class Runner:
                 f"Layer {tiling.uneven_layer!r} stretches by the image's own size, so the tiles equal a "
                 f"whole-image run of the image padded to a multiple of {max(geometry.stride)}."
             )
-        if request.tile and tiling.sides < geometry.output_size(*(min(side, request.tile) for side in size)):
+        asked = request.tile and geometry.output_size(*(min(side, request.tile) for side in size))
+        if asked and tiling.sides < asked and not geometry.fixed_size:
             self._say(f"Tiles of {request.tile} pixels are too large here, so smaller ones are used.")
         return tiling
 
