@@ -1,3 +1,4 @@
+import shutil
 import time
 
 import pytest
@@ -7,13 +8,14 @@ from tests.backends.opencl.helpers import (
     assert_agrees_with_numpy,
     forget_programs,
     offer,
-    plant,
     toy_family,
 )
 from unetcl.backends.engine import Job
 from unetcl.backends.opencl import programs, trust
 from unetcl.backends.opencl.devices import select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.files import resource
+from unetcl.graph import ops
 from unetcl.graph.builder import RandomGraph, random_unet
 
 
@@ -60,10 +62,12 @@ def test_failure_is_tried_again_after_a_day(device, monkeypatch, trials):
     assert used(device) == ["family"]
 
 
-def test_changed_kernel_source_or_driver_is_checked_again(device, monkeypatch, trials):
+def test_changed_kernel_source_or_driver_is_checked_again(device, monkeypatch, trials, tmp_path):
+    kernels = shutil.copytree(resource("kernels"), tmp_path / "kernels")
+    monkeypatch.setattr(trust, "resource", lambda name: kernels)
     offer(monkeypatch, toy_family("sound"))
     used(device)
-    plant(monkeypatch, device, "layers/pad.cl", "// Padding", "// Changed")
+    (kernels / "common.cl").write_text("// changed")
     used(device)
     chosen = select_device(device)
     other = OpenCLEngine(random_unet(4, 1), chosen)
@@ -92,6 +96,15 @@ def test_named_families_are_neither_checked_nor_replaced(device, monkeypatch, tr
 def test_real_families_pass_their_check(device, trials, caplog):
     assert used(device, random_unet(32, 1))
     assert trials and not caplog.text
+
+
+def test_check_of_an_unusual_model_builds_no_program_of_its_own(device):
+    net = RandomGraph(3)
+    net.add(ops.Activation("tanh"), net.conv(net.input, 32, (5, 5), stride=(2, 2)))
+    engine = OpenCLEngine(net.graph(), select_device(device))
+    plan = engine.planner.tuned((1, 16, 24, 3), "uint8", Job())
+    family = next(launch.family for launch in plan.launches if launch.family != "plain")
+    assert min(extra for extra, _ in trust._trials(engine, [family], plan)) == 0
 
 
 def test_model_runs_when_no_tuned_kernel_builds(device, monkeypatch, trials, caplog):

@@ -1,11 +1,11 @@
 """Checks a tuned family at its first use on a device, a driver or a kernel source, and remembers."""
 
-import hashlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,9 +13,9 @@ import numpy as np
 
 from unetcl import __version__
 from unetcl.backends.engine import Job
-from unetcl.backends.opencl import cache, programs
+from unetcl.backends.opencl import cache
 from unetcl.backends.opencl.plan import Plan
-from unetcl.errors import DeviceError, DeviceMemoryError, InputError
+from unetcl.errors import DeviceError, DeviceMemoryError, InputError, ShapeError
 from unetcl.files import resource
 from unetcl.graph import Graph, ops
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 RETRY_SECONDS = 24 * 3600  # a failure may have had a passing cause, such as a full disk
 _TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
-_PIXELS = 1, 12, 20  # batch, height and width of the trial
+_PIXELS = 1, 16, 24  # batch, height and width of the trial
 
 
 class Trust:
@@ -59,29 +59,27 @@ def _verdict(engine: "OpenCLEngine", names: list[str], plan: Plan) -> str | None
 
 
 def _entry(engine: "OpenCLEngine", family: str) -> Path:
-    folder, sources = resource("kernels"), hashlib.sha256()
-    for file in sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.cl")):
-        sources.update(programs.read_kernel(file).encode())
+    sources = sorted(
+        (name, (status := os.stat(os.path.join(folder, name))).st_size, status.st_mtime_ns)
+        for folder, _, names in os.walk(resource("kernels"))
+        for name in names
+    )
     device = engine.device
-    key = device.description, device.handle.platform.version, family, engine.precision, sources.hexdigest()
+    key = device.description, device.handle.platform.version, family, engine.precision, sources
     return cache.entry("trust", __version__, *key)
 
 
 def _trials(engine: "OpenCLEngine", names: list[str], plan: Plan) -> Iterator[tuple[int, "OpenCLEngine"]]:
-    """Tiny U-Nets that the first family works on, each with the count of programs that only it would need."""
-    from unetcl.graph.builder import random_unet
-
-    graph, needed = engine.graph, {launch.program for launch in plan.launches}
-    first = next((len(node.op.weights) for node in graph if isinstance(node.op, ops.Conv)), 32)
-    classes = plan.shapes[engine.planner.simplified.outputs[0]].channels
-    for width, depth in product(dict.fromkeys([min(first, 64), 32, 64]), (1, 2)):
-        tiny = random_unet(width, depth, graph.input_channels, classes)
-        logits = Graph(tiny.nodes[:-1], (tiny.nodes[-2].name,))
-        threads = engine.planner.hardware.compute_units
+    """Tiny networks that the first family works on, each with the count of programs that only it needs."""
+    needed, threads = {launch.program for launch in plan.launches}, engine.planner.hardware.compute_units
+    for graph in _networks(engine.planner.simplified, plan):
         trial = type(engine)(
-            logits, engine.device, engine.precision, threads=threads, families=names, guarded=True
+            graph, engine.device, engine.precision, threads=threads, families=names, guarded=True
         )
-        launches = trial.planner.tuned((*_PIXELS, graph.input_channels), np.float32, Job()).launches
+        try:
+            launches = trial.planner.tuned((*_PIXELS, graph.input_channels), np.float32, Job()).launches
+        except ShapeError:
+            continue
         if any(launch.family == names[0] for launch in launches):
             extra = len({launch.program for launch in launches} - needed)
             yield extra, trial
@@ -89,8 +87,36 @@ def _trials(engine: "OpenCLEngine", names: list[str], plan: Plan) -> Iterator[tu
                 return
 
 
+def _networks(model: Graph, plan: Plan) -> Iterator[Graph]:
+    """A U-Net as wide as the model, then the model's own first layers, then wider U-Nets."""
+    from unetcl.graph.builder import RandomGraph, random_unet
+
+    def unet(width: int) -> Graph:
+        *nodes, _ = random_unet(width, 1, model.input_channels, plan.shapes[model.outputs[0]].channels)
+        return Graph(tuple(nodes), (nodes[-1].name,))  # its logits
+
+    convolutions = [index for index, node in enumerate(model) if isinstance(node.op, ops.Conv)]
+    if convolutions:
+        yield unet(min(plan.shapes[model.nodes[convolutions[0]].name].channels, 64))
+    # With seeded weights, because trained ones may magnify rounding, or overflow on noise.
+    net, nodes = RandomGraph(1), []
+    for node in model.nodes[: [*convolutions[4:], len(model.nodes)][0]]:
+        op = node.op
+        if isinstance(op, ops.Conv | ops.ConvTranspose):
+            weights = net.normal(*op.weights.shape, scale=(2 / op.weights[0].size) ** 0.5)
+            op = replace(op, weights=weights, bias=net.normal(len(weights), scale=0.2))
+        elif isinstance(op, ops.Binary) and op.kind == "divide":
+            break
+        elif isinstance(op, ops.BatchNorm | ops.Affine):
+            op = ops.Affine(*(0.7 + net.normal(2, plan.shapes[node.name].channels, scale=0.1)))
+        nodes.append(replace(node, op=op))
+    if len(nodes) > 1:
+        yield Graph(tuple(nodes), (nodes[-1].name,))
+    yield from map(unet, (32, 64))
+
+
 def _run(trial: "OpenCLEngine") -> str | None:
-    """What is wrong with the trial's logits, if anything."""
+    """What is wrong with the trial's output, if anything."""
     from unetcl.backends.numpy import NumpyEngine
 
     pixels = np.random.default_rng(0).standard_normal((*_PIXELS, trial.graph.input_channels), np.float32)
@@ -103,5 +129,5 @@ def _run(trial: "OpenCLEngine") -> str | None:
     except InputError:
         return "They gave NaN on a test network."
     expected = NumpyEngine(trial.graph).run(pixels, Job())
-    gap = float(np.abs(found - expected).max() / np.abs(expected).max())
+    gap = float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-12))
     return None if gap <= _TOLERANCE[trial.precision] else f"They are off by {gap:.1e} on a test network."
