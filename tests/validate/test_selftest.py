@@ -145,3 +145,10 @@ def test_crash_is_a_failure_of_its_case(device, monkeypatch):
 def test_running_nothing_is_an_error(device, args, words):
     result = selftest(device, *args)
     assert result.exit_code == 2 and words in result.stderr
+
+
+def test_failures_of_one_kind_are_printed_once(device, monkeypatch):
+    monkeypatch.setattr(workers, "_CHILD", "raise SystemExit(3)")
+    result = selftest(device, "--family", "plain", "--match", "batch_norm")
+    assert result.stdout.count("crashed") == 1 and "(and 2 like it)" in result.stdout
+    assert result.stdout.splitlines()[-1].startswith("FAIL: 3 of 3 cases")

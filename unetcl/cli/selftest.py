@@ -1,6 +1,7 @@
 """`unetcl selftest`"""
 
 import platform
+import re
 import sys
 import threading
 import time
@@ -144,9 +145,13 @@ def _print_results(results: list[dict[str, Any]]) -> None:
     ]
     print_table(["Family", "Precision", "Cases", "Taken", "Failed", "Largest error", "Seconds"], rows)
     for result in results:
-        for failure in result["failures"][:_FAILURES_SHOWN]:
-            click.echo(
-                f"FAIL {result['family']} {result['precision']}: {failure['case']}\n     {failure['failure']}"
-            )
-        if (more := len(result["failures"]) - _FAILURES_SHOWN) > 0:
-            click.echo(f"... and {more} more; --json lists them all.")
+        # One program that does not build fails many cases, in words that differ only in their numbers.
+        alike: dict[str, list[dict[str, str]]] = {}
+        for failure in result["failures"]:
+            alike.setdefault(re.sub(r"\d+", "", failure["failure"]), []).append(failure)
+        for first, *others in list(alike.values())[:_FAILURES_SHOWN]:
+            like = f" (and {len(others)} like it)" if others else ""
+            click.echo(f"FAIL {result['family']} {result['precision']}: {first['case']}{like}")
+            click.echo(f"     {first['failure']}")
+        if len(alike) > _FAILURES_SHOWN:
+            click.echo("... and more; --json lists them all.")
