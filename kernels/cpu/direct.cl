@@ -7,13 +7,19 @@
 // adjacent. Each *step* of a phase then multiplies one block of one line, at some shift, by its weights.
 //
 // Sources have SOURCE_LANES lanes: LANES, or 1 for an image of few channels.
+// With SEPARABLE the convolution is 1x1, and its lines are computed by a depthwise one of the first source.
+//
 // lines:   [grid row][line][line_length] source vectors, in the worker's scratch
 // weights: [panel][step][SOURCE_LANES][VECTORS] vectors
 #include "cpu/epilogue.cl"
 #include "cpu/tile.cl"
+#ifdef SEPARABLE
+#include "cpu/depthwise_row.cl"
+#endif
 
 #if SOURCE_LANES == 1
 typedef float source_vec;
+typedef vec loose_vec __attribute__((aligned(4)));
 #else
 typedef vec source_vec;
 #endif
@@ -40,6 +46,11 @@ OUTLINED void copy_line(const global source_vec *in, const Source *s, Line line,
         const long stride = s->stride_x;
         long x = left;
         ROLLED for (; i < length && x < s->window.left; i++, x += stride) to[i] = 0.0f;
+#if SOURCE_LANES == 1
+        if (stride == 1)
+            ROLLED for (; i + LANES <= length && x + LANES <= s->window.right; i += LANES, x += LANES)
+                *(global loose_vec *)(to + i) = *(const global loose_vec *)(from + x);
+#endif
         ROLLED for (; i + 4 <= length && x + 3 * stride < s->window.right; i += 4, x += 4 * stride)
             UNROLL for (int k = 0; k < 4; k++) to[i + k] = from[x + k * stride];
         ROLLED for (; i < length && x < s->window.right; i++, x += stride) to[i] = from[x];
@@ -47,46 +58,61 @@ OUTLINED void copy_line(const global source_vec *in, const Source *s, Line line,
     ROLLED for (; i < length; i++) to[i] = 0.0f;
 }
 
-// One register tile: `count` pixels of a row, at most its height, which go to `at` and then `stride` apart.
-INLINE void convolve(const global source_vec *lines, const global int *offsets, const global vec *weights, int steps,
-                     const Epilogue *e, int block, Shape to, global vec *out, size_t at, long stride, int count,
-                     const int height) {
+// What the register tiles of one phase and panel share.
+typedef struct {
+    const global int *offsets;  // of each step's first pixel among the lines
+    const global vec *weights;
+    int steps, block, vectors;
+    long stride, plane;  // of the output, from one pixel and from one block to the next
+    global vec *out;
+    Epilogue epilogue;
+} Work;
+
+// One register tile: `count` pixels of a row, at most its height, which go to `at` and on.
+INLINE void convolve(const Work *w, const global source_vec *lines, size_t at, int count, const int height) {
+    const Epilogue *e = &w->epilogue;
+    const global vec *weights = w->weights;
     vec sums[ROWS][VECTORS];
-    EACH_SUM(t, v, height) sums[t][v] = e->parameters[block + v].bias;
-    ROLLED for (int step = 0; step < steps; step++, weights += SOURCE_LANES * VECTORS) {
-        const global float *in = (const global float *)(lines + offsets[step]);
+    EACH_SUM(t, v, height) sums[t][v] = e->parameters[w->block + v].bias;
+    ROLLED for (int step = 0; step < w->steps; step++, weights += SOURCE_LANES * VECTORS) {
+        const global float *in = (const global float *)(lines + w->offsets[step]);
         UNROLL for (int k = 0; k < SOURCE_LANES; k++)
             EACH_SUM(t, v, height) sums[t][v] += in[t * SOURCE_LANES + k] * weights[k * VECTORS + v];
     }
-    const int vectors = MIN(VECTORS, blocks_of(to) - block);
-    if (ACTIVATION == LEAKY_RELU && count >= height && vectors == VECTORS && !e->rescale) {
-        if (e->residual) EACH_SUM(t, v, height) sums[t][v] += e->residual[at + v * pixels_of(to) + t * stride];
-        EACH_SUM(t, v, height) out[at + v * pixels_of(to) + t * stride] = quick_activate(sums[t][v], e->activation);
+    if (ACTIVATION == LEAKY_RELU && count >= height && w->vectors == VECTORS && !e->rescale) {
+        UNROLL for (int v = 0; v < VECTORS; v++, at += w->plane) {
+            const global vec *residual = e->residual + at;
+            global vec *to = w->out + at;
+            if (e->residual) REPEAT(t, ROWS, height) sums[t][v] += *residual, residual += w->stride;
+            REPEAT(t, ROWS, height) *to = quick_activate(sums[t][v], e->activation), to += w->stride;
+        }
         return;
     }
     vec spilled[VECTORS][ROWS];
     EACH_SUM(t, v, height) spilled[v][t] = sums[t][v];
-    ROLLED for (int v = 0; v < vectors; v++, at += pixels_of(to))
+    ROLLED for (int v = 0; v < w->vectors; v++, at += w->plane)
         ROLLED for (int t = 0; t < MIN(count, height); t++)
-            out[at + t * stride] = finish(spilled[v][t], e, block + v, at + t * stride);
+            w->out[at + t * w->stride] = finish(spilled[v][t], e, w->block + v, at + t * w->stride);
 }
 
 // One phase and panel of a patch. Grid positions whose pixel is outside the output's window are left out.
 OUTLINED void convolve_patch(const Layer *l, int image, Window patch, Phase phase, int block,
-                           const global source_vec *lines, const global int *offsets, const global vec *weights,
-                           const Epilogue *e, global vec *out) {
-    const Window w = l->output.window;
-    const int start = patch.left + (patch.left * l->stride_x + phase.x < w.left);
-    const int stop = patch.right - ((patch.right - 1) * l->stride_x + phase.x >= w.right);
+                             const global source_vec *lines, const global int *offsets, const global vec *weights,
+                             const Epilogue *e, global vec *out) {
+    const Shape to = l->output.shape;
+    const Window window = l->output.window;
+    const Work work = {offsets + phase.first_step, weights + phase.first_step * SOURCE_LANES * VECTORS,
+                       phase.stop_step - phase.first_step, block, MIN(VECTORS, blocks_of(to) - block),
+                       l->stride_x, pixels_of(to), out, *e};
+    const int start = patch.left + (patch.left * l->stride_x + phase.x < window.left);
+    const int stop = patch.right - ((patch.right - 1) * l->stride_x + phase.x >= window.right);
     for (int row = patch.top; row < patch.bottom; row++, lines += l->lines * l->line_length) {
         const int y = row * l->stride_y + phase.y;
-        if (y < w.top || y >= w.bottom) continue;
+        if (y < window.top || y >= window.bottom) continue;
+        const size_t first = index_of(to, block, image, y, phase.x);
         for (int column = start, height; column < stop; column += height) {
             height = next_height(stop - column);
-            const size_t at = index_of(l->output.shape, block, image, y, column * l->stride_x + phase.x);
-            WITH_HEIGHT(height, convolve, lines + column - patch.left, offsets + phase.first_step,
-                        weights + phase.first_step * SOURCE_LANES * VECTORS, phase.stop_step - phase.first_step, e,
-                        block, l->output.shape, out, at, l->stride_x, stop - column);
+            WITH_HEIGHT(height, convolve, &work, lines + column - patch.left, first + column * work.stride, stop - column);
         }
     }
 }
@@ -95,7 +121,15 @@ WORKER void direct(const Layer layer, const global source_vec *first, const glob
                    const global Line *line_table, const global Phase *phases, const global int *offsets,
                    const global vec *weights, const global Parameters *parameters, const global vec *residual,
                    Activation activation, global vec *out, global source_vec *scratch, int scratch_size,
-                   volatile global Stretch *stretches) {
+                   volatile global Stretch *stretches
+#ifdef SEPARABLE
+                   , DepthwiseLayer before, const global vec *taps, const global Parameters *before_parameters,
+                   Activation before_activation
+#endif
+) {
+#ifdef SEPARABLE
+    const Depthwise depthwise = {before, first, taps, {before_parameters, 0, before_activation, before.rescale}};
+#endif
     const Layer l = layer;
     const Epilogue epilogue = {parameters, residual, activation, l.rescale};
     const int panels = CEIL_DIV(blocks_of(l.output.shape), VECTORS);
@@ -114,8 +148,12 @@ WORKER void direct(const Layer layer, const global source_vec *first, const glob
             ROLLED for (int i = 0; i < l.lines; i++)
                 ROLLED for (int row = top; row < patch.bottom; row++) {
                     const Line line = line_table[i];
-                    copy_line(line.source ? second : first, l.sources + line.source, line, image, row, left,
-                              l.line_length, scratch + ((row - top) * l.lines + i) * l.line_length);
+                    global source_vec *to = scratch + ((row - top) * l.lines + i) * l.line_length;
+#ifdef SEPARABLE
+                    depthwise_row(&depthwise, line.block, image, row, left, patch.right, 0, to);
+#else
+                    copy_line(line.source ? second : first, l.sources + line.source, line, image, row, left, l.line_length, to);
+#endif
                 }
         }
         for (int panel = panels * part / l.parts; panel < panels * (part + 1) / l.parts; panel++)

@@ -8,12 +8,12 @@ typedef struct { vec bias, scale, shift; } Parameters;
 // A tensor, and the part of it to read or write.
 typedef struct { Shape shape; Window window; } Region;
 
+// `leaky` in two instructions, for a slope from 0 to 1.
+INLINE vec sloped(vec x, float slope) { return x > x * slope ? x : x * slope; }
+
 // As `activate`, and like it never turns a NaN or an infinity into a number.
 INLINE vec quick_activate(vec x, Activation a) {
-    if (ACTIVATION == LEAKY_RELU) {
-        const vec sloped = x * a.alpha;
-        return x > sloped ? x : sloped;
-    }
+    if (ACTIVATION == LEAKY_RELU) return sloped(x, a.alpha);
     if (ACTIVATION == ELU) {
         vec rest;
         const vec power = exp_parts(x, &rest);

@@ -1,6 +1,6 @@
 """The kernel family for processors: the launches of kernels/cpu."""
 
-from unetcl.backends.opencl.cpu import depthwise, direct, launch, pixels, winograd
+from unetcl.backends.opencl.cpu import depthwise, direct, launch, pixels, separable, winograd
 from unetcl.backends.opencl.family import Family
 from unetcl.backends.opencl.layout import Layout
 from unetcl.backends.opencl.plan import Plan
@@ -32,3 +32,5 @@ class CpuFamily(Family):
 
     def finish(self, plan: Plan, stepwise: bool) -> None:
         plan.launches[:] = [pixels.by_rows(each, plan) for each in plan.launches]
+        if not stepwise:
+            plan.launches[:] = separable.merge(plan.launches)

@@ -1,5 +1,7 @@
 """Launches of kernels/cpu/depthwise.cl."""
 
+import numpy as np
+
 from unetcl.backends.opencl.cpu import launch
 from unetcl.backends.opencl.layout import pad_axis
 from unetcl.backends.opencl.plan import Constant, Plan
@@ -8,6 +10,11 @@ from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import ceil_div
 
 _TASK_PIXELS = 2048
+_LAYER = np.dtype(  # DepthwiseLayer in the kernel
+    [(name, "i4", 4) for name in ("shape", "window")]
+    + [(name, "i4", 2) for name in ("kernel", "stride", "dilation", "pads")]
+    + [("rescale", "i4"), ("rectify", "i4")]
+)
 
 
 def accepts(block: ConvBlock) -> bool:
@@ -26,6 +33,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         (block.nodes, "cpu depthwise", lanes),
         lambda: pad_axis(block.weights(), 0, lanes).reshape(-1, lanes, *block.kernel).transpose(0, 2, 3, 1),
     )
+    window = block.kernel, conv.stride, conv.dilation
     planes = out.shape.batch * plan.layout.blocks(out.shape.channels)
     wanted = launch.TASKS_PER_WORKER * plan.hardware.compute_units
     band_rows = max(1, min(ceil_div(_TASK_PIXELS, out.window.width), planes * out.window.height // wanted))
@@ -35,11 +43,9 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         {"ACTIVATION": epilogue.kind},
         planes * ceil_div(out.window.height, band_rows),
         source,
-        (*source.shape, *source.window),
+        np.array((source.shape, source.window, *window, block.pads[:2], epilogue.rescale, 0), _LAYER),
         weights,
-        (*block.kernel, *conv.stride, *conv.dilation, *block.pads[:2]),
         *epilogue.args,
-        epilogue.rescale,
         out,
         (*out.shape, *out.window),
         band_rows,

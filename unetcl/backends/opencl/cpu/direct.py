@@ -10,7 +10,7 @@ from unetcl.backends.opencl.cpu.tile import RegisterTile, choose_tile
 from unetcl.backends.opencl.layout import PLANAR, pad_axis
 from unetcl.backends.opencl.plan import Constant, Plan, Table
 from unetcl.graph import Window, ops
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.fusion import ConvBlock, is_dense
 from unetcl.graph.shape import Array, ceil_div
 
 FEW_CHANNELS = 3  # an image of no more is read one channel at a time, since vectors would be mostly padding
@@ -27,6 +27,10 @@ class Tap(NamedTuple):
     x: int
     rows: list[int]  # of the kernel; several where an upsample makes them read the same pixel
     columns: list[int]
+
+
+class Pointwise(tuple[int, ...]):
+    """The Layer of a convolution whose every output pixel reads just the same pixel of one source."""
 
 
 def accepts(block: ConvBlock) -> bool:
@@ -137,7 +141,14 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     taps = [tap for taps in phases.values() for tap in taps]
     lines, steps = find_lines(block, taps, layout.lanes)
     # "same" padding, and so the taps, can depend on the image's size.
-    key = block.nodes, "cpu direct", tile[:2], layout.lanes, block.pads, len(sources), output_strides(block)
+    key = (
+        block.nodes,
+        "cpu direct",
+        tile[:2],
+        layout.lanes,
+        block.pads,
+        tuple(s.upsampled for s in block.sources),
+    )
     weights = Constant(key, lambda: pack_weights(block, taps, tile, layout.lanes))
 
     (down, along), (top, left, bottom, right) = output_strides(block), out.window
@@ -152,14 +163,16 @@ def emit(block: ConvBlock, plan: Plan) -> None:
 
     described = [(*s.shape, *s.window, *source_strides(block, index)) for index, s in enumerate(sources)]
     layer = (*described[0], *described[-1], *out.shape, *out.window, *grid, down, along)
+    layer += (len(phases), len(steps), len(lines), length, *cut, epilogue.rescale)
+    alone = len(sources) == len(phases) == 1 and layout == plan.layout
     launch.launch_workers(
         plan,
         "direct",
         {**tile.defines, "ACTIVATION": epilogue.kind, "SOURCE_LANES": layout.lanes},
         cut.tasks(out.shape.batch, grid),
-        (*layer, len(phases), len(steps), len(lines), length, *cut, epilogue.rescale),
+        Pointwise(layer) if is_dense(block.conv, (1, 1)) and not any(block.pads) and alone else layer,
         sources[0],
-        sources[-1],
+        sources[1] if sources[1:] else None,
         Table(lines),
         Table(np.array(table, np.int32)),
         Table(steps[:, 0] * length + steps[:, 1]),
