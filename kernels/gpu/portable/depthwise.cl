@@ -27,7 +27,8 @@ kernel GROUP_OF(ITEMS) void conv_depthwise(int first_group, SOURCE_ARGUMENTS, co
     for (int row = 0; row < k.rows; row++)
         for (int column = 0; column < k.columns; column++) {
             const float4 w = *weights++;
-            const int y = top * k.stride_y + row * k.dilation_y - k.top, x = p.x * k.stride_x + column * k.dilation_x - k.left;
+            const int y = top * k.stride_y + row * k.dilation_y - k.top;
+            const int x = p.x * k.stride_x + column * k.dilation_x - k.left;
             UNROLL for (int i = 0; i < ITEM_ROWS; i++)
                 sums[i] += w * widen(read_quad(plane, pixel_at(first, p.image, y + i * k.stride_y, x)));
         }
@@ -35,5 +36,6 @@ kernel GROUP_OF(ITEMS) void conv_depthwise(int first_group, SOURCE_ARGUMENTS, co
     const Epilogue e = EPILOGUE;
     const Terms t = terms_of_quad(e, quad);
     UNROLL for (int i = 0; i < ITEM_ROWS; i++)
-        if (top + i < to.height) write_quad(e, t, quad_index(pixels_of(to), quad, index_of(to, 0, p.image, top + i, p.x)), sums[i]);
+        if (top + i < to.height)
+            write_quad(e, t, quad_index(pixels_of(to), quad, index_of(to, 0, p.image, top + i, p.x)), sums[i]);
 }

@@ -72,8 +72,8 @@ kernel GROUP_OF(ITEMS) void conv_direct(int first_group, SOURCE_ARGUMENTS, const
             const global RawQuad *data = (const global RawQuad *)(in_first ? first_data : second_data);
             UNROLL for (int i = 0; i < PIXEL_LOADS; i++) {
                 const int at = MIN(item + i * ITEMS, HALO - 1);
-                const int pixel = pixel_at(s, corner.image, corner.y - 1 + at / HALO_WIDTH, corner.x - 1 + at % HALO_WIDTH);
-                next_pixels[i] = read_quad(data + quad_index(s.pixels, quad, 0), pixel);
+                const int y = corner.y - 1 + at / HALO_WIDTH, x = corner.x - 1 + at % HALO_WIDTH;
+                next_pixels[i] = read_quad(data + quad_index(s.pixels, quad, 0), pixel_at(s, corner.image, y, x));
             }
             UNROLL for (int i = 0; i < WEIGHT_LOADS; i++)
                 next_weights[i] = weights[chunk * CHUNK_WEIGHTS + MIN(item + i * ITEMS, CHUNK_WEIGHTS - 1)];
@@ -108,8 +108,9 @@ kernel GROUP_OF(ITEMS) void conv_direct(int first_group, SOURCE_ARGUMENTS, const
             sums[i][q] = write_quad(e, t, at + 2 * (down * to.width + right), sums[i][q]);
             if (!pooled || down % 2 == 0 || right % 2 == 0) continue;
             const float4 above = larger_quad(sums[i - ITEM_WIDTH - 1][q], sums[i - ITEM_WIDTH][q]);
+            const float4 best = larger_quad(above, larger_quad(sums[i - 1][q], sums[i][q]));
             const size_t pixel = index_of(small, 0, corner.image, (y + down) / 2, (x + right) / 2);
-            store_quad(pooled, quad_index(pixels_of(small), quad, pixel), larger_quad(above, larger_quad(sums[i - 1][q], sums[i][q])));
+            store_quad(pooled, quad_index(pixels_of(small), quad, pixel), best);
         }
     }
 }

@@ -22,13 +22,14 @@ kernel GROUP_OF(ITEMS) void conv_general(int first_group, SOURCE_ARGUMENTS, cons
     const local Chunk *chunk = chunks;
     const uint item = get_local_id(0), slabs = CEIL_DIV(to.channels, SLAB), phases = g.phases_y * g.phases_x;
     // Groups count slices of outputs first, then phases, splits and rows.
-    const Shape work = {splits, 1, phases, CEIL_DIV(to.channels, GROUP_OUTPUTS)}, grid = {to.batch, 1, g.rows, g.columns};
+    const Shape work = {splits, 1, phases, CEIL_DIV(to.channels, GROUP_OUTPUTS)};
+    const Shape grid = {to.batch, 1, g.rows, g.columns};
     const Place mine = place_of(work, first_group + get_group_id(0));
     const uint first_slab = mine.x * (GROUP_OUTPUTS / SLAB), phase = mine.y, split = mine.image;
     const uint first_row = mine.block * GROUP_ROWS, rows = pixels_of(grid);
-    const uint length = (bounds[phase + 1] - bounds[phase]) / CHUNK_QUADS, slab_stride = bounds[phases] * SLAB;
-    const uint start = bounds[phase] + length * split / splits * CHUNK_QUADS;
-    const uint stop = bounds[phase] + length * (split + 1) / splits * CHUNK_QUADS;
+    const uint count = (bounds[phase + 1] - bounds[phase]) / CHUNK_QUADS, slab_stride = bounds[phases] * SLAB;
+    const uint start = bounds[phase] + count * split / splits * CHUNK_QUADS;
+    const uint stop = bounds[phase] + count * (split + 1) / splits * CHUNK_QUADS;
     weights += (size_t)first_slab * slab_stride + start * SLAB;
 
     Place origin[ROW_LOADS];
@@ -38,19 +39,19 @@ kernel GROUP_OF(ITEMS) void conv_general(int first_group, SOURCE_ARGUMENTS, cons
     }
     RawQuad next_rows[ROW_LOADS];
     float4 next_weights[WEIGHT_LOADS];
-    int4 step = steps[start + loaded_quad(item)];  // read a chunk ahead: the list ends in a spare one
+    int4 coming = steps[start + loaded_quad(item)];  // read a chunk ahead: the list ends in a spare one
     Sums sums;
     clear(&sums);
     ROLLED for (uint at = start;; at += CHUNK_QUADS) {
         if (at < stop) {
-            const Source s = either(step.w == 0, first, second);
-            const global RawQuad *plane = (const global RawQuad *)(step.w == 0 ? first_data : second_data);
+            const Source s = either(coming.w == 0, first, second);
+            const global RawQuad *plane = (const global RawQuad *)(coming.w == 0 ? first_data : second_data);
             UNROLL for (int i = 0; i < ROW_LOADS; i++) {
-                const int pixel = pixel_at(s, origin[i].image, origin[i].y + step.x, origin[i].x + step.y);
-                next_rows[i] = read_quad(plane + quad_index(s.pixels, step.z, 0), step.w == NO_SOURCE ? -1 : pixel);
+                const int pixel = pixel_at(s, origin[i].image, origin[i].y + coming.x, origin[i].x + coming.y);
+                next_rows[i] = read_quad(plane + quad_index(s.pixels, coming.z, 0), coming.w == NO_SOURCE ? -1 : pixel);
             }
             load_weights(next_weights, weights, slab_stride, slabs - 1 - first_slab, item);
-            weights += SLAB_WEIGHTS, step = steps[at + CHUNK_QUADS + loaded_quad(item)];
+            weights += SLAB_WEIGHTS, coming = steps[at + CHUNK_QUADS + loaded_quad(item)];
         }
         if (at > start) multiply(&sums, chunk, item);
         if (at >= stop) break;
@@ -60,7 +61,8 @@ kernel GROUP_OF(ITEMS) void conv_general(int first_group, SOURCE_ARGUMENTS, cons
     }
 
     int pixels[ITEM_ROWS];  // -1 for a row that has no output
-    UNROLL for (int i = 0; i < ITEM_ROWS; i++) pixels[i] = first_row + summed_row(item, i) < rows ? first_row + summed_row(item, i) : -1;
+    UNROLL for (int i = 0; i < ITEM_ROWS; i++)
+        pixels[i] = first_row + summed_row(item, i) < rows ? first_row + summed_row(item, i) : -1;
     if (phases > 1)
         UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
             const Place p = place_of(grid, first_row + summed_row(item, i));

@@ -22,18 +22,18 @@ INLINE int slot_of(int row, int column) {
     return column == 2 ? LIVE_POINTS + SPAN + live_row : live_row * (SPAN - 1) + live_column;
 }
 
-// The input transform along one axis, in place, for the points 0, 1, -1, (2, -2) and infinity.
-INLINE void spread(float *d, int step) {
+// The input transform along one axis, in place on values `gap` apart, for the points 0, 1, -1, (2, -2) and infinity.
+INLINE void spread(float *d, int gap) {
 #if TILE == 4
-    const float d1 = d[step], d2 = d[2 * step], d3 = d[3 * step], d4 = d[4 * step];
+    const float d1 = d[gap], d2 = d[2 * gap], d3 = d[3 * gap], d4 = d[4 * gap];
     const float even_1 = d4 - 4 * d2, odd_1 = d3 - 4 * d1, even_2 = d4 - d2, odd_2 = d3 - d1;
     d[0] = 4 * (d[0] - d2) + even_2;
-    d[step] = even_1 + odd_1, d[2 * step] = even_1 - odd_1;
-    d[3 * step] = even_2 + 2 * odd_2, d[4 * step] = even_2 - 2 * odd_2;
-    d[5 * step] = d[5 * step] - d3 - 4 * odd_2;
+    d[gap] = even_1 + odd_1, d[2 * gap] = even_1 - odd_1;
+    d[3 * gap] = even_2 + 2 * odd_2, d[4 * gap] = even_2 - 2 * odd_2;
+    d[5 * gap] = d[5 * gap] - d3 - 4 * odd_2;
 #else
-    const float d1 = d[step], d2 = d[2 * step];
-    d[0] -= d2, d[step] = d1 + d2, d[2 * step] = d2 - d1, d[3 * step] -= d1;
+    const float d1 = d[gap], d2 = d[2 * gap];
+    d[0] -= d2, d[gap] = d1 + d2, d[2 * gap] = d2 - d1, d[3 * gap] -= d1;
 #endif
 }
 
@@ -43,13 +43,13 @@ INLINE void spread_tile(float *tile) {
 }
 
 // The output transform along one axis. With TILE 2 the last two values are zero.
-INLINE float4 collect(const float *m, int step) {
-    const float even_1 = m[step] + m[2 * step], odd_1 = m[step] - m[2 * step];
+INLINE float4 collect(const float *m, int gap) {
+    const float even_1 = m[gap] + m[2 * gap], odd_1 = m[gap] - m[2 * gap];
 #if TILE == 4
-    const float even_2 = m[3 * step] + m[4 * step], odd_2 = m[3 * step] - m[4 * step];
-    return (float4)(m[0] + even_1 + even_2, odd_1 + 2 * odd_2, even_1 + 4 * even_2, odd_1 + 8 * odd_2 + m[5 * step]);
+    const float even_2 = m[3 * gap] + m[4 * gap], odd_2 = m[3 * gap] - m[4 * gap];
+    return (float4)(m[0] + even_1 + even_2, odd_1 + 2 * odd_2, even_1 + 4 * even_2, odd_1 + 8 * odd_2 + m[5 * gap]);
 #else
-    return (float4)(m[0] + even_1, odd_1 + m[3 * step], 0.0f, 0.0f);
+    return (float4)(m[0] + even_1, odd_1 + m[3 * gap], 0.0f, 0.0f);
 #endif
 }
 

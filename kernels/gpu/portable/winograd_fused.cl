@@ -3,8 +3,8 @@
 //
 // A work-group computes 4×4 tiles, or 16×16 pixels, of one slab of outputs. For each block of 8 inputs it
 // stages the pixels in local memory, spreads them into points there, and multiplies those into registers.
-// 36 points do not divide among a power of two of work-items. So each item takes one of the first 32, for all
-// 16 tiles and a few outputs, and an eighth as much again of the 4 spare points.
+// 36 points do not divide evenly among 128 or 256 work-items. So each item has one of the first 32 points as
+// its own, for all 16 tiles and a few outputs, and also takes a small share of the 4 spare points.
 //
 // weights: [slab][input], each being [ITEM_QUADS][32 points][POINT_ITEMS] float4 and then
 // [ITEM_QUADS][4 points][2 * POINT_ITEMS] float2; 8 more inputs at the end are loaded but never used.
@@ -23,7 +23,8 @@
 
 #define POINT_ITEMS (SLAB / 4 / ITEM_QUADS)  // work-items that share a point
 #define ITEMS (32 * POINT_ITEMS)
-#define TEAMS (ITEMS / 128)  // a transform is 128 jobs; two teams take half of each job's rows
+// Each transform is 128 jobs, of one tile in one channel. With 256 items, two teams take half of its rows each.
+#define TEAMS (ITEMS / 128)
 #define INPUT_WEIGHTS (POINTS * SLAB / 4)  // float4 for each input channel
 #if TILE != 4 || (ITEMS != 128 && ITEMS != 256) || LANES % AHEAD
 #error "TILE must be 4, ITEM_QUADS 1 or 2, and AHEAD must divide 8"
@@ -45,7 +46,8 @@ typedef struct { uint slot, quad, spare_slot, spare_column, spare_pair; } Share;
 
 INLINE Share share_of(uint item) {
     const uint spare_items = 2 * POINT_ITEMS;
-    const Share mine = {item / POINT_ITEMS, item % POINT_ITEMS, 32 + item / spare_items % 4, item / spare_items / 4, item % spare_items};
+    const Share mine = {item / POINT_ITEMS, item % POINT_ITEMS, 32 + item / spare_items % 4,
+                        item / spare_items / 4, item % spare_items};
     return mine;
 }
 
@@ -72,12 +74,15 @@ INLINE void stage(const Reader *r, local float4 *pixels, uint item) {
     }
 }
 
+// In an upsampled tile, rows and columns 2 and 4 repeat those before them.
+INLINE int distinct(int i, const bool upsampled) { return upsampled && (i == 2 || i == 4) ? i - 1 : i; }
+
 // Spreads one tile of one input, and stores this team's rows of points. The compiler drops the rest.
 INLINE void spread_rows(const local float *pixels, local float *points, const int team, const bool upsampled) {
     float tile[POINTS];
     UNROLL for (int y = 0; y < SPAN; y++)
         UNROLL for (int x = 0; x < SPAN; x++)
-            tile[y * SPAN + x] = upsampled ? pixels[PIXEL_AT(y ? (y - 1) | 1 : 0, x ? (x - 1) | 1 : 0)] : pixels[PIXEL_AT(y, x)];
+            tile[y * SPAN + x] = pixels[PIXEL_AT(distinct(y, upsampled), distinct(x, upsampled))];
     spread_tile(tile);
     UNROLL for (int y = 0; y < SPAN; y++)
         UNROLL for (int x = 0; x < SPAN; x++)
@@ -131,9 +136,11 @@ INLINE void multiply_block(Sums *sums, const local float4 *points, Share mine, W
 // would take the sums out of registers.
 INLINE void share_row(Sums *sums, local float *products, Share mine) {
     local float4 *own = (local float4 *)(products + mine.slot * PRODUCT_STRIDE) + mine.quad;
-    local float2 *spare = (local float2 *)(products + mine.spare_slot * PRODUCT_STRIDE + mine.spare_column * SLAB) + mine.spare_pair;
+    local float2 *spare =
+        (local float2 *)(products + mine.spare_slot * PRODUCT_STRIDE + mine.spare_column * SLAB) + mine.spare_pair;
     UNROLL for (int q = 0; q < ITEM_QUADS; q++) {
-        UNROLL for (int column = 0; column < 4; column++) own[column * (SLAB / 4) + q * POINT_ITEMS] = sums->own[column][q];
+        UNROLL for (int column = 0; column < 4; column++)
+            own[column * (SLAB / 4) + q * POINT_ITEMS] = sums->own[column][q];
         spare[q * 2 * POINT_ITEMS] = sums->spare[0][q];
         UNROLL for (int i = 0; i < 12; i++) sums->own[i][q] = sums->own[i + 4][q];
         UNROLL for (int row = 0; row < 3; row++) sums->spare[row][q] = sums->spare[row + 1][q];
@@ -180,6 +187,7 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, SOURCE_ARGUMENTS, co
     Sums sums;
     UNROLL for (int q = 0; q < ITEM_QUADS; q++)
         UNROLL for (int i = 0; i < 16; i++) sums.own[i][q] = 0.0f, sums.spare[i / 4][q] = 0.0f;
+
     const Share mine = share_of(item);
     const uint lane = job % LANES, tile_row = job / LANES % 4, tile_column = job / 32;
     const local float *tile = pixels + PIXEL_AT(4 * tile_row, 4 * tile_column) + lane;
@@ -225,8 +233,8 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, SOURCE_ARGUMENTS, co
             else collect_rows(points + job, rows, 0);
             write_rows(e, channel_terms, channel, p, rows);
             local float *finished = pixels + (2 * lower * 16 + left) * HEAD_STRIDE + job % SLAB;
-            if (classes)
-                UNROLL for (int j = 0; j < 8; j++) finished[(j / 4 * 16 + j % 4) * HEAD_STRIDE] = component(rows[j / 4], j % 4);
+            UNROLL for (int j = 0; j < 8; j++)
+                if (classes) finished[(j / 4 * 16 + j % 4) * HEAD_STRIDE] = component(rows[j / 4], j % 4);
         }
         barrier(CLK_LOCAL_MEM_FENCE);
         if (classes) write_head(pixels, head, classes, logits, to, strip, item);

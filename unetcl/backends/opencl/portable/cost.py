@@ -52,34 +52,23 @@ def _work(block: ConvBlock, choice: Choice) -> _Work | None:
 
     def live_inputs(multiple: int, tile: int) -> float:
         dead = 1 - ((tile + 1) / (tile + 2)) ** 2
-        return packing.padded_inputs(block, multiple) - dead * packing.padded_inputs(
-            block, multiple, upsampled_only=True
-        )
+        upsampled = packing.padded_inputs(block, multiple, upsampled_only=True)
+        return packing.padded_inputs(block, multiple) - dead * upsampled
 
     match choice.tiling:
         case Direct(rows, columns, _):
             groups = cells(rows, columns) * ceil_div(outputs, SLAB)
-            return _Work(
-                groups,
-                block.input_shape.channels,
-                9 * rows * columns * SLAB,
-                CHUNK_WAIT / 4,
-                tensors + weights,
-            )
+            products = 9 * rows * columns * SLAB
+            return _Work(groups, block.input_shape.channels, products, CHUNK_WAIT / 4, tensors + weights)
         case Fused() as tiling:
             groups, wait = cells(16, 16) * ceil_div(outputs, SLAB), FUSED_WAIT * tiling.item_quads / 8
             return _Work(groups, live_inputs(8, 4), 16 * 36 * SLAB, wait, tensors + 4 * weights)
         case Product(rows, columns) as tiling if choice.method == Method.STAGED:
             tiles, points = cells(choice.tile, choice.tile), (choice.tile + 2) ** 2
-            groups, inputs = (
-                points * ceil_div(tiles, rows) * ceil_div(outputs, columns),
-                live_inputs(SLAB, choice.tile),
-            )
+            groups = points * ceil_div(tiles, rows) * ceil_div(outputs, columns)
+            inputs, wait = live_inputs(SLAB, choice.tile), CHUNK_WAIT / (4 * tiling.chunk_quads)
             scratch = int(4 * points * tiles * (inputs + ceil_div(outputs, SLAB) * SLAB))
-            traffic, wait = (
-                scratch + int(4 * points * inputs * outputs),
-                CHUNK_WAIT / (4 * tiling.chunk_quads),
-            )
+            traffic = scratch + int(4 * points * inputs * outputs)
             return _Work(groups, inputs, rows * columns, wait, traffic, 2, scratch + tensors)
         case Product(rows, columns) as tiling:
             grid_rows, grid_columns, phases = packing.general_grid(block)
@@ -87,8 +76,6 @@ def _work(block: ConvBlock, choice: Choice) -> _Work | None:
             groups = parts * ceil_div(batch * grid_rows * grid_columns, rows) * ceil_div(outputs, columns)
             inputs = 4 * int(packing.general_bounds(block)[-1]) / parts
             partial = 4 * choice.splits * prod(block.shape) if choice.splits > 1 else 0
-            wait = CHUNK_WAIT / (4 * tiling.chunk_quads)
-            return _Work(
-                groups, inputs, rows * columns, wait, tensors + weights + partial, int(partial > 0), partial
-            )
+            wait, traffic = CHUNK_WAIT / (4 * tiling.chunk_quads), tensors + weights + partial
+            return _Work(groups, inputs, rows * columns, wait, traffic, int(partial > 0), partial)
     return None

@@ -35,9 +35,8 @@ def _has_room(block: ConvBlock, hardware: Hardware, method: Method, tile: int, s
     """Whether the device can hold the packed weights and the scratch."""
     column = 4 * ceil_div(block.shape.channels, SLAB) * SLAB  # bytes of one input's weights
     if method in (Method.FUSED, Method.STAGED):
-        return column * (packing.padded_inputs(block, SLAB) + 8) * (
-            tile + 2
-        ) ** 2 <= limits.winograd_weight_bytes(hardware)
+        inputs = packing.padded_inputs(block, SLAB) + 8  # the fused kernel reads ahead
+        return (tile + 2) ** 2 * inputs * column <= limits.winograd_weight_bytes(hardware)
     return splits == 1 or splits * Layout(8).nbytes(block.shape) <= limits.scratch_bytes(hardware)
 
 

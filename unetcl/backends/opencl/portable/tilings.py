@@ -76,7 +76,7 @@ TILINGS: dict[Method, dict[Tiling, float]] = {
         Product(128, 64, 8, 2, 4, 2): 0.66,
         Product(128, 32, 8, 1, 4, 1): 0.59,
         Product(32, 64, 4, 1, 8, 1): 0.49,
-        Product(32, 32, 4, 1, 8, 2): 0.43,
+        Product(32, 32, 4, 1, 8, 1): 0.43,
     },
     Method.DIRECT: {Direct(8, 16, 1): 0.7, Direct(8, 16, 2): 0.69},
     Method.FUSED: {Fused(2, 2): 0.52, Fused(1, 8): 0.4},
