@@ -170,6 +170,7 @@ def test_twelve_bit_data_and_nan_are_reported():
         (["a.png", "--threshold", "nan"], "must be a number"),
         (["a.png", "--channels", "red"], "band numbers"),
         (["a.png", "--mean", "1,2"], "--mean has 2 values"),
+        (["a.png", "--scheduler", ""], "address is empty"),
         (["a.png", "--dump", "--scheduler", "tcp://127.0.0.1:1"], "Leave out"),
     ],
 )

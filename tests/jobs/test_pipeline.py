@@ -102,6 +102,20 @@ def test_several_devices_share_the_work(device, monkeypatch):
     assert_masks({name: read(f"one/{name}") for name in listing("one") if name != "run.json"})
 
 
+def test_a_folder_of_mixed_sizes_builds_a_handful_of_programs(device, monkeypatch):
+    from unetcl.backends.opencl.programs import Programs
+
+    use_model(zoo.plain())
+    draw("first.png")
+    infer("first.png", "--no-dump", device=device)  # a new device's kernels are checked once
+    for number in range(16):
+        draw(f"in/{number}.png", 9 + 7 * number, 130 - 5 * number)
+    used, get = set(), Programs.get
+    monkeypatch.setattr(Programs, "get", lambda self, program: used.add(program) or get(self, program))
+    assert counts("in", device=device) == (16, 0, 0)
+    assert 0 < len(used) <= 10
+
+
 def test_dumps_for_each_image_when_asked():
     draw_folder(2)
     assert counts("in", "--dump") == (2, 0, 0)

@@ -42,6 +42,8 @@ def infer(
 ) -> dict[str, Any]:
     """Segment the images, and return what run.json holds. `failed` hears of each input that is given up."""
     start = time.perf_counter()
+    if options.scheduler is not None and not options.scheduler.strip():
+        raise InputError("The scheduler's address is empty. Give the one that `dask scheduler` prints.")
     if options.dump and options.scheduler:
         raise InputError("Dumps are made on this machine's devices. Leave out --dump or --scheduler.")
     options = replace(

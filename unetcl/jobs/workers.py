@@ -93,7 +93,9 @@ def open_compared(graph: Graph, options: Options) -> list[Engine]:
 def open_team(graph: Graph, options: Options) -> Team:
     """The devices named. Unless one GPU in particular is meant, the others of its make help."""
     engines = open_named(graph, options)
-    any_gpu = "gpu" in options.devices or not (options.devices or os.environ.get("PYOPENCL_CTX"))
+    any_gpu = "gpu" in map(str.lower, options.devices) or not (
+        options.devices or os.environ.get("PYOPENCL_CTX")
+    )
     gpus = [selector(engine) for engine in engines if engine.kind == "gpu"]
     if not (any_gpu and gpus):
         return Team(engines)
