@@ -1,4 +1,3 @@
-import logging
 import subprocess
 import sys
 import threading
@@ -42,7 +41,6 @@ asyncio.run(serve())
 @pytest.fixture
 def cluster(tmp_path_factory):
     """A scheduler, and two worker processes that run in another folder than the model and the images."""
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
     notes = tmp_path_factory.mktemp("workers")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp://"}
     with distributed.LocalCluster(n_workers=0, **options) as local:

@@ -176,9 +176,9 @@ def _print_one(run: dict[str, Any], folder: Path) -> None:
         again = f"{_time(times['again_s'])}; " if "again_s" in times else ""
         _line("Time", f"{label}{part}: {again}{first}")
     if "segment_s" in timings:
-        _line(
-            "Time", f"{_time(timings['segment_s'])}, including building or loading kernels and writing files"
-        )
+        builds = "devices" not in timings and not run["devices"][0]["label"].startswith(("numpy", "torch"))
+        included = "building or loading kernels, and " * builds + "writing the files"
+        _line("Time", f"{_time(timings['segment_s'])} for the results, including {included}")
     for pair in run.get("agreement", ()):
         same = f"{pair['different']:,} of {pair['pixels']:,} mask pixels differ"
         _line("Agreement", f"{' and '.join(pair['devices'])}{part}: {same}")

@@ -59,6 +59,11 @@ class _ModelPlugin(distributed.WorkerPlugin):
             return engine.run(pixels, job)
 
 
+def _cause(error: Exception) -> str:
+    """One line, without a task's key."""
+    return (getattr(error, "reason", None) or str(error) or type(error).__name__).splitlines()[0].rstrip(".")
+
+
 def _run(plugin: str, pixels: Array, job: Job) -> Array:
     return distributed.get_worker().plugins[plugin].run(pixels, job)
 
@@ -88,7 +93,7 @@ class Cluster:
             raise DeviceMemoryError("Several workers died of the same task. Give them more memory.") from None
         except Exception as error:  # whatever the scheduler, a worker or the network raised
             raise DeviceError(
-                f"{self.description} failed: {error or type(error).__name__}. Once it is back, the same "
+                f"{self.description} failed: {_cause(error)}. Once it is back, the same "
                 "command goes on where this one stopped."
             ) from error
 
@@ -110,12 +115,15 @@ def open_cluster(graph: Graph, options: Options) -> Iterator[Cluster]:
         raise InputError("With --scheduler, --device names the one device of each worker. Give it once.")
     address = options.scheduler or ""
     with ExitStack() as stack:
+        for name in "distributed", "distributed.client":  # they log tracebacks of errors that are raised too
+            stack.callback((logger := logging.getLogger(name)).setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
         stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "100GB"}))
         try:
             client = stack.enter_context(distributed.Client(address, timeout=10, set_as_default=False))
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise DeviceError(
-                f"No Dask scheduler answers at {address!r}: {str(error).rstrip('.')}. Start one with "
+                f"No Dask scheduler answers at {address!r}: {_cause(error)}. Start one with "
                 "`dask scheduler`, and give the address that it prints."
             ) from None
         _drop_abandoned(client)
@@ -125,7 +133,7 @@ def open_cluster(graph: Graph, options: Options) -> Iterator[Cluster]:
             client.register_plugin(_ModelPlugin(graph, device, options.precision, options.threads), name=name)
         except Exception as error:
             raise DeviceError(
-                f"The workers cannot take the model: {error}. Install unetcl {__version__} on each."
+                f"The workers cannot take the model: {_cause(error)}. Install unetcl {__version__} on each."
             ) from error
         cluster = Cluster(client, name, address, options.precision)
         stack.callback(setattr, cluster, "closed", True)

@@ -107,7 +107,7 @@ class Results:
         try:
             yield path
         finally:
-            _remove(path)
+            _remove(self._staging if self.closed else path)  # a thread may outlast the command
 
     def is_done(self, name: str, image: Path, stamp: str, settings: str) -> bool:
         entry = self.record.latest.get(name)
