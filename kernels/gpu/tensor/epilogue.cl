@@ -56,35 +56,39 @@ INLINE void store_pixel(ulong address, const uint *words) {
     EACH(j, WORDS / 4) ((global uint4 *)address)[j] = (uint4)(words[4 * j], words[4 * j + 1], words[4 * j + 2], words[4 * j + 3]);
 }
 
-// Each warp parks its sums, and the last of a tile's splits to arrive adds them all in a fixed order, so
-// that results repeat. The ticket wraps to 0, ready for the next run. True for that last warp.
-INLINE bool gather_splits(float *sums, const local Layer *layer, const Job *job, global uint *state, uint warp,
-                          uint lane, const int count) {
-    const uint splits = layer->splits, quads = count / 4;
-    global float4 *parked = (global float4 *)layer->address[PARTIAL_SUMS] + (job->ticket - layer->first_ticket + warp) * splits * quads * 32 + lane;
-    EACH(q, 16) if (q < quads) {
-        float *s = sums + 4 * q;
-        parked[(job->split * quads + q) * 32] = (float4)(s[0], s[1], s[2], s[3]);
-        s[0] = s[1] = s[2] = s[3] = 0.0f;
+// Where several jobs share a tile, all but the last park their sums, and the last adds them in a fixed order,
+// so that results repeat. True for that last one. A parked word is never zero, so it is its own signal, and
+// is cleared for the next run.
+INLINE bool gather_splits(float *sums, uint splits, const Job *job, global uint *state, uint warp, uint lane,
+                          const int count) {
+    const uint quads = count / 4, total = (splits - 1) * quads;
+    global uint4 *parked = (global uint4 *)(state + job->parked) + warp * total * 32 + lane;
+    if (job->split < splits - 1) {
+        EACH(q, 16) if (q < quads) {
+            const uint4 w = max(~as_uint4((float4)(sums[4 * q], sums[4 * q + 1], sums[4 * q + 2], sums[4 * q + 3])), (uint4)1);
+            asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};"
+                         ::"l"((ulong)(parked + (job->split * quads + q) * 32)), "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w) : "memory");
+        }
+        return false;
     }
-    uint ticket = 0;
-    sync_warp();
-    if (lane == 0)
-        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                     : "=r"(ticket) : "l"((ulong)(state + job->ticket + warp)), "r"(splits - 1) : "memory");
-    sync_warp();
-    if (from_lane(ticket, 0) != splits - 1) return false;
-    const int together = WGMMA ? 16 : 8;  // loads in flight
-    ROLLED for (uint first = 0; first < splits * quads; first += max((uint)together, quads))
-        UNROLL for (int part = 0; part < 16; part += together) if (part < quads) {
-            float4 loaded[16];
-            EACH(q, together) {
-                loaded[q] = 0.0f;
-                if (first + part + q < splits * quads) loaded[q] = load_fresh((ulong)(parked + (first + part + q) * 32));
-            }
-            EACH(q, together) {
-                float *s = sums + 4 * ((part + q) % quads);
-                s[0] += loaded[q].x, s[1] += loaded[q].y, s[2] += loaded[q].z, s[3] += loaded[q].w;
+    const int together = !WGMMA ? 4 : count < 64 ? 16 : 8;  // loads in flight
+    ROLLED for (uint first = 0; first < total; first += max((uint)together, quads), parked += 32 * max((uint)together, quads))
+        UNROLL for (int part = 0; part < 16; part += 4) if (part < quads && part % together == 0) {
+            uint w[16][4], least;
+            ROLLED do {
+                EACH(q, 16) if (q < together) {
+                    EACH(j, 4) w[q][j] = ~0u;
+                    if (first + part + q < total)
+                        asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                                     : "=r"(w[q][0]), "=r"(w[q][1]), "=r"(w[q][2]), "=r"(w[q][3])
+                                     : "l"((ulong)(parked + (part + q) * 32)) : "memory");
+                }
+                least = 1;
+                EACH(q, 16) if (q < together) EACH(j, 4) least = min(least, w[q][j]);
+            } while (any_lane(least == 0));
+            EACH(q, 16) if (q < together) {
+                EACH(j, 4) sums[4 * ((part + q) % quads) + j] += as_float(~w[q][j]);
+                if (first + part + q < total) parked[(part + q) * 32] = 0;
             }
         }
     return true;

@@ -9,7 +9,6 @@
 #include "gpu/tensor/signals.cl"
 
 #define HALO_SHARE 5  // pixels of the largest halo for each loader
-#define LEAD 2        // stages before a job's end at which the next job is sent for
 
 // Writes 16 bytes: `count` that it copies, then zeros.
 INLINE void copy_async(uint to, ulong from, uint count) {
@@ -20,13 +19,17 @@ INLINE void arrive_after_copies(local ulong *barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(ADDRESS(barrier)) : "memory");
 }
 
-// One warp's copy, which `barrier` will wait for.
-INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulong *barrier, uint lane) {
+// One warp's copy, which `barrier` will wait for. With `once`, the data is the first to leave the L2 cache.
+INLINE void copy_block(uint to, const global uint4 *from, uint bytes, uint once, local ulong *barrier, uint lane) {
 #if WGMMA
     if (lane == 0)
-        asm volatile("mbarrier.expect_tx.shared.b64 [%3], %2;\n"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                     ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)) : "memory");
+        asm volatile("{ .reg .b64 policy; .reg .pred once; setp.ne.u32 once, %4, 0;\n"
+                     "createpolicy.fractional.L2::evict_normal.b64 policy, 1.0;\n"
+                     "@once createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+                     "mbarrier.expect_tx.shared.b64 [%3], %2;\n"
+                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1], %2, [%3], policy; }"
+                     ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)), "r"(once) : "memory");
 #else
     for (uint i = lane; i < bytes / 16; i += 32) copy_async(to + 16 * i, (ulong)(from + i), 16);
 #endif
@@ -51,8 +54,8 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
                 local ulong *full = shared->full + ring.step % SLOTS;
                 if (ring.step == first_step)
                     copy_block(ADDRESS(shared->parameters[n % QUEUE]), weights + layer->parameters + job.first_output / 4 * rows,
-                               4 * rows * layer->outputs, full, lane);
-                copy_block(stage + halo, from + chunk * stride, bytes - halo, full, lane);
+                               4 * rows * layer->outputs, 0, full, lane);
+                copy_block(stage + halo, from + chunk * stride, bytes - halo, layer->one_wave, full, lane);
                 if (!WGMMA) arrive_after_copies(full);
                 else if (lane == 0) arrive(ADDRESS(full));
             }
@@ -116,7 +119,7 @@ INLINE void load_halos(local Shared *shared, uint loader) {
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
         const local Layer *layer = shared->layers + job.layer;
         const uint pitch = 8 * layer->across + 2, steps = job.tiles * (job.stop_chunk - job.first_chunk);
-        const uint first_step = ring.step, late_step = first_step + steps - min(steps, (uint)LEAD);
+        const uint first_step = ring.step, late_step = first_step + steps - min(steps, layer->lead);
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
             const uint2 chunks = chunks_of(&job, layer, part % 2);
             if (chunks.x == chunks.y) continue;

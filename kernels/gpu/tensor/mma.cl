@@ -14,12 +14,10 @@ INLINE void product(float *d, const uint *a, const uint *b) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-INLINE void take_turn(uint team) {}
-INLINE void pass_turn(uint team) {}
-INLINE void begin_burst(float *sums, float *part, const int count) {}
-INLINE void end_burst(float *sums, float *part, const int count) {}
+INLINE void settle(float *sums, const int count) {}
 
-INLINE void multiply_stage(float *sums, float *part, Operands o, uint stage, const int patches, const int outputs) {
+#define STAGES_RUNNING 0
+INLINE void multiply_stage(float *sums, Operands o, uint stage, const int patches, const int outputs) {
     const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32 % 4;
     uint pixels = stage + o.first + (2 * warp + lane / 8 % 2) * o.row_step + lane / 16 * o.plane + lane % 8;
     uint weights = stage + o.weights + lane / 16 * o.group + lane % 16;

@@ -7,7 +7,7 @@
 // A work-group is two teams that multiply, 128 work-items that load halos, and four warps with a task each:
 // to fetch jobs, to load weights, to announce finished jobs, and to import the image.
 //
-// state: the next job and the next pixels; then the tickets of split tiles, and two sets of counters. Runs use
+// state: the next job and the next pixels; then the partial sums of split tiles, and two sets of counters. Runs use
 // the sets in turn and clear the other, so nothing has to be reset between runs.
 #include "gpu/tensor/load.cl"
 #include "gpu/tensor/wgmma.cl"
@@ -48,10 +48,11 @@ INLINE void publish_jobs(local Shared *shared, global uint *state) {
     ROLLED for (uint n = 0;; n++) {
         await_or_trap(ADDRESS(shared->posted + n % QUEUE), n / QUEUE % 2);
         if (shared->jobs[n % QUEUE].layer < 0) return;
-        const uint counter = shared->jobs[n % QUEUE].counter;
+        const local Job *job = shared->jobs + n % QUEUE;
+        const uint counter = job->counter, stores = job->split + 1 == shared->layers[job->layer].splits;
         state[counter ^ 1] = 0;
         await_or_trap(ADDRESS(shared->done + n % QUEUE), n / QUEUE % 2);
-        count_finished(state + counter);
+        if (stores) count_finished(state + counter, job->tiles);
         ARRIVE(shared->published, n);
     }
 }
@@ -60,51 +61,62 @@ INLINE void compute_job(local Shared *shared, uint n, const Job *job, Ring *ring
                         uint lane, const int patches, const int outputs) {
     const local Layer *layer = shared->layers + job->layer;
     const local float4 *parameters = shared->parameters[n % QUEUE];
-    const uint team = warp / 4, burst = layer->burst, take_turns = layer->take_turns, splits = layer->splits;
+    const uint team = warp / 4, splits = layer->splits;
     const uint steps = job->stop_chunk - job->first_chunk, width = 8 * layer->across;
-    const uint2 first_chunks = chunks_of(job, layer, 0);
+    const uint first_steps = chunks_of(job, layer, 0).y - chunks_of(job, layer, 0).x;
     const int count = patches * outputs / 2;
     const bool roomy = count < MAX_SUMS;  // enough registers to keep this through the products
     const Output output = output_of(layer, job, warp);
     AWAIT(shared->ready, n);
     AWAIT(shared->full, ring->step);  // the parameters come with the job's first stage
     ROLLED for (uint tile = 0; tile < job->tiles; tile++) {
-        float sums[MAX_SUMS], part[MAX_SUMS];
+        float sums[MAX_SUMS];
         EACH_GROUP(g) {
             const Lanes bias = parameter(parameters, output.parameter_rows, g, 0, lane);
             EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = job->split ? 0.0f : bias.lane[c];
         }
-        uint step = 0;
         Operands o = operands_of(layer, 0, team);
+        uint step = 0;
+        if (STAGES_RUNNING) settle(sums, count);
         ROLLED do {
-            const uint start = step, stop = min(step + burst, steps);
-            begin_burst(sums, part, count);
-            ROLLED do {
-                if (step == first_chunks.y - first_chunks.x) o = operands_of(layer, 1, team);
-                const uint stage = (ADDRESS(shared->ring) + next_stage(ring, o.bytes)) / 16;
-                AWAIT(shared->full, ring->step);
-                if (step == start && take_turns) take_turn(team);
-                multiply_stage(sums, part, o, stage, patches, outputs);
-                if (step > start && lane == 0) ARRIVE(shared->empty, ring->step - 1);
-                ring->step++;
-            } while (++step < stop);
-            if (take_turns) pass_turn(team);
-            end_burst(sums, part, count);
-            if (lane == 0) ARRIVE(shared->empty, ring->step - 1);
-        } while (step < steps);
-        if (count > 64 || splits == 1 || gather_splits(sums, layer, job, state, warp, lane, count))
+            if (step == first_steps) o = operands_of(layer, 1, team);
+            const uint stage = (ADDRESS(shared->ring) + next_stage(ring, o.bytes)) / 16;
+            AWAIT(shared->full, ring->step);
+            multiply_stage(sums, o, stage, patches, outputs);
+            if (step >= STAGES_RUNNING && lane == 0) ARRIVE(shared->empty, ring->step - STAGES_RUNNING);
+            ring->step++;
+        } while (++step < steps);
+        if (STAGES_RUNNING) settle(sums, count);
+        if (STAGES_RUNNING && lane == 0) ARRIVE(shared->empty, ring->step - 1);
+        if (count > 64 || splits == 1 || gather_splits(sums, splits, job, state, warp, lane, count))
             finish_tile(sums, roomy ? output : output_of(layer, job, warp), parameters, job->left + tile * width,
                         job->first_output, lane, patches, outputs);
+    }
+}
+
+// For a team whose rows lie below the last image.
+INLINE void skip_job(local Shared *shared, const Job *job, Ring *ring, uint lane) {
+    const local Layer *layer = shared->layers + job->layer;
+    ROLLED for (uint part = 0; part < 2 * job->tiles; part++) {
+        const uint2 chunks = chunks_of(job, layer, part % 2);
+        const uint bytes = stage_bytes(layer, part % 2);
+        ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring->step++) {
+            next_stage(ring, bytes);
+            AWAIT(shared->full, ring->step);
+            sync_warp();
+            if (lane == 0) ARRIVE(shared->empty, ring->step);
+        }
     }
 }
 
 INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, uint lane) {
     Ring ring = {0};
     Job job;
-    if (warp >= 4) pass_turn(1);
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
         const local Layer *layer = shared->layers + job.layer;
-        switch (layer->patches + layer->outputs) {  // TILE_SHAPES on the host
+        const uint rows = (layer->batch - 1) * layer->rows.period + layer->rows.height;
+        if (job.top + team_offset(layer, warp / 4) >= rows) skip_job(shared, &job, &ring, lane);
+        else switch (layer->patches + layer->outputs) {  // TILE_SHAPES on the host
 #define SHAPE(patches, outputs) \
     case patches + outputs: compute_job(shared, n, &job, &ring, state, warp, lane, patches, outputs); break
             SHAPE(1, 32); SHAPE(2, 32); SHAPE(4, 32); SHAPE(1, 64); SHAPE(2, 64);
@@ -115,7 +127,6 @@ INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, ui
         sync_warp();
         if (lane == 0) ARRIVE(shared->done, n);
     }
-    if (warp < 4) take_turn(0);
 }
 
 #if WGMMA  // The teams take the registers that the others do not need.

@@ -10,7 +10,7 @@
 #define PARAMETER_BYTES 2048  // a job's biases, scales, shifts and head weights
 #define SEGMENT 256           // pixels that are imported together
 
-enum { JOB_TICKET = 0, PIXEL_TICKET = 32 };  // words of the state, a cache line apart
+enum { JOB_TICKET = 0, PIXEL_TICKET = 32, ARRIVED = 64 };  // words of the state, a cache line apart
 
 typedef struct {
     uint height, width, period;
@@ -26,10 +26,12 @@ typedef struct {
     uint unused;
 } Source;
 
-enum { FIRST_SOURCE, SECOND_SOURCE, RESIDUAL, OUTPUT, POOLED, PARTIAL_SUMS, ADDRESSES };
+enum { FIRST_SOURCE, SECOND_SOURCE, RESIDUAL, OUTPUT, POOLED, ADDRESSES };
 
 typedef struct {
     ulong address[ADDRESSES];  // from the host: a kernel argument's number << 56, plus an offset; or 0
+    uint lead;      // stages before a job's end at which the next job is sent for
+    uint one_wave;  // all its jobs run at once, so its weights need not stay in the L2 cache
     Source source[2];
     Rows rows;
     uint per_half_period;          // for the pooled output
@@ -39,21 +41,19 @@ typedef struct {
     uint per_pitch;                // 2^16 / the halo's width, rounded up
     uint interleaved;              // the teams take alternate rows, not the upper and lower half
     uint splits;                   // jobs that share a tile's input channels
-    uint burst, take_turns;        // stages that a team multiplies in one go; whether the other team waits meanwhile
-    uint first_ticket;             // the lowest `ticket` of its jobs
     uint parameters;               // where they start, in 16 bytes: [32 outputs][parameter_rows][32]
     uint parameter_rows;           // bias; scale and shift with `after`; each head's weights, then their biases
     uint after, heads;
     float slope;                   // below zero: 0 is ReLU, 1 is no activation
-    uint expected[3];              // jobs to a counter, in the layers that write the sources and the residual
+    uint expected[3];              // a finished band's count, in the layers that write the sources and the residual
 } __attribute__((aligned(16))) Layer;
 
 typedef struct {
     int layer;  // -1 when there are no more
     uint left, top, tiles, first_output;
     uint first_chunk, stop_chunk, split;
-    uint ticket;   // with splits: the first of this tile's words in the state, one for each warp
-    uint counter;  // counts the finished jobs of this row of tiles
+    uint parked;   // with splits: the word of the state where this tile's partial sums start
+    uint counter;  // counts the finished tiles of its band: its row of tiles
     struct { uint first, count; } waits[3];
 } Job;
 

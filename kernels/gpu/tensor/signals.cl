@@ -64,6 +64,14 @@ INLINE uint from_lane(uint value, uint lane) {
     return value;
 }
 
+// A loop that the whole warp leaves together lets the compiler keep using its uniform registers.
+INLINE bool any_lane(bool condition) {
+    uint result;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.any.pred p, p, -1; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(result) : "r"((uint)condition));
+    return result;
+}
+
 INLINE uint swap_lanes(uint value, uint mask) {
     asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(mask));
     return value;

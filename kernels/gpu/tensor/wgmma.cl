@@ -31,8 +31,9 @@ enum { FP16, BF16, TF32 };
 // 8x8 matrices from `start`: `k_step` to the next 8 channels and `row_step` to the next 8 rows.
 INLINE ulong descriptor(uint start, uint k_step, uint row_step) { return upsample(row_step, start + (k_step << 16)); }
 
-// Keeps the compiler from moving uses of the sums across a fence or a wait.
-INLINE void pin(float *d, const int count) {
+// Waits for all products, and keeps the compiler from moving uses of the sums across this point.
+INLINE void settle(float *d, const int count) {
+    asm volatile(SM90A "wgmma.wait_group.sync.aligned 0;" ::: "memory");
     UNROLL for (int i = 0; i < MAX_SUMS; i += 16) if (i < count) asm volatile("" : SUMS_16(i)::"memory");
 }
 
@@ -54,32 +55,24 @@ INLINE void all_taps(float *sums, Operands o, uint pixels, uint weights, const i
     } while (++row < o.tap_rows);
 }
 
-// Where teams take turns, one stores its tile or waits for a stage while the other multiplies.
-INLINE void take_turn(uint team) { asm volatile("bar.sync %0, 256;" ::"r"(1 + team) : "memory"); }
-INLINE void pass_turn(uint team) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - team) : "memory"); }
-
 // Tensor cores round their sums toward zero, which adds up over thousands of products. So in fp32 they sum
-// only one burst of stages, into `part`, and the bursts are added in ordinary arithmetic.
-INLINE void begin_burst(float *sums, float *part, const int count) {
-    if (!HALF) UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) part[i] = 0.0f;
-    pin(HALF ? sums : part, count);
-}
-
-// On return the stage before has been multiplied; this one's last row of taps may still be running.
-INLINE void multiply_stage(float *sums, float *part, Operands o, uint stage, const int patches, const int outputs) {
+// only one stage, the small products first, and the stages are added in ordinary arithmetic.
+// In fp16 this stage's last row of taps is still running on return, and only the stage before is done with.
+#define STAGES_RUNNING HALF
+INLINE void multiply_stage(float *sums, Operands o, uint stage, const int patches, const int outputs) {
 #if HALF
     fence_for_tensor_cores();
     all_taps(sums, o, stage + o.first, stage + o.weights, FP16, patches, outputs);
+    asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;" ::: "memory");
 #else
+    const int count = patches * outputs / 2;
+    float part[MAX_SUMS];
+    UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) part[i] = 0.0f;
+    settle(part, count);
     all_taps(part, o, stage + o.first, stage + o.weights, BF16, patches, outputs);
     all_taps(part, o, stage + o.first + 2 * o.plane, stage + o.weights + o.group / 2, TF32, patches, outputs);
+    settle(part, count);
+    UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) sums[i] += part[i];
 #endif
-    asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;" ::: "memory");
-}
-
-INLINE void end_burst(float *sums, float *part, const int count) {
-    asm volatile(SM90A "wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    pin(HALF ? sums : part, count);
-    if (!HALF) UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) sums[i] += part[i];
 }
 #endif

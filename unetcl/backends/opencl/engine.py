@@ -210,6 +210,11 @@ class OpenCLEngine(Engine):
         packed = [self.planner.layout.pack(tensors[name]) for name in dict.fromkeys(block.inputs)]
         return dict(self._tensors(plan, packed))
 
+    def replan(self) -> None:
+        """Forget the plans made so far, because a family's settings have changed."""
+        with self._device():
+            self._prepared.clear()
+
     def _plan_for(self, shape: Shape) -> Plan:
         return self.planner.tuned((shape.batch, shape.height, shape.width, shape.channels), np.float32, Job())
 

@@ -9,8 +9,8 @@ from unetcl.backends.opencl.layout import PLANAR, Layout
 from unetcl.backends.opencl.plan import STREAM, Launch, Memory, Plan, Program, Table, Tensor
 from unetcl.backends.opencl.settings import Setting
 from unetcl.backends.opencl.tensor import packing
-from unetcl.backends.opencl.tensor.schedule import MAX_LAYERS, Conv, partial_sum_bytes, schedule, slope_of
-from unetcl.backends.opencl.tensor.tiling import Build, Tiling, interleaved, period, tile_shapes, tilings
+from unetcl.backends.opencl.tensor.schedule import MAX_LAYERS, Conv, schedule, slope_of
+from unetcl.backends.opencl.tensor.tiling import Build, K, Tiling, interleaved, period, tile_shapes, tilings
 from unetcl.graph import Graph
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import ceil_div
@@ -56,7 +56,6 @@ class _TensorFamily(Family):
             if block.head
             else plan.output(block.output, layout),
             pooled=plan.output(block.pool, layout) if block.pool else None,
-            partial_sums=Memory(partial_sum_bytes(block, tiling)) if tiling.splits > 1 else None,
         )
         plan.launch(self.program, "convolutions", GROUP_SIZE, GROUP_SIZE, conv)  # completed by `finish`
 
@@ -86,7 +85,11 @@ class _TensorFamily(Family):
         if not plan.pixels or imports != [index - 1]:
             return False
         source, pixels = plan.launches[index].args[0].sources[0], plan.pixels
-        suitable = pixels.dtype == np.uint8 and pixels.shape[3] <= 4 and pixels.memory.nbytes < 1 << 31
+        suitable = (
+            pixels.dtype == np.uint8
+            and pixels.shape[3] <= 4
+            and K["stream"] <= pixels.memory.nbytes < 1 << 31
+        )
         return suitable and source.memory in _memories(plan.launches[index - 1])
 
     def _run_from(self, launches: Sequence[Launch], start: int, last_use: dict[Memory, int]) -> list[Conv]:
@@ -119,7 +122,9 @@ class _TensorFamily(Family):
                 addresses[memory] = 1 << 56 | arena
                 arena += ceil_div(memory.nbytes, 1024) * 1024
         pixels = importing.pixels if importing else None
-        layers, jobs, record, state_words = schedule(convs, self.build, addresses, pixels)
+        layers, jobs, record, state_words = schedule(
+            convs, self.build, addresses, pixels, self.hardware.compute_units
+        )
         weights = packing.constant([conv.block for conv in convs], self.build)
         tables = Table(np.concatenate([layers.view(np.uint8), jobs.view(np.uint8)]))
         buffers = [Memory(arena) if arena else None, *visible, *[None] * (BUFFER_ARGUMENTS - len(visible))]
@@ -150,11 +155,10 @@ def _memories(launch: Launch) -> list[Memory]:
 def _visible(convs: list[Conv], stop: int, last_use: dict[Memory, int]) -> list[Memory]:
     """The tensors that these convolutions share with earlier launches, or with those from `stop` on."""
     written = [memory for conv in convs for memory in conv.writes if memory]
-    private = {conv.partial_sums for conv in convs}
     read = [memory for conv in convs for memory in conv.reads if memory and memory not in written]
     return [
         *dict.fromkeys(read),
-        *(memory for memory in written if last_use[memory] >= stop and memory not in private),
+        *(memory for memory in written if last_use[memory] >= stop),
     ]
 
 

@@ -1,5 +1,6 @@
 """The tables for one launch: its layers, its jobs, and what each job waits for. See records.cl."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,25 +8,24 @@ import numpy as np
 
 from unetcl.backends.opencl.plan import Memory, Pixels, Tensor
 from unetcl.backends.opencl.tensor import packing
+from unetcl.backends.opencl.tensor.order import Work, running_order
 from unetcl.backends.opencl.tensor.tiling import (
     Build,
+    K,
     Tiling,
     interleaved,
     padded_outputs,
     parameter_rows,
     period,
     tile_cycles,
-    K,
 )
 from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import Array, Shape, ceil_div
 
 MAX_LAYERS = 32
-WARPS = 8  # that multiply; each has a ticket for a split tile
-FIRST_COUNTER = 64  # words of the state before it hold the tickets for jobs and pixels
+FIRST_COUNTER = 96  # words of the state before it count jobs taken, segments taken and bytes arrived
 SEGMENT = 256  # pixels that are imported together
 IMPORT_ROWS = 8  # that share a counter
-HANDOVER_CYCLES = 3500  # from one job's end to the start of a job that waits for it
 COUNTER_WORDS = 2  # one for even runs and one for odd
 
 
@@ -39,20 +39,21 @@ SOURCE = np.dtype(
 )
 LAYER = np.dtype(
     [
-        ("address", "u8", 6),
+        ("address", "u8", 5),
+        *_words("lead one_wave"),
         ("source", SOURCE, 2),
         ("rows", ROWS),
         *_words("per_half_period batch planes groups patches across outputs per_pitch interleaved splits"),
-        *_words("burst take_turns first_ticket parameters parameter_rows after heads"),
+        *_words("parameters parameter_rows after heads"),
         ("slope", "f4"),
         ("expected", "u4", 3),
-        ("padding", "u4", 3),
+        ("padding", "u4", 2),
     ],
     align=True,
 )
 JOB = np.dtype(
     [
-        *_words("layer left top tiles first_output first_chunk stop_chunk split ticket counter"),
+        *_words("layer left top tiles first_output first_chunk stop_chunk split parked counter"),
         ("waits", "u4", (3, 2)),
     ]
 )
@@ -75,7 +76,6 @@ class Conv(NamedTuple):
     residual: Tensor | None
     output: Tensor
     pooled: Tensor | None
-    partial_sums: Memory | None
 
     @property
     def reads(self) -> list[Memory | None]:
@@ -84,7 +84,7 @@ class Conv(NamedTuple):
 
     @property
     def writes(self) -> list[Memory | None]:
-        return [self.output.memory, self.pooled.memory if self.pooled else None, self.partial_sums]
+        return [self.output.memory, self.pooled.memory if self.pooled else None]
 
 
 class Schedule(NamedTuple):
@@ -102,7 +102,7 @@ class _Writer(NamedTuple):
     period: int  # its rows from one image to the next
     band: int  # its rows in a band
     scale: int  # its rows for each of the tensor's
-    finished: Array  # the earliest that each band could be, in cycles
+    layer: int  # -1 for the import
 
 
 def slope_of(block: ConvBlock) -> float | None:
@@ -113,67 +113,75 @@ def slope_of(block: ConvBlock) -> float | None:
     return slope if 0 <= slope <= 1 else None
 
 
-def partial_sum_bytes(block: ConvBlock, tiling: Tiling) -> int:
-    return (
-        int(np.prod(tiling.grid(block))) * tiling.splits * tiling.height * tiling.width * tiling.outputs * 4
-    )
+def _parked_words(tiling: Tiling) -> int:
+    """The partial sums of one tile."""
+    return (tiling.splits - 1) * tiling.height * tiling.width * tiling.outputs
 
 
 def schedule(
-    convs: Sequence[Conv], build: Build, addresses: Mapping[Memory | None, int], pixels: Pixels | None
+    convs: Sequence[Conv],
+    build: Build,
+    addresses: Mapping[Memory | None, int],
+    pixels: Pixels | None,
+    units: int,
 ) -> Schedule:
-    """With `pixels`, the launch also imports the first layer's first source.
-
-    Jobs are listed by the earliest that they could start. So the first rows of a large image pass through
-    several layers while the host is still copying its last rows.
-    """
-    layers, jobs, order = np.zeros(len(convs), LAYER), [], []
+    """With `pixels`, the launch also imports the first layer's first source."""
+    layers, jobs, work = np.zeros(len(convs), LAYER), [], []
     writers: dict[Memory | None, _Writer] = {}
     record, words, weights = np.zeros((), PIXELS), FIRST_COUNTER, 0
     if pixels:
         source = convs[0].sources[0]
         writers[source.memory] = _import(record, pixels, source.shape)
-        words += COUNTER_WORDS * len(writers[source.memory].finished)
+    import_bands = int(record["rows"]) // IMPORT_ROWS
+    words += COUNTER_WORDS * import_bands
     for number, (conv, layer) in enumerate(zip(convs, layers, strict=True)):
         block, tiling = conv.block, conv.tiling
         down, across, deep = tiling.grid(block)
-        first_counter, first_ticket = words, words + COUNTER_WORDS * down
-        words = first_ticket + WARPS * down * across * deep * (tiling.splits > 1)
+        first_counter, parked = words, ceil_div(words + COUNTER_WORDS * down, 32) * 32
+        words = parked + down * across * deep * _parked_words(tiling)
         weights = _describe(layer, conv, build, weights)
         layer["address"] = [addresses[memory] for memory in (*conv.reads, *conv.writes)]
-        layer["first_ticket"] = first_ticket
 
-        jobs.append(_jobs(conv, build, number, first_counter, first_ticket))
-        per_row, starts = len(jobs[-1]) // down, np.zeros(down)
+        cycles, count = tile_cycles(block, tiling, build), across * deep * tiling.splits
+        one_wave = down * count <= units and sum(map(build.chunks, block.sources)) <= 16 * tiling.splits
+        layer["one_wave"], layer["lead"] = (
+            (K["evict"] == 2 or (K["evict"] == 1 and one_wave)),
+            16 if one_wave else 2,
+        )
+        waits, needs = np.zeros((down, 3, 2)), []
         for index, memory in enumerate(conv.reads):
             if writer := writers.get(memory):
                 first, last = _bands_needed(conv, index, writer)
-                waits = np.stack([writer.first_counter + COUNTER_WORDS * first, last + 1 - first], 1)
-                jobs[-1]["waits"][:, index] = waits.repeat(per_row, 0)
+                waits[:, index] = np.stack(
+                    [writer.first_counter + COUNTER_WORDS * first, last + 1 - first], 1
+                )
                 layer["expected"][index] = writer.expected
-                starts = np.maximum(starts, writer.finished[last])
-        order.append(starts.repeat(per_row))
-        finished = starts + K["delay"] * (
-            tile_cycles(block, tiling, build) * min(tiling.run, across) + HANDOVER_CYCLES
-        )
+                needs.append((writer.layer, last.tolist()))
+        runs = [1, 1]  # tiles side by side in a long job and in a short one
+        if tiling.splits == 1 and down * count > units:
+            runs = [max(1, int(K["long"] / cycles)), math.ceil(K["short"] / cycles)]
+        jobs.append([_jobs(conv, build, run, first_counter, parked) for run in runs])
+        for table in jobs[-1]:
+            table["layer"], table["waits"] = number, waits[:, None]
+        work.append(Work(down, cycles * runs[1], cycles * count / units, needs))
         for tensor, scale in (conv.output, 1), (conv.pooled, 2):
             if tensor:
                 writers[tensor.memory] = _Writer(
-                    first_counter, per_row, period(block), tiling.height, scale, finished
+                    first_counter, across * deep, period(block), tiling.height, scale, number
                 )
-    return Schedule(
-        layers, np.concatenate(jobs)[np.argsort(np.concatenate(order), kind="stable")], record, words
-    )
+    order = running_order(work, import_bands, pixels.memory.nbytes if pixels else 0)
+    listed = np.concatenate([jobs[layer][short][bands].ravel() for layer, bands, short in order])
+    return Schedule(layers, listed, record, words)
 
 
 def _import(record: Array, pixels: Pixels, shape: Shape) -> _Writer:
-    segments, bands = ceil_div(shape.width, SEGMENT), ceil_div(shape.batch * shape.height, IMPORT_ROWS)
+    segments = ceil_div(shape.width, SEGMENT)
     record["pixels"], record["to"] = (*pixels.shape[1:3], *pixels.pads[:2]), shape
     record["segments"], record["segment_width"] = segments, ceil_div(shape.width, segments)
-    record["rows"], record["first_counter"] = bands * IMPORT_ROWS, FIRST_COUNTER
+    record["rows"] = ceil_div(shape.batch * shape.height, IMPORT_ROWS) * IMPORT_ROWS
+    record["first_counter"] = FIRST_COUNTER
     record["scaling"][:, : shape.channels] = pixels.scaling
-    arrival = np.arange(1, bands + 1) / bands * pixels.memory.nbytes * K["rate"]
-    return _Writer(FIRST_COUNTER, segments * IMPORT_ROWS, shape.height, IMPORT_ROWS, 1, arrival)
+    return _Writer(FIRST_COUNTER, segments * IMPORT_ROWS, shape.height, IMPORT_ROWS, 1, -1)
 
 
 def _rows(height: int, width: int, rows: int) -> tuple[int, ...]:
@@ -197,7 +205,6 @@ def _describe(layer: np.void, conv: Conv, build: Build, offset: int) -> int:
             0,
         )
         offset += size
-    layer["burst"], layer["take_turns"] = tiling.pace(block, build)
     fields: dict[str, Any] = {
         "rows": _rows(block.shape.height, block.shape.width, period(block)),
         "per_half_period": ceil_div(1 << 32, period(block) // 2) if block.pool else 0,
@@ -221,20 +228,21 @@ def _describe(layer: np.void, conv: Conv, build: Build, offset: int) -> int:
     return offset + parameter_bytes
 
 
-def _jobs(conv: Conv, build: Build, number: int, first_counter: int, first_ticket: int) -> Array:
-    """Row of tiles by row of tiles."""
+def _jobs(conv: Conv, build: Build, longest: int, first_counter: int, parked: int) -> Array:
+    """[band][job], each of at most `longest` tiles."""
     tiling = conv.tiling
     down, across, deep = tiling.grid(conv.block)
-    runs, chunks = ceil_div(across, tiling.run), sum(map(build.chunks, conv.block.sources))
+    runs, chunks = ceil_div(across, longest), sum(map(build.chunks, conv.block.sources))
     row, run, part, split = np.indices((down, runs, deep, tiling.splits)).reshape(4, -1)
     column = run * across // runs
     jobs = np.zeros(len(row), JOB)
-    jobs["layer"], jobs["left"], jobs["top"] = number, column * tiling.width, row * tiling.height
+    jobs["left"], jobs["top"] = column * tiling.width, row * tiling.height
     jobs["tiles"], jobs["first_output"] = (run + 1) * across // runs - column, part * tiling.outputs
     jobs["first_chunk"], jobs["stop_chunk"] = (n * chunks // tiling.splits for n in (split, split + 1))
-    jobs["split"], jobs["ticket"] = split, first_ticket + WARPS * ((row * across + column) * deep + part)
+    jobs["split"] = split
+    jobs["parked"] = parked + _parked_words(tiling) * ((row * across + column) * deep + part)
     jobs["counter"] = first_counter + COUNTER_WORDS * row
-    return jobs
+    return jobs.reshape(down, -1)
 
 
 def _bands_needed(conv: Conv, index: int, writer: _Writer) -> tuple[Array, Array]:

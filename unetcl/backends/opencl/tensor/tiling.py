@@ -1,5 +1,6 @@
 """How a 3×3 convolution is cut into tiles and jobs, and a rough model of what each way costs."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,7 +11,23 @@ from unetcl.graph.shape import ceil_div
 TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64), (4, 64), (2, 128))
 MAX_HALO = 5 * 128  # pixels
 PARAMETER_BYTES = 2048
-K = dict(turn32=0, free=64, spare=3, burst=3, rate=0.2, delay=1.0)
+K = dict(
+    rate=0.15,
+    stream=0,
+    evict=1,
+    long=25000,
+    short=3500,
+    last=1.0,
+    split=1800,
+    park=20,
+    wave=0.2,
+    l2=60,
+    smem=0.4,
+    stage=20,
+    tile=1200,
+    store=1,
+    tail=0.14,
+)
 
 
 class Build(NamedTuple):
@@ -45,7 +62,6 @@ class Tiling(NamedTuple):
     across: int  # patches side by side
     outputs: int
     splits: int = 1  # jobs that share a tile's input channels
-    run: int = 1  # tiles in a job, side by side
 
     @property
     def width(self) -> int:
@@ -63,16 +79,6 @@ class Tiling(NamedTuple):
 
     def stage_bytes(self, source: Source, build: Build) -> int:
         return self.halo_bytes(source, build) + build.group_bytes(source) * self.outputs // 8
-
-    def pace(self, block: ConvBlock, build: Build) -> tuple[int, bool]:
-        """The stages that a team multiplies in one go, and whether the other team waits meanwhile."""
-        if not (build.wgmma and build.half):
-            return 1, self.patches > K["turn32"]
-        chunks = ceil_div(sum(map(build.chunks, block.sources)), self.splits)
-        if self.patches * self.outputs <= K["free"]:
-            return chunks, False
-        held = build.ring_bytes // max(self.stage_bytes(source, build) for source in block.sources)
-        return max(1, min(held - K["spare"], K["burst"])), True
 
     def grid(self, block: ConvBlock) -> tuple[int, int, int]:
         """Tiles down, across, and through the outputs."""
@@ -123,41 +129,30 @@ def tilings(block: ConvBlock, build: Build, units: int) -> list[Tiling]:
     """The tilings worth trying on a GPU of this many multiprocessors, the cheapest by the model first."""
     chunks, found = sum(map(build.chunks, block.sources)), []
     for shape in tile_shapes(block, build):
-        down, across, deep = shape.grid(block)
-        tiles = down * across * deep
-        found += [
-            shape._replace(run=run)
-            for run in (1, 2, 4, 8)
-            if run == 1 or (run < 2 * across and tiles > run * units / 2)
-        ]
+        found.append(shape)
         if shape.patches * shape.outputs <= 128:
-            found += [
-                shape._replace(splits=n)
-                for n in (2, 3, 4, 6, 8, 12, 16)
-                if 2 * n <= chunks and tiles * n <= 2 * units
-            ]
+            most = min(chunks // 2, 1.5 * units / math.prod(shape.grid(block)))
+            found += [shape._replace(splits=splits) for splits in (2, 3, 4, 6, 8, 12, 16) if splits <= most]
     return sorted(found, key=lambda tiling: cycles(block, tiling, build, units))
 
 
 def tile_cycles(block: ConvBlock, tiling: Tiling, build: Build) -> float:
-    """A stage takes the longer of its products and its bytes from the L2 cache."""
-    product = max(tiling.outputs / 2, 16 + tiling.outputs / 4) * (1 if build.half and build.wgmma else 2)
+    """A stage takes the longest of its products, its traffic in local memory, and its loads from the L2 cache."""
     tile = 0.0
     for source in block.sources:
-        products = 2 * tiling.patches * (6 if source.upsampled else 9) * product
+        products = (
+            2 * tiling.patches * (6 if source.upsampled else 9) * (1 if build.half and build.wgmma else 2)
+        )
+        local = products * (16 + tiling.outputs / 4) + K["smem"] * tiling.stage_bytes(source, build) / 128
         loaded = 32 * tiling.halo_pixels(source) + build.group_bytes(source) * tiling.outputs // 8
-        tile += build.chunks(source) * (max(products, loaded / 30) + 0.2 * loaded / 30 + 60)
-    return tile / tiling.splits + 600 + tiling.patches * tiling.outputs
+        tile += build.chunks(source) * (
+            max(products * tiling.outputs / 2, local, loaded / K["l2"]) + K["stage"]
+        )
+    return tile / tiling.splits + K["tile"] + K["store"] * tiling.patches * tiling.outputs
 
 
 def cycles(block: ConvBlock, tiling: Tiling, build: Build, units: int) -> float:
-    sums = tiling.patches * tiling.outputs // 2
-    down, across, deep = tiling.grid(block)
-    runs = ceil_div(across, tiling.run)
-    jobs = down * runs * deep * tiling.splits
-    job = tile_cycles(block, tiling, build) * across / runs
-    waves = 0.3 * ceil_div(jobs, units) + 0.7 * max(
-        1, jobs / units
-    )  # the next layer fills much of the last wave
-    gather = (3500 + 12 * sums * tiling.splits) * (tiling.splits > 1)
-    return (waves - 1) * max(job + 400, 4000) + 1.05 * job + gather * waves + 6 * sums
+    job, waves = tile_cycles(block, tiling, build), math.prod(tiling.grid(block)) * tiling.splits / units
+    if tiling.splits > 1:
+        job += K["split"] + K["park"] * tiling.patches * tiling.outputs / 2 * tiling.splits
+    return job * (max(1, waves) + K["wave"] * (math.ceil(waves) - max(1, waves)) + K["tail"])

@@ -1,0 +1,55 @@
+"""The order of a launch's jobs. Any order in which each follows what it needs is right; some are faster."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from unetcl.backends.opencl.tensor.tiling import K
+
+HANDOVER_CYCLES = 5000  # from one job's end to the start of a job that waits for it
+
+
+class Work(NamedTuple):
+    """A layer, as bands of rows."""
+
+    bands: int
+    job_cycles: float  # of a short job
+    band_cycles: float  # for which one band would fill the whole GPU
+    needs: list[
+        tuple[int, list[int]]
+    ]  # an earlier layer, or -1 for the image, and its last band for each band
+
+
+class Part(NamedTuple):
+    layer: int
+    bands: slice
+    short: bool  # cut into short jobs: they cost more in all, but others wait less for them
+
+
+def running_order(layers: Sequence[Work], image_bands: int, image_bytes: int) -> Iterator[Part]:
+    """While the host is still copying the image, the GPU takes whichever band is ready
+    of the earliest layer, by a simulation. What is left then goes layer by layer."""
+    copied = image_bytes * K["rate"]
+    finished: list[list[float]] = [[] for _ in layers]
+    finished.append([copied * (band + 1) / image_bands for band in range(image_bands)])
+
+    def ready(layer: int) -> float:
+        band = len(finished[layer])
+        if band == layers[layer].bands:
+            return math.inf
+        needed = [(finished[other], last[band]) for other, last in layers[layer].needs]
+        return max((times[last] if last < len(times) else math.inf for times, last in needed), default=0)
+
+    now = 0.0
+    while now < copied * 1.3:
+        times = [max(ready(layer), now) for layer in range(len(layers))]
+        if (now := min(times)) == math.inf:
+            break
+        layer = times.index(now)
+        yield Part(layer, slice(len(finished[layer]), len(finished[layer]) + 1), short=True)
+        now += layers[layer].band_cycles
+        finished[layer].append(now + 2 * layers[layer].job_cycles + HANDOVER_CYCLES)
+    for layer, work in enumerate(layers):
+        end = max(len(finished[layer]), work.bands - math.ceil(K["last"] * K["long"] / work.band_cycles))
+        yield Part(layer, slice(len(finished[layer]), end), short=False)
+        yield Part(layer, slice(end, None), short=True)
