@@ -77,3 +77,10 @@ def test_a_layer_that_sees_the_whole_input_makes_the_model_global(op):
 def test_a_classifier_is_refused():
     with pytest.raises(ModelError, match="one value for a whole image"):
         Geometry.of(zoo.passing(ops.GlobalPool("average")))
+
+
+def test_an_absurd_stride_is_refused_at_once():
+    net = RandomGraph(1)
+    net.conv(net.input, 1, stride=(65535, 1))
+    with pytest.raises(ModelError, match="65535 times"):
+        Geometry.of(net.graph())

@@ -50,7 +50,7 @@ def encode(source: Source) -> tuple[Manifest, dict[str, Array]]:
     def stored(node: Node, name: str, kind: Any) -> Any:
         value = getattr(node.op, name)
         if isinstance(value, np.ndarray) and kind == Array:
-            file = _file_name(node.name, name, taken)
+            file = _file_name(node.part_of or node.name, name, taken)
             arrays[file] = np.ascontiguousarray(value, "<f4")
             return file
         return _plain(kind(value) if kind in (bool, int, float) else value)
@@ -246,6 +246,8 @@ def _check(op: Any, inputs: int) -> None:
             numbers = value if isinstance(value, tuple) else (value,)
             if not all(0 < number < 2**31 for number in numbers):
                 raise ValueError(f"{name!r} must be above zero and below 2³¹")
+    if isinstance(padding := values.get("padding"), tuple) and min(padding) < 0:
+        raise ValueError("'padding' must not be negative")
     if "weights" in arrays and len(op.weights) % op.groups:
         raise ValueError(f"{len(op.weights)} channels do not divide into {op.groups} groups")
     if not 0 <= values.get("epsilon", 0) < math.inf:

@@ -17,6 +17,7 @@ from unetcl.graph.windows import needed_windows
 
 Shapes = dict[str, Shape]
 Steps = dict[str, Fraction | int]  # input pixels for each pixel of a tensor; 0 after global pooling
+_LARGEST_STRIDE = 1024  # a size is sought among all remainders of the stride
 _LARGE = 4096  # a side that leaves something of any model's output
 
 
@@ -58,6 +59,11 @@ class Geometry:
         if not steps[0][graph.outputs[0]]:
             raise ModelError("The model gives one value for a whole image, but a mask needs one a pixel.")
         strides = [math.lcm(*(step.numerator for step in axis.values() if step)) for axis in steps]
+        if max(strides) > _LARGEST_STRIDE:
+            raise ModelError(
+                f"The model's layers shrink an image {max(strides)} times, but {_LARGEST_STRIDE} is the most "
+                "that is supported. Is the file damaged?"
+            )
         shapes = _regular_shapes(graph, steps, strides)
         rows, columns = (_axis(graph, shapes, axis, steps[axis], strides[axis]) for axis in (0, 1))
         return cls(graph, (rows, columns), steps, None, _global_layer(graph))
@@ -230,7 +236,8 @@ def _regular_shapes(graph: Graph, steps: tuple[Steps, Steps], strides: list[int]
         ]
 
     found = running((extra, extra) for extra in range(max(strides)))
-    found = found or running((more, wider) for more in range(strides[0]) for wider in range(strides[1]))
+    if not found and strides[0] * strides[1] <= 4 * _LARGEST_STRIDE:
+        found = running((more, wider) for more in range(strides[0]) for wider in range(strides[1]))
     if not found:
         graph.shapes(Shape(1, graph.input_channels, rows, columns))  # raises, and names the layer
     return min(found, key=lost)
