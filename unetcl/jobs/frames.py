@@ -1,6 +1,7 @@
 """Pixels as the engine takes them: read by window, gaps filled, and scaled here or on the device."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from unetcl.images.preprocess import depth_warning, fill_missing, fixed_scaling,
 from unetcl.images.tiling import crop, grid
 
 _PIECE = 1024  # the side of the pieces that statistics are taken from
+_fixed_scaling = lru_cache(16)(fixed_scaling)
 
 
 class Frames(NamedTuple):
@@ -61,7 +63,7 @@ def frames_of(
     def pieces() -> Iterator[Array]:
         return map(read, grid(height, width, _PIECE))
 
-    fixed = fixed_scaling(preprocessing, dtype, channels)
+    fixed = _fixed_scaling(preprocessing, dtype, channels)
     scale, shift = fixed or measure_scaling(preprocessing, pieces)
     missing, warning = 0, None
     if dtype.kind == "f" and (missing := sum(fill_missing(piece, scale, shift)[1] for piece in pieces())):
