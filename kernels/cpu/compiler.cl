@@ -11,6 +11,8 @@
 #define WORKER kernel FULL_WIDTH __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(vec)))
 // PoCL compiles three copies of a kernel and of all that is inlined into it, so large functions stay apart.
 #define OUTLINED static FULL_WIDTH __attribute__((noinline))
+// For code that takes a small share of the time: small code compiles sooner.
+#define RARELY OUTLINED __attribute__((cold))
 
 #define ROLLED _Pragma("nounroll")
 // On the PoCL wheel a loop stays rolled, and its array in memory, if its bound is an argument of an inlined

@@ -7,8 +7,8 @@ WORKER void depthwise(const global vec *in, DepthwiseLayer layer, const global v
                       global vec *out, Region to, int band_rows, volatile global Stretch *stretches) {
     const Depthwise d = {layer, in, weights, {parameters, residual, activation, layer.rescale}};
     const int blocks = blocks_of(to.shape), bands = CEIL_DIV(to.window.bottom - to.window.top, band_rows);
-    Queue queue = open_queue(stretches, to.shape.batch * bands * blocks);
-    for (int task; (task = next_task(&queue)) >= 0;) {
+    Queue queue = open_queue(stretches);
+    for (int task; (task = next_task(&queue, to.shape.batch * bands * blocks)) >= 0;) {
         const int block = task % blocks, image = task / blocks / bands;
         const int top = to.window.top + task / blocks % bands * band_rows;
         for (int y = top; y < MIN(top + band_rows, to.window.bottom); y++) {

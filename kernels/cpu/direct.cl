@@ -137,8 +137,8 @@ WORKER void direct(const Layer layer, const global source_vec *first, const glob
     const int down = CEIL_DIV(l.grid.bottom - l.grid.top, l.patch_rows);
     scratch += get_global_id(0) * scratch_size;
 
-    Queue queue = open_queue(stretches, l.output.shape.batch * down * across * l.parts);
-    for (int task, held = -1; (task = next_task(&queue)) >= 0;) {
+    Queue queue = open_queue(stretches);
+    for (int task, held = -1; (task = next_task(&queue, l.output.shape.batch * down * across * l.parts)) >= 0;) {
         const int index = task / l.parts, part = task % l.parts, image = index / across / down;
         const int top = l.grid.top + index / across % down * l.patch_rows;
         const int left = l.grid.left + index % across * l.patch_columns;

@@ -7,24 +7,22 @@
 
 // One cache line for each worker. All zero between launches.
 typedef struct { int claimed, stolen, finished, unused[13]; } Stretch;
-typedef struct { volatile global Stretch *stretches; int tasks, next, visited; } Queue;
+typedef struct { volatile global Stretch *stretches; int worker, workers, done, visited; } Queue;
 
-INLINE int stretch_start(int tasks, int worker) { return (long)tasks * worker / (long)get_global_size(0); }
-
-INLINE Queue open_queue(volatile global Stretch *stretches, int tasks) {
-    const Queue queue = {stretches, tasks, stretch_start(tasks, get_global_id(0)), 0};
+INLINE Queue open_queue(volatile global Stretch *stretches) {
+    const Queue queue = {stretches, get_global_id(0), get_global_size(0), 0, 0};
     return queue;
 }
 
-// The next task, or -1 when none is left. The last worker to hear that clears the counters.
-INLINE int next_task(Queue *queue) {
-    const int workers = get_global_size(0);
-    for (; queue->visited < workers; queue->visited++) {
-        const int owner = ((int)get_global_id(0) + queue->visited) % workers;
-        const int stop = stretch_start(queue->tasks, owner + 1), size = stop - stretch_start(queue->tasks, owner);
+// The next of so many tasks, or -1 when none is left. The last worker to hear that clears the counters.
+RARELY int next_task(Queue *queue, long tasks) {
+    const int workers = queue->workers;
+    ROLLED for (; queue->visited < workers; queue->visited++) {
+        const int owner = (queue->worker + queue->visited) % workers;
+        const int start = tasks * owner / workers, size = tasks * (owner + 1) / workers - start;
         volatile global Stretch *stretch = queue->stretches + owner;
         if (stretch->claimed < size && atomic_inc(&stretch->claimed) < size)
-            return queue->visited ? stop - 1 - atomic_inc(&stretch->stolen) : queue->next++;
+            return start + (queue->visited ? size - 1 - atomic_inc(&stretch->stolen) : queue->done++);
     }
     if (atomic_inc(&queue->stretches->finished) == workers - 1) {
         ROLLED for (int i = 0; i < workers; i++) queue->stretches[i].claimed = queue->stretches[i].stolen = 0;

@@ -3,51 +3,60 @@
 #include "cpu/tile.cl"
 #include "cpu/winograd_transforms.cl"
 
-#define MAX_BATCH 96  // as on the host
+// As on the host.
+#define MAX_BATCH 96
+#define MAX_RUN 4
 #define GAP 2         // vectors between the points of an array, which spread them over the cache's sets
+#define SPARE_ROWS 3  // that a register tile may reach past the last tile
 
-typedef struct { Shape shape; Window window; int upsampled, chunk; } Source;  // the chunk counts blocks
+typedef struct { Shape shape; Window window; int upsampled; } Source;
 
 typedef struct {
     Source sources[2];  // one that is not upsampled comes first; the second may have no channels
     Region output;      // the window starts on even positions
-    int batches, raw, rescale, head_channels;
+    int size, last_height, last_width;  // of a tile; and of those in the last row and column, which may be smaller
+    int batches, chunk, raw, rescale, head_channels;  // the chunk counts blocks
     int inputs_at, weights_at, pixels_at, scratch_size;  // a worker's scratch, in vectors; products come first
 } Layer;
 
-// Tiles that lie side by side in the image and in one register tile, which has `height` rows from `first` on.
-typedef struct { int image, y, x, count, tile, first, height; } Run;
-typedef struct {
-    int groups, heights[MAX_BATCH];  // its register tiles
-    int rows;                        // of them all, unused ones included
-    int run_count;
-    Run runs[MAX_BATCH];
-} Batch;
+// A batch holds its tiles in this order, so that those that need any one point are always consecutive.
+enum { NARROW, FULL, LOW, LOW_AND_NARROW, KINDS };
+
+// Tiles of one kind that lie side by side in the image. `tile` is the first one's place in the batch.
+typedef struct { int image, y, x, count, tile, height, width; } Run;
+typedef struct { int ends[KINDS], tiles, run_count; Run runs[MAX_BATCH]; } Batch;
+
+// Vectors from one block of transformed inputs to the next, and from one point of products to the next.
+INLINE int input_pitch(const Batch *batch) { return (batch->tiles + 1) & ~1; }
+INLINE int product_pitch(const Batch *batch) { return (batch->tiles + SPARE_ROWS) * VECTORS | GAP; }
+
+INLINE Shape halved(Shape s) {
+    s.height /= 2, s.width /= 2;
+    return s;
+}
 
 // Past the last batch it finds an empty one.
-OUTLINED void find_batch(const Layer *l, int index, Batch *batch) {
+RARELY void find_batch(const Layer *l, int index, Batch *batch) {
     const Window w = l->output.window;
-    const int across = CEIL_DIV(w.right - w.left, TILE), down = CEIL_DIV(w.bottom - w.top, TILE);
-    const int total = l->output.shape.batch * down * across;
+    const int size = l->size, across = CEIL_DIV(w.right - w.left, size), down = CEIL_DIV(w.bottom - w.top, size);
+    const int total = l->output.shape.batch * down * across, full_columns = across - (l->last_width < size);
     // Batches are whole register tiles, and as equal as that allows.
     const long units = CEIL_DIV(total, ROWS);
-    const int start = units * index / l->batches * ROWS;
-    const int tiles = MIN((int)(units * (index + 1) / l->batches * ROWS), total) - start;
-    int image = start / across / down, row = start / across % down, column = start % across, runs = 0, first = 0;
-    batch->groups = 0;
-    for (int height; first < tiles; first += height) {
-        height = l->raw && !first ? FEWEST_ROWS : next_height(tiles - first);  // leaves registers for the weights
-        batch->heights[batch->groups++] = height;
-        for (int tile = first, stop = MIN(first + height, tiles); tile < stop;) {
-            const int count = MIN(stop - tile, across - column);
-            const Run run = {image, w.top + row * TILE, w.left + column * TILE, count, tile, first, height};
-            batch->runs[runs++] = run;
-            tile += count, column += count;
-            if (column == across) column = 0, row++;
-            if (row == down) row = 0, image++;
+    const int start = units * index / l->batches * ROWS, stop = MIN(units * (index + 1) / l->batches * ROWS, total);
+    batch->tiles = batch->run_count = 0;
+    ROLLED for (int kind = 0; kind < KINDS; batch->ends[kind++] = batch->tiles)
+        ROLLED for (int row = start / across; row * across < stop; row++) {
+            const bool narrow = kind == NARROW || kind == LOW_AND_NARROW;
+            const int height = row % down == down - 1 ? l->last_height : size;
+            if ((height < size) != (kind >= LOW)) continue;
+            const int last = MIN(stop - row * across, narrow ? across : full_columns);
+            ROLLED for (int column = MAX(start - row * across, narrow ? full_columns : 0); column < last; column += MAX_RUN) {
+                const Run run = {row / down, w.top + row % down * size, w.left + column * size,
+                                 MIN(last - column, MAX_RUN), batch->tiles, height, narrow ? l->last_width : size};
+                batch->runs[batch->run_count++] = run;
+                batch->tiles += run.count;
+            }
         }
-    }
-    batch->rows = first, batch->run_count = runs;
 }
 
 // Rows of tensors, to be brought into the cache while the products keep the processor busy.
@@ -57,15 +66,16 @@ typedef struct { int count; Fetch rows[MAX_FETCHES]; } Fetches;
 
 // Adds what a batch's tiles cover in a range of blocks, with a `margin`. A prefetch may point outside the tensor.
 OUTLINED void list_fetches(Fetches *list, const global vec *tensor, const Shape *shape, const Batch *batch,
-                           int first_block, int stop_block, int halved, int margin) {
-    const int step = TILE >> halved;
+                           int first_block, int stop_block, int shift, int margin) {
+    const Shape s = *shape;
     int count = list->count;
     ROLLED for (int block = first_block; block < stop_block; block++)
         ROLLED for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
-            const global vec *row = tensor + index_of(*shape, block, run->image, 0, 0);
-            row += (long)((run->y >> halved) - margin) * shape->width + (run->x >> halved) - margin;
-            ROLLED for (int y = 0; y < step + 2 * margin && count < MAX_FETCHES; y++, row += shape->width) {
-                const Fetch fetch = {(const global char *)row, (const global char *)(row + run->count * step + 2 * margin)};
+            const global vec *row = tensor + index_of(s, block, run->image, (run->y >> shift) - margin, (run->x >> shift) - margin);
+            const int length = (run->count * run->width >> shift) + 2 * margin;
+            const int stop = MIN(count + (run->height >> shift) + 2 * margin, MAX_FETCHES);
+            ROLLED for (; count < stop; row += s.width) {
+                const Fetch fetch = {(const global char *)row, (const global char *)(row + length)};
                 list->rows[count++] = fetch;
             }
         }

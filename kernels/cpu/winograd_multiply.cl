@@ -2,20 +2,24 @@
 #include "cpu/winograd_batch.cl"
 
 #define PREFETCH_EVERY 4  // channels
+#ifndef PV
+#define PV 1
+#endif
 
-// One register tile of one point and chunk.
+// One point and chunk. Each register tile moves the pointers on to the next one's.
 typedef struct {
-    const global float *inputs;
+    const global vec *inputs;
     global vec *products;
+    long pitch;  // of the inputs, from block to block
     int blocks;
-    bool fresh;                // there are no products yet to add to
-    const global char *ahead;  // coming weights: each prefetch moves it on by `step` bytes
-    long step;
+    bool fresh;  // there are no products yet to add to
+    const global char *coming_inputs, *coming_weights;  // to prefetch
+    long step;                                          // bytes from one prefetch of weights to the next
 } Work;
 
 // Where a register tile's weights come from. Raw ones arrive as rows (a, b, c), transformed down the kernel but not
-// yet along it. The first register tile finishes them in its spare cycles, as a + p b + p^2 c, and keeps them for the
-// others; writing them all out beforehand would cost as much as the products of a small image.
+// yet along it. The first register tile finishes them as a + p b + p^2 c, and keeps them for the others: writing
+// them all out beforehand would cost as much as the products of a small image.
 enum { FINISHED, PICKED, UNIT_POINT, ANY_POINT };
 
 INLINE vec weight_at(const global vec *weights, int index, float p, const int form) {
@@ -25,77 +29,87 @@ INLINE vec weight_at(const global vec *weights, int index, float p, const int fo
     return (form == UNIT_POINT ? row[0] + row[2] : row[0] + (p * p) * row[2]) + p * row[1];
 }
 
-INLINE void multiply(Work w, const global vec *weights, global vec *kept, float p, const int form, const int height) {
+INLINE void multiply(Work *w, const global vec *weights, global vec *kept, float p, const int form, const int height) {
     vec sums[ROWS][VECTORS];
-    if (w.fresh) {
+    if (w->fresh) {
         EACH_SUM(t, v, height) sums[t][v] = 0.0f;
     } else {
-        EACH_SUM(t, v, height) sums[t][v] = w.products[t * VECTORS + v];
+        EACH_SUM(t, v, height) sums[t][v] = w->products[t * VECTORS + v];
     }
+    const global vec *inputs = w->inputs;
+    int blocks = w->blocks;
     ROLLED do {
         UNROLL for (int k = 0; k < LANES; k++) {
             vec u[VECTORS];
-            if (k % PREFETCH_EVERY == 0) PREFETCH(w.ahead), w.ahead += w.step;
+            if (k % PREFETCH_EVERY == 0) PREFETCH(w->coming_weights), w->coming_weights += w->step;
+            if (PV && k * CACHE_LINE < height * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
             UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(weights, k * VECTORS + v, p, form);
-            EACH_SUM(t, v, height) sums[t][v] += w.inputs[t * LANES + k] * u[v];
+            EACH_SUM(t, v, height) sums[t][v] += ((const global float *)inputs)[t * LANES + k] * u[v];
             if (form != FINISHED) UNROLL for (int v = 0; v < VECTORS; v++) kept[k * VECTORS + v] = u[v];
         }
-        w.inputs += height * LANES, kept += LANES * VECTORS, weights += (form == FINISHED ? 1 : 3) * LANES * VECTORS;
-    } while (--w.blocks);
-    EACH_SUM(t, v, height) w.products[t * VECTORS + v] = sums[t][v];
+        inputs += w->pitch, w->coming_inputs += height * sizeof(vec);
+        kept += LANES * VECTORS, weights += (form == FINISHED ? 1 : 3) * LANES * VECTORS;
+    } while (--blocks);
+    EACH_SUM(t, v, height) w->products[t * VECTORS + v] = sums[t][v];
+    w->inputs += height, w->products += height * VECTORS;
 }
 
-// The first register tile of point j of a row of raw weights.
-INLINE void multiply_raw(Work w, const global vec *rows, int j, global vec *kept) {
-    if (j < 2) multiply(w, rows + 2 * j, kept, 0.0f, PICKED, FEWEST_ROWS);
-    else if (j >= SPAN - 2) multiply(w, rows, kept, point_value(j), UNIT_POINT, FEWEST_ROWS);
+// The first register tile of point j of a row of raw weights. A low one leaves registers for the weights.
+INLINE void multiply_raw(Work *w, const global vec *rows, int j, global vec *kept) {
+    if (j == ZERO || j == INFINITE) multiply(w, rows + 2 * (j == INFINITE), kept, 0.0f, PICKED, FEWEST_ROWS);
+    else if (j <= ONE) multiply(w, rows, kept, point_value(j), UNIT_POINT, FEWEST_ROWS);
     else multiply(w, rows, kept, point_value(j), ANY_POINT, FEWEST_ROWS);
 }
 
-// The rows for point i of a chunk's raw kernels, [3][count] vectors. Those for p and -p are made together in `room`.
-INLINE const global vec *weight_rows(const global vec *raw, long count, int i, global vec *room) {
-    if (i < 2) return raw + 2 * i * count;
-    if (i % 2) return room + count;
-    const float p = point_value(i);
+// Transforms raw kernels, [3][count] vectors, down their columns: the rows for p, and then those for -p.
+OUTLINED void transform_weights(const global vec *raw, long count, float p, global vec *to) {
     ROLLED for (long k = 0; k < count; k += 3)
         UNROLL for (int x = 0; x < 3; x++) {
             const vec even = raw[k + x] + (p * p) * raw[2 * count + k + x], middle = raw[count + k + x];
-            room[k + x] = even + p * middle;
-            room[count + k + x] = even - p * middle;
+            to[k + x] = even + p * middle;
+            to[count + k + x] = even - p * middle;
         }
-    return room;
+}
+
+// The rows for point i. Points are asked for in order, from `first` on.
+INLINE const global vec *weight_rows(const global vec *raw, long count, int i, int first, global vec *room) {
+    if (i == ZERO || i == INFINITE) return raw + 2 * (i == INFINITE) * count;
+    if (i == MINUS_ONE || i == ONE && first > MINUS_ONE || i > ONE && i % 2 == 0) transform_weights(raw, count, point_value(MAX(i, ONE)), room);
+    return point_value(i) > 0.0f ? room : room + count;
 }
 
 // All of one panel's products. `room` holds seven vectors for each weight vector of a chunk.
 OUTLINED void multiply_panel(const Layer *l, const Batch *batch, const global vec *inputs, const global vec *weights,
                              global vec *room, global vec *products, const Fetches *fetches) {
-    const int groups = batch->groups, product_stride = batch->rows * VECTORS + GAP, raw = l->raw;
+    const int span = l->size + 2, raw = l->raw, groups = CEIL_DIV(batch->tiles, ROWS);
     const Fetch *fetch = fetches->rows, *last_fetch = fetch + fetches->count;
     Work w;
-    w.fresh = true;
-    if (l->sources[0].upsampled)  // nothing is added to the last row and column of points
-        ROLLED for (int i = 0; i < POINTS * product_stride; i++) products[i] = 0.0f;
+    w.fresh = true, w.pitch = input_pitch(batch);
+    if (l->sources[0].upsampled)  // nothing is added to the first row and column of points
+        ROLLED for (int i = 0; i < span * span * product_pitch(batch); i++) products[i] = 0.0f;
     ROLLED for (const Source *s = l->sources; s < l->sources + 2; s++) {
-        const int side = SPAN - s->upsampled, bytes = PREFETCH_EVERY * VECTORS * sizeof(vec);
+        const int first = s->upsampled, points = (span - first) * (span - first);
         // Spreads the prefetches evenly over the products.
-        w.step = raw ? CEIL_DIV(bytes * 9, side * side * groups) : CEIL_DIV(bytes, groups);
-        for (int done = 0; done < blocks_of(s->shape); done += s->chunk, w.fresh = false) {
-            w.blocks = MIN(s->chunk, blocks_of(s->shape) - done);
-            const int count = w.blocks * LANES * VECTORS;
-            w.ahead = raw ? (const global char *)(weights + 9 * count) : 0;
-            ROLLED for (int i = 0; i < side; i++) {
-                const global vec *rows = raw ? weight_rows(weights, 3 * count, i, room + count) : 0;
-                ROLLED for (int j = 0; j < side; j++, inputs += GAP) {
-                    const global vec *u = raw ? room : weights + (i * side + j) * count;
-                    w.products = products + (i * SPAN + j) * product_stride;
-                    if (!raw) w.ahead = (const global char *)u + MAX(count * (int)sizeof(vec), 4096);
-                    ROLLED for (int group = 0; group < groups; group++) {
-                        const int height = batch->heights[group];
-                        w.inputs = (const global float *)inputs;
-                        if (!raw || group) WITH_HEIGHT(height, multiply, w, u, room, 0.0f, FINISHED);
-                        else multiply_raw(w, rows, j, room);
-                        inputs += height * w.blocks, w.products += height * VECTORS;
-                        w.ahead += w.blocks * (LANES / PREFETCH_EVERY) * w.step;
+        const int bytes = PREFETCH_EVERY * VECTORS * sizeof(vec);
+        w.step = raw ? CEIL_DIV(bytes * 10, points * groups) : CEIL_DIV(bytes, groups);
+        ROLLED for (int done = 0; done < blocks_of(s->shape); done += l->chunk, w.fresh = false) {
+            w.blocks = MIN(l->chunk, blocks_of(s->shape) - done);
+            const long count = w.blocks * LANES * VECTORS, stride = w.blocks * w.pitch + GAP;
+            const global vec *u = raw ? room : weights;
+            w.coming_weights = (const global char *)(weights + 9 * count);
+            ROLLED for (int i = first; i < span; i++) {
+                const global vec *rows = raw ? weight_rows(weights, 3 * count, i, first, room + count) : 0;
+                ROLLED for (int j = first; j < span; j++, inputs += stride, u += raw ? 0 : count) {
+                    const bool no_low = i >= l->last_height + 2, no_narrow = j >= l->last_width + 2;
+                    const int start = no_narrow ? batch->ends[NARROW] : 0;
+                    int left = batch->ends[no_low ? FULL : no_narrow ? LOW : LOW_AND_NARROW] - start;
+                    w.inputs = inputs + start, w.coming_inputs = (const global char *)(inputs + stride);
+                    w.products = products + (i * span + j) * product_pitch(batch) + start * VECTORS;
+                    if (!raw) w.coming_weights = (const global char *)(u + MAX(count, 4096 / (long)sizeof(vec)));
+                    if (raw && left > 0) multiply_raw(&w, rows, j, room), left -= FEWEST_ROWS;
+                    ROLLED for (int height; left > 0; left -= height) {
+                        height = next_height(left);
+                        WITH_HEIGHT(height, multiply, &w, u, room, 0.0f, FINISHED);
                         if (fetch < last_fetch) {
                             ROLLED for (const global char *p = fetch->start; p < fetch->stop; p += CACHE_LINE) PREFETCH(p);
                             fetch++;
@@ -103,7 +117,7 @@ OUTLINED void multiply_panel(const Layer *l, const Batch *batch, const global ve
                     }
                 }
             }
-            weights += count * (raw ? 9 : side * side);
+            weights += count * (raw ? 9 : points);
         }
     }
 }

@@ -1,70 +1,78 @@
-// Step 3 of winograd.cl: from products to pixels, and on to the pool or the head.
+// Step 3 of winograd.cl: from products to pixels, down the columns and then along the rows; and on to the pool or
+// the head.
 #include "cpu/winograd_batch.cl"
 
-// One block of one tile, from its products to `rows` by `columns` pixels at `to`, whose rows are `pitch` apart.
-// `at` is the tile's place in the output tensor, whose rows are `width` apart.
-INLINE void write_tile(const global vec *products, long stride, const Epilogue *e, int block, size_t at, int width,
-                       int rows, int columns, global vec *to, long pitch) {
-    vec half_done[TILE][SPAN], m[SPAN], r[TILE];
-    UNROLL for (int j = 0; j < SPAN; j++) {
-        UNROLL for (int i = 0; i < SPAN; i++) m[i] = products[(i * SPAN + j) * stride];
-        transform_output(m, -0.0f, r);
-        UNROLL for (int y = 0; y < TILE; y++) half_done[y][j] = r[y];
+typedef vec HalfDone[MAX_SIZE][MAX_SPAN];  // of one tile
+
+// `stride` is from one point to the next, and `side` of them make a row.
+INLINE void restore_columns(const global vec *products, long stride, int side, const Run *run, HalfDone *tiles,
+                            const int size) {
+    const long count = run->count;
+    ROLLED for (int j = 0; j < run->width + 2; j++, products += stride)
+        ROLLED for (long t = 0; t < count; t++) {
+            vec m[MAX_SPAN], r[MAX_SIZE];
+            REPEAT(i, MAX_SPAN, size + 2) m[i] = products[i * side * stride + t * VECTORS];
+            transform_output(m, -0.0f, r, size);
+            REPEAT(y, MAX_SIZE, size) tiles[t][y][j] = r[y];
+        }
+}
+
+INLINE void restore_row(const HalfDone *tiles, int count, int y, vec bias, float slope, global vec *to, const int size) {
+    ROLLED for (int t = 0; t < count; t++, to += size) {
+        vec r[MAX_SIZE];
+        transform_output(tiles[t][y], bias, r, size);
+        REPEAT(x, MAX_SIZE, size) to[x] = sloped(r[x], slope);
     }
-    const vec bias = e->parameters[block].bias;
-    const bool simple = columns == TILE && !e->residual && !e->rescale;
-    ROLLED for (int y = 0; y < rows; y++, to += pitch, at += width) {
-        transform_output(half_done[y], bias, r);
-        if (simple) {
-            UNROLL for (int x = 0; x < TILE; x++) to[x] = quick_activate(r[x], e->activation);
-        } else {
-            REPEAT(x, TILE, columns) to[x] = finish(r[x], e, block, at + x);
+}
+
+// Where a panel's pixels go. `pixels` is scratch: one spare row, and for a head [block][row][tile][size] vectors.
+typedef struct { Epilogue epilogue; global vec *out, *pooled, *pixels; } Target;
+
+INLINE global vec *head_row(const Layer *l, const Batch *batch, const Run *run, global vec *pixels, int block, int y) {
+    return pixels + MAX_RUN * MAX_SIZE + ((block * l->size + y) * batch->tiles + run->tile) * l->size;
+}
+
+// One block of one run.
+OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, const global vec *products, int block,
+                        const Target *target) {
+    const Shape shape = l->output.shape;
+    const Epilogue e = target->epilogue;
+    const int rows = MIN(run->height, l->output.window.bottom - run->y);
+    const int columns = MIN(run->count * run->width, l->output.window.right - run->x);
+    // Anything but whole tiles with a plain slope takes the way through the spare row.
+    const bool simple = ACTIVATION == LEAKY_RELU && !e.residual && !e.rescale && columns == run->count * run->width;
+    const vec bias = e.parameters[block].bias;
+    HalfDone tiles[MAX_RUN];
+    WITH_SIZE(run->height, restore_columns, products, product_pitch(batch), l->size + 2, run, tiles);
+    size_t at = index_of(shape, block, run->image, run->y, run->x);
+    ROLLED for (int y = 0; y < rows; y++, at += shape.width) {
+        global vec *to = l->head_channels ? head_row(l, batch, run, target->pixels, block, y) : target->out + at;
+        WITH_SIZE(run->width, restore_row, tiles, run->count, y, bias, simple ? e.activation.alpha : 1.0f,
+                  simple ? to : target->pixels);
+        if (!simple) ROLLED for (int x = 0; x < columns; x++) to[x] = finish(target->pixels[x], &e, block, at + x);
+        if (target->pooled && y % 2) {
+            const global vec *above = to - shape.width;
+            global vec *pooled = target->pooled + index_of(halved(shape), block, run->image, (run->y + y) / 2, run->x / 2);
+            ROLLED for (int x = 0; x < columns / 2; x++, above += 2, to += 2)
+                pooled[x] = larger(larger(above[0], to[0]), larger(above[1], to[1]));
         }
     }
 }
 
-INLINE void pool_tile(const global vec *from, long width, int rows, int columns, global vec *to) {
-    ROLLED for (int y = 0; y < rows; y += 2, from += 2 * width, to += width / 2)
-        REPEAT(x, TILE / 2, columns / 2)
-            to[x] = larger(larger(from[2 * x], from[2 * x + 1]), larger(from[width + 2 * x], from[width + 2 * x + 1]));
-}
-
-// pixels: [tile][block][TILE][TILE] vectors. head: [channel][bias in the first lane, then each block] vectors.
-OUTLINED void write_head(const Layer *l, const Batch *batch, const global vec *pixels, const global vec *head,
-                       global float *out) {
-    const Shape to = l->output.shape;
-    const int blocks = blocks_of(to);
-    for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++)
-        for (int t = 0; t < run->count; t++, pixels += blocks * TILE * TILE) {
-            const int left = run->x + t * TILE, columns = l->output.window.right - left;
-            ROLLED for (int c = 0; c < l->head_channels; c++)
-                ROLLED for (int y = 0; y < MIN(TILE, l->output.window.bottom - run->y); y++) {
-                    const global vec *w = head + c * (blocks + 1);
-                    vec sums[TILE];
-                    UNROLL for (int x = 0; x < TILE; x++) sums[x] = w[0];
-                    ROLLED for (int b = 0; b < blocks; b++)
-                        UNROLL for (int x = 0; x < TILE; x++) sums[x] += pixels[(b * TILE + y) * TILE + x] * w[b + 1];
-                    global float *row = out + index_of(to, c, run->image, run->y + y, left);
-                    REPEAT(x, TILE, columns) row[x] = sum_of_lanes(sums[x]);
-                }
-        }
-}
-
-OUTLINED void write_panel(const Layer *l, const Batch *batch, const global vec *products, const Epilogue *e, int panel,
-                        global vec *out, global vec *pooled, global vec *pixels) {
-    const Shape to = l->output.shape, halved = {to.batch, to.channels, to.height / 2, to.width / 2};
-    const int blocks = blocks_of(to), stride = batch->rows * VECTORS + GAP;
-    for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++)
-        ROLLED for (int t = 0; t < run->count; t++) {
-            const int x = run->x + t * TILE, tile = run->tile + t;
-            const int rows = MIN(TILE, l->output.window.bottom - run->y), columns = MIN(TILE, l->output.window.right - x);
-            ROLLED for (int v = 0, block = panel * VECTORS; v < VECTORS && block < blocks; v++, block++) {
-                const size_t at = index_of(to, block, run->image, run->y, x);
-                global vec *target = l->head_channels ? pixels + (tile * blocks + block) * TILE * TILE : out + at;
-                write_tile(products + tile * VECTORS + v, stride, e, block, at, to.width, rows, columns, target,
-                           l->head_channels ? TILE : to.width);
-                if (pooled)
-                    pool_tile(target, to.width, rows, columns, pooled + index_of(halved, block, run->image, run->y / 2, x / 2));
+// head: [channel][bias in the first lane, then each block] vectors. The output has one lane.
+OUTLINED void write_head(const Layer *l, const Batch *batch, const Run *run, const global vec *head, const Target *target) {
+    const Shape shape = l->output.shape;
+    const int blocks = blocks_of(shape), plane = l->size * l->size * batch->tiles;
+    const int columns = MIN(run->count * run->width, l->output.window.right - run->x);
+    ROLLED for (int c = 0; c < l->head_channels; c++, head += blocks + 1)
+        ROLLED for (int y = 0; y < MIN(run->height, l->output.window.bottom - run->y); y++) {
+            const global vec *row = head_row(l, batch, run, target->pixels, 0, y);
+            global float *to = (global float *)target->out + index_of(shape, c, run->image, run->y + y, run->x);
+            ROLLED for (int x = 0; x < columns; x += 2) {
+                vec sums[2] = {head[0], head[0]};
+                ROLLED for (long b = 0; b < blocks; b++)
+                    UNROLL for (int i = 0; i < 2; i++) sums[i] += row[b * plane + x + i] * head[b + 1];
+                REPEAT(i, 2, columns - x) to[x + i] = sum_of_lanes(sums[i]);
             }
         }
 }

@@ -1,5 +1,6 @@
 """Launches of kernels/cpu/winograd.cl, whose opening comment explains batches, panels, chunks and layouts."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,13 @@ from unetcl.graph import Window
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import Array, ceil_div
 
-MAX_BATCH = 96  # tiles; as in the kernel
-_GAP = 2  # as in the kernel
+MAX_BATCH, _MAX_RUN, _GAP, _SPARE_ROWS = 96, 4, 2, 3  # as in kernels/cpu/winograd_batch.cl
 _MAX_HEAD_CHANNELS = 4
 _INPUT_BYTES = 8 << 20  # of a batch's transformed inputs, at most
+_LEAST_TILES = 4  # fewer take no less time
 _RAW_COST = 2  # tiles whose products take as long as transforming the weights
 _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
-_POINTS = {4: (2, -2, 1, -1), 6: (2, -2, 0.5, -0.5, 1, -1)}  # after 0 and infinity
+_POINTS = (-1, 0, math.inf, 1, 2, -2, 0.5, -0.5)
 TUNE: dict[str, int] = {}
 
 
@@ -35,6 +36,16 @@ def accepts(block: ConvBlock) -> bool:
     return block.is_same_3x3 and block.input_shape.channels > FEW_CHANNELS and small_head
 
 
+def last_tile(length: int, size: int) -> int:
+    """The size of the last of the tiles that cover a length: 2, 4 or 6."""
+    return ((length - 1) % size + 2) & ~1
+
+
+def tiles_by_point(length: int, size: int) -> list[int]:
+    """How many of the tiles that cover a length need each point."""
+    return [ceil_div(length, size) - (point >= last_tile(length, size) + 2) for point in range(size + 2)]
+
+
 def choose_method(block: ConvBlock, window: Window) -> Method:
     """It depends on neither threads nor batch size, so that they cannot change the result."""
     inputs, outputs = block.input_shape.channels, block.shape.channels
@@ -42,8 +53,9 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
     raw = outputs > 128 or inputs > 512
 
     def products(size: int) -> int:
-        tiles = ceil_div(window.height, size) * ceil_div(window.width, size)
-        return (tiles + _RAW_COST * raw) * (size + 2) ** 2
+        """For one image, in tiles and points."""
+        rows, columns = (tiles_by_point(length, size) for length in (window.height, window.width))
+        return sum(max(m * n, _LEAST_TILES) + _RAW_COST * raw for m in rows for n in columns if m * n)
 
     size = TUNE.get("size", 6 if products(6) < _LARGE_TILE_GAIN * products(4) else 4)
     if raw:
@@ -65,23 +77,44 @@ def _source_order(block: ConvBlock) -> list[int]:
     return sorted(range(len(block.sources)), key=lambda index: block.sources[index].upsampled)
 
 
+def _transformed(taps: Array, points: tuple[float, ...]) -> Array:
+    """Along the first axis, a + p b + p² c at each point."""
+    a, b, c = taps
+    return np.array([c if p == math.inf else a + p * p * c + p * b for p in points])
+
+
 def pack_weights(block: ConvBlock, method: Method, tile: RegisterTile) -> Array:
     starts = np.cumsum([source.shape.channels for source in block.sources])[:-1]
     kernels, parts = np.split(block.weights(), starts, axis=1), []
-    transform = np.array([(1, 0, 0), (0, 0, 1), *((1, p, p * p) for p in _POINTS[method.size])], np.float32)
     for index in _source_order(block):
         weights = tile.split_outputs(pad_axis(kernels[index], 1, tile.lanes))
-        rows = transform[:-1] if block.sources[index].upsampled else transform
+        points = _POINTS[block.sources[index].upsampled : method.size + 2]
         for first in range(0, weights.shape[3], method.chunk):
             chunk = weights[:, :, :, first : first + method.chunk]  # [panel][vector][lane][channel][3][3]
             if method.raw:
                 parts.append(chunk.transpose(0, 4, 3, 1, 5, 2))
             else:
-                parts.append(
-                    np.kron(rows, rows) @ chunk.transpose(0, 4, 5, 3, 1, 2).reshape(len(chunk), 9, -1)
-                )
-    flat = [part.reshape(len(part), -1) for part in parts]
-    return np.concatenate(flat, axis=1) if len(flat) > 1 else flat[0]
+                along = _transformed(np.ascontiguousarray(chunk.transpose(5, 4, 0, 3, 1, 2)), points)
+                parts.append(np.moveaxis(_transformed(along.swapaxes(0, 1), points), 2, 0))
+    ends = np.cumsum([part[0].size for part in parts])
+    packed = np.empty((len(parts[0]), ends[-1]), np.float32)
+    for part, place in zip(parts, np.split(packed, ends[:-1], axis=1), strict=True):
+        place.reshape(part.shape)[...] = part
+    return packed
+
+
+def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles: int) -> list[int]:
+    """A worker's needs for a batch: products, inputs, a chunk of weights, and pixels on their way out."""
+    span, inputs = method.size + 2, _SPARE_ROWS
+    for source in block.sources:
+        blocks, chunks = (ceil_div(source.shape.channels, unit) for unit in (tile.lanes, method.chunk))
+        inputs += (span - source.upsampled) ** 2 * (blocks * tiles + chunks * _GAP)
+    for_head = tiles * method.size**2 * ceil_div(block.shape.channels, tile.lanes) if block.head else 0
+    products = span**2 * ((tiles + _SPARE_ROWS) * tile.vectors + _GAP)
+    return [
+        (size + 1) & ~1
+        for size in (products, inputs, 7 * method.chunk * tile.vectors, _MAX_RUN * 6 + for_head)
+    ]
 
 
 def _head_weights(head: ConvBlock, lanes: int) -> Constant:
@@ -107,30 +140,21 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     parts = 1 if block.head else tile.panels(block.shape.channels)
     batches = count_batches(tiles, method.batch, parts, tile, plan.hardware.compute_units)
 
-    # A worker's scratch, in vectors: products, inputs, a chunk of weights, and the pixels that a head reads.
-    rows, span = ceil_div(ceil_div(tiles, tile.rows), batches) * tile.rows + tile.heights[-1], method.size + 2
-    chunk, counts = method.chunk // lanes, [layout.blocks(source.shape.channels) for source in sources]
-    sizes = [
-        span**2 * (rows * tile.vectors + _GAP),
-        sum(
-            (span - up) ** 2 * (n * rows + ceil_div(n, chunk) * _GAP)
-            for n, up in zip(counts, upsampled, strict=True)
-        ),
-        7 * method.chunk * tile.vectors * method.raw,
-        rows * method.size**2 * layout.blocks(block.shape.channels) * bool(block.head),
-    ]
+    sizes = _scratch_vectors(block, method, tile, ceil_div(tiles, batches * tile.rows) * tile.rows)
     scratch, share = launch.scratch(plan, sum(sizes) * lanes * 4)
 
-    described = [(*s.shape, *s.window, up, chunk) for s, up in zip(sources, upsampled, strict=True)]
+    described = [(*s.shape, *s.window, up) for s, up in zip(sources, upsampled, strict=True)]
     first, second, *_ = *described, (0,) * len(described[0])
-    options = batches, method.raw, epilogue.rescale, block.head.shape.channels if block.head else 0
+    tiling = method.size, last_tile(window.height, method.size), last_tile(window.width, method.size), batches
+    head_channels = block.head.shape.channels if block.head else 0
+    options = *tiling, method.chunk // lanes, method.raw, epilogue.rescale, head_channels
     packing = "raw" if method.raw else method.size, method.chunk
     key = block.nodes, "cpu winograd", tile[:2], packing, tuple(source.upsampled for source in block.sources)
-    zeros = tile.rows * method.size + 2  # a run's row in the padding
+    zeros = _MAX_RUN * 6 + 2  # a run's row in the padding
     launch.launch_workers(
         plan,
         "winograd",
-        {**tile.defines, "ACTIVATION": epilogue.kind, "TILE": method.size},
+        {**tile.defines, "ACTIVATION": epilogue.kind},
         batches * parts,
         (*first, *second, *block.shape, *window, *options, *np.cumsum(sizes[:-1]), share // (lanes * 4)),
         sources[0],
