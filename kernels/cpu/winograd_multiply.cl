@@ -2,9 +2,6 @@
 #include "cpu/winograd_batch.cl"
 
 #define PREFETCH_EVERY 4  // channels
-#ifndef PV
-#define PV 1
-#endif
 
 // One point and chunk. Each register tile moves the pointers on to the next one's.
 typedef struct {
@@ -42,7 +39,7 @@ INLINE void multiply(Work *w, const global vec *weights, global vec *kept, float
         UNROLL for (int k = 0; k < LANES; k++) {
             vec u[VECTORS];
             if (k % PREFETCH_EVERY == 0) PREFETCH(w->coming_weights), w->coming_weights += w->step;
-            if (PV && k * CACHE_LINE < height * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
+            if (k * CACHE_LINE < height * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
             UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(weights, k * VECTORS + v, p, form);
             EACH_SUM(t, v, height) sums[t][v] += ((const global float *)inputs)[t * LANES + k] * u[v];
             if (form != FINISHED) UNROLL for (int v = 0; v < VECTORS; v++) kept[k * VECTORS + v] = u[v];

@@ -1,20 +1,24 @@
 """An engine's device memory: packed weights, uploaded once, and a pool that all its plans share."""
 
+import ctypes
 import mmap
 import os
+import threading
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from unetcl import __version__
-from unetcl.backends.opencl import cache
+from unetcl.backends.opencl import cache, pocl
 from unetcl.backends.opencl.hardware import Hardware
-from unetcl.backends.opencl.plan import Constant
+from unetcl.backends.opencl.plan import Constant, Plan
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array
 
 _WORTH_CACHING = 1 << 16  # bytes
+_HUGE_PAGE = 2 << 20
 
 
 def upload(queue: Any, values: Array) -> Any:
@@ -27,12 +31,28 @@ class Constants:
         self._queue, self._hardware = queue, hardware
         self._folder = cache.weights_folder(fingerprint) if fingerprint else None
         self._buffers: dict[tuple[Any, ...], Any] = {}
+        self._packer: threading.Thread | None = None
 
     @property
     def nbytes(self) -> int:
         return sum(buffer.size for buffer in self._buffers.values())
 
+    def start_packing(self, plan: Plan) -> None:
+        """On a model's first run, fill the disk cache in the background while the kernels are built."""
+
+        def pack() -> None:
+            with suppress(Exception):  # `get` meets the same error, and reports it
+                for arg in (arg for launch in plan.launches for arg in launch.args):
+                    if isinstance(arg, Constant):
+                        self._load(arg)
+
+        if self._folder and not (self._packer or self._folder.exists()):
+            self._packer = threading.Thread(target=pack, name="unetcl-packer")
+            self._packer.start()
+
     def get(self, constant: Constant) -> Any:
+        if self._packer:
+            self._packer.join()
         if constant.key not in self._buffers:
             data = self._load(constant)
             if isinstance(data, mmap.mmap) and self._hardware.kind == "cpu":  # used in place, never copied
@@ -53,6 +73,15 @@ class Constants:
         if values.nbytes >= _WORTH_CACHING:
             cache.write(path, values.data)
         return cache.read(path) or values
+
+
+def _ask_for_huge_pages(queue: Any, buffer: Any) -> None:
+    """They are quicker to fault in and to look up. On PoCL, mapping a buffer shows its own memory."""
+    view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, (buffer.size,), np.uint8)
+    with view.base:
+        skipped = -view.ctypes.data % mmap.PAGESIZE
+        start, length = view.ctypes.data + skipped, (buffer.size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 class Pool:
@@ -79,7 +108,10 @@ class Pool:
         self.buffers = [self._allocate(size) for size in (grown if sum(grown) <= limit else sizes)]
 
     def _allocate(self, size: int) -> Any:
-        return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
+        buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
+        if size > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") and pocl.is_cpu(self.queue.device):
+            _ask_for_huge_pages(self.queue, buffer)
+        return buffer
 
     def before_run(self) -> None:
         pass

@@ -126,6 +126,7 @@ class OpenCLEngine(Engine):
         """Bind a plan of the tuned path, without any family that proves faulty here."""
         while True:
             plan, families = make_plan(), self.planner.families
+            self._constants.start_packing(plan)
             if not (doubt := self._trust and self._trust.doubt(self, plan)):
                 try:
                     return self._bind(plan, pool)

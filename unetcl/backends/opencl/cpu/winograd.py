@@ -16,7 +16,7 @@ from unetcl.graph.shape import Array, ceil_div
 
 MAX_BATCH, _MAX_RUN, _GAP, _SPARE_ROWS = 96, 4, 2, 3  # as in kernels/cpu/winograd_batch.cl
 _MAX_HEAD_CHANNELS = 4
-_INPUT_BYTES = 8 << 20  # of a batch's transformed inputs, at most
+_INPUT_BYTES = 16 << 20  # of a batch's transformed inputs, at most
 _LEAST_TILES = 4  # fewer take no less time
 _RAW_COST = 2  # tiles whose products take as long as transforming the weights
 _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
@@ -63,7 +63,7 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
             size, raw, TUNE.get("chunk", 64), min(60, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2))
         )
     # Weights that stay in a core's cache need only a small batch, which then stays there too.
-    return Method(size, raw, 128, TUNE.get("batch", 24 if inputs * outputs < 4096 else 36))
+    return Method(size, raw, 128, TUNE.get("batch", 24 if inputs * outputs < 16384 else 36))
 
 
 def count_batches(tiles: int, most: int, parts: int, tile: RegisterTile, workers: int) -> int:
