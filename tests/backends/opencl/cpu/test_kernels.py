@@ -1,0 +1,147 @@
+"""The CPU kernels against NumPy, where the self-test's cases do not reach: other processors, threads and methods."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from unetcl.backends.engine import Job
+from unetcl.backends.numpy import NumpyEngine
+from unetcl.backends.opencl.cpu import winograd
+from unetcl.backends.opencl.devices import list_devices
+from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.errors import InputError
+from unetcl.graph import Window, ops
+from unetcl.graph.builder import RandomGraph
+
+CPUS = [device for device in list_devices() if device.kind == "cpu" and device.problem is None]
+pytestmark = pytest.mark.skipif(not CPUS, reason="OpenCL offers no CPU")
+POOL = ops.Pool("max", (2, 2), (2, 2))
+
+
+def engine_for(graph, vector_width=None, threads=None):
+    hardware = CPUS[0].hardware
+    device = CPUS[0]._replace(hardware=hardware._replace(vector_width=vector_width or hardware.vector_width))
+    return OpenCLEngine(graph, device, threads=threads, families=["cpu"], guarded=True)
+
+
+def pixels_of(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def assert_right(engine, pixels, job=Job(), tolerance=5e-5):  # noqa: B008
+    whole = NumpyEngine(engine.graph).run(pixels, Job())
+    top, left, bottom, right = job.window or (0, 0, None, None)
+    found = engine.run(pixels, job)
+    np.testing.assert_allclose(
+        found, whole[:, top:bottom, left:right], rtol=0, atol=tolerance * np.abs(whole).max()
+    )
+    return found
+
+
+def kernels_of(engine, pixels):
+    return [launch.kernel for launch in engine.planner.tuned(pixels.shape, pixels.dtype, Job()).launches]
+
+
+def every_kernel(width):
+    """A small U-Net with each kind of convolution, raw weights, a pool, an upsample, a residual and a head."""
+    net = RandomGraph(3)
+    skip = net.relu(net.conv(net.relu(net.conv(net.input, width)), width))
+    x = net.relu(net.conv(net.add(POOL, skip), 5 * width))
+    x = net.relu(net.conv_transpose(net.conv(x, width, stride=(2, 2)), width))
+    x = net.add(ops.Binary("add"), net.conv(net.conv(x, width, (3, 5), groups=width), width), x)
+    x = net.add(ops.Concat(), net.add(ops.Resize("nearest"), x), skip)
+    net.conv(net.batch_norm(net.relu(net.conv(x, width))), 2, (1, 1))
+    return net.graph()
+
+
+@pytest.mark.parametrize(
+    ("vector_width", "width", "tile"),
+    [
+        pytest.param(4, 30, (4, 4, 6), id="NEON"),
+        pytest.param(4, 8, (4, 2, 12), id="NEON narrow"),
+        pytest.param(8, 30, (8, 2, 6), id="AVX2"),
+        pytest.param(8, 7, (8, 1, 12), id="AVX2 narrow"),
+        pytest.param(16, 30, (16, 2, 12), id="AVX-512"),
+        pytest.param(16, 14, (16, 1, 12), id="AVX-512 narrow"),
+    ],
+)
+def test_every_register_tile_is_right(vector_width, width, tile):
+    engine, pixels = engine_for(every_kernel(width), vector_width), pixels_of(2, 20, 52, 3)
+    last = dict(engine.planner.tuned(pixels.shape, pixels.dtype, Job()).launches[-2].program.defines)
+    assert (last["LANES"], last["VECTORS"], last["ROWS"]) == tile
+    assert_right(engine, pixels)
+
+
+def test_bits_depend_on_neither_threads_nor_batch():
+    graph, pixels = every_kernel(30), pixels_of(3, 28, 76, 3)
+    expected = np.concatenate([engine_for(graph, threads=1).run(image[None], Job()) for image in pixels])
+    for threads in 1, 2, 3, 64:
+        assert engine_for(graph, threads=threads).run(pixels, Job()).tobytes() == expected.tobytes()
+
+
+@given(st.integers(0, 35), st.integers(0, 43), st.integers(1, 30), st.integers(1, 30))
+def test_window_never_reads_what_was_left_unwritten(top, left, height, width):
+    window = Window(top, left, min(top + height, 36), min(left + width, 44))
+    assert_right(engine_for(every_kernel(16)), pixels_of(1, 36, 44, 3), Job(window=window))
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("size", [4, 6])
+@pytest.mark.parametrize("upsampled", [(), (0,), (0, 1)])
+def test_every_winograd_method_on_every_kind_of_edge(monkeypatch, size, raw, upsampled):
+    monkeypatch.setattr(winograd, "choose_method", lambda *_: winograd.Method(size, raw, chunk=16, batch=12))
+    net = RandomGraph(3)
+    sources = [net.conv(net.input, channels) for channels in (40, 14)]
+    sources = [
+        net.add(ops.Resize("nearest"), net.add(POOL, x)) if i in upsampled else x
+        for i, x in enumerate(sources)
+    ]
+    net.conv(net.add(ops.Concat(), *sources), 30)
+    engine, step = engine_for(net.graph()), 2 if upsampled else 1
+    for height in range(step, 9, step):
+        for width in range(26, 32, step):
+            assert_right(engine, pixels_of(2, height, width, 3))
+
+
+def separable(kernel=(3, 3), shared=False, **options):
+    net = RandomGraph(29)
+    between = net.conv(net.relu(net.input), 29, kernel, groups=29, **options)
+    out = net.conv(between, 29, (1, 1))
+    if shared:
+        net.add(ops.Binary("add"), out, between)
+    return net.graph()
+
+
+@pytest.mark.parametrize(
+    ("graph", "kernels"),
+    [
+        (separable(), ["direct"]),
+        (separable(padding=(2, 0, 0, 3)), ["direct"]),
+        (separable((5, 3), stride=(1, 2)), ["relu", "direct"]),
+        (separable(shared=True), ["depthwise", "direct"]),
+    ],
+)
+def test_separable_convolution_is_merged_unless_its_middle_is_needed(graph, kernels):
+    engine, pixels = engine_for(graph), pixels_of(2, 9, 131, 29)
+    assert kernels_of(engine, pixels)[1:-1] == kernels
+    assert_right(engine, pixels, tolerance=1e-5)
+    assert_right(engine, pixels, Job(window=Window(2, 7, 5, 40)), tolerance=1e-5)
+    pixels[1, 4, 60] = np.nan
+    with pytest.raises(InputError, match="NaN"):
+        engine.run(pixels, Job())
+
+
+@pytest.mark.parametrize(
+    ("op", "exact"),
+    [
+        (ops.Activation("elu", 1.5, 1.0), lambda x: np.where(x < 0, 1.5 * np.expm1(x), x)),
+        (ops.Activation("sigmoid"), lambda x: 1 / (1 + np.exp(-x))),
+    ],
+)
+def test_inline_exponential_keeps_its_relative_precision(op, exact):
+    net = RandomGraph(1)
+    net.add(op, net.add(ops.Conv(np.ones((1, 1, 1, 1), np.float32), np.zeros(1, np.float32)), net.input))
+    x = np.geomspace(1e-20, 80, 4000).astype(np.float32) * np.float32([[-1], [1]])
+    found = engine_for(net.graph()).run(x[None, ..., None], Job())[0, ..., 0]
+    np.testing.assert_allclose(found, exact(x.astype(np.float64)), rtol=1e-6)
