@@ -45,7 +45,7 @@ def run_suites(
 
     with ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS)) as threads:
         try:
-            return list(threads.map(run, suites))
+            return list(threads.map(run, suites[::-1]))[::-1]  # the last take longest to build
         finally:
             stop.set()
 
