@@ -66,7 +66,7 @@ class Constants:
         if self._folder is None:
             return np.ascontiguousarray(constant.make())
         packer = os.stat(constant.make.__code__.co_filename)  # changed code may pack differently
-        path = self._folder / cache.entry("", __version__, packer.st_size, packer.st_mtime, constant.key).name
+        path = self._folder / cache.name_for(__version__, packer.st_size, packer.st_mtime, constant.key)
         if stored := cache.read(path):
             return stored
         values = np.ascontiguousarray(constant.make())

@@ -15,7 +15,11 @@ WEIGHTS_LIMIT = 8 << 30  # bytes of packed weights, past which the models used l
 
 
 def entry(folder: str, *key: Any) -> Path:
-    return cache_dir() / f"v{VERSION}" / folder / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    return cache_dir() / f"v{VERSION}" / folder / name_for(*key)
+
+
+def name_for(*key: Any) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def _seal(size: int) -> int:
