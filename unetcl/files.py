@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 
+@cache
 def resource(name: str) -> Path:
     """A shipped file or folder, such as "kernels": inside the package in a wheel, beside it in a clone."""
     package = Path(__file__).parent

@@ -95,8 +95,8 @@ def fuse(graph: Graph, shapes: dict[str, Shape], takers: Sequence[Callable[[Conv
     blocks: dict[str, ConvBlock] = {}
     for node in graph:
         if isinstance(node.op, ops.Conv | ops.ConvTranspose) and node.name not in fuser.taken:
-            variants = list(fuser.variants(node))
-            if block := next((block for accepts in takers for block in variants if accepts(block)), None):
+            taken = (block for accepts in takers for block in fuser.variants(node) if accepts(block))
+            if block := next(taken, None):
                 blocks[block.output] = block
                 fuser.taken.update(block.nodes, block.outputs, block.head.nodes if block.head else ())
 

@@ -3,6 +3,7 @@
 import re
 import threading
 import warnings
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -97,5 +98,15 @@ class Programs:
 
 
 @cache
+def _share_invokers() -> None:
+    """pyopencl compiles Python for every kernel object, though the launches of a kernel need the same."""
+    with suppress(ImportError, AttributeError):  # only time is lost if a release does it otherwise
+        from pyopencl import invoker
+
+        invoker._generate_enqueue_and_set_args_module = cache(invoker._generate_enqueue_and_set_args_module)
+
+
+@cache
 def programs_for(device: Device) -> Programs:
+    _share_invokers()
     return Programs(device)
