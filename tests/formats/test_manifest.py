@@ -75,6 +75,7 @@ def test_any_damaged_text_gives_a_model_or_a_clear_error(read, start, length, ju
     [
         ((*CONV, "stride"), [0, 1], "'conv_4', 'stride' must be above zero"),
         ((*CONV, "stride"), [1.5, 1], "'stride' cannot be"),
+        ((*CONV, "padding"), [0, -1, 0, 0], "'padding' must not be negative"),
         ((*CONV, "groups"), 3, "do not divide"),
         ((*CONV, "bias"), "affine_16_shift.npy", "arrays do not fit"),
         ((*CONV, "bias"), "../bias.npy", "not the name of a .npy file in this folder"),

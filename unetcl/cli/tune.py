@@ -95,6 +95,7 @@ def command(
         ]
         print_table(["Layer", "Kernels", "Setting"], rows)
     click.echo(
-        f"Tried {len(trials)} of {len(candidates)} settings. Device time: {1e3 * before:.3f} ms before, {1e3 * after:.3f} ms after."
+        f"Tried {len(trials)} of {len(candidates)} settings. "
+        f"Device time: {1e3 * before:.3f} ms before, {1e3 * after:.3f} ms after."
     )
     click.echo(f"Saved to {path}" if path else "Nothing faster was found, so nothing was saved.")

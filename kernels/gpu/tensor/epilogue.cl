@@ -71,6 +71,11 @@ INLINE bool gather_splits(float *sums, uint splits, const Job *job, global uint 
         }
         return false;
     }
+    // Reading a line that is still on its way delays it. So first a lane for each split asks for its last word.
+    for (uint last = lane >= splits - 1; any_lane(!last);)
+        if (!last)
+            asm volatile("atom.relaxed.gpu.global.or.b32 %0, [%1], 0;"
+                         : "=r"(last) : "l"((ulong)(parked - lane + (lane + 1) * quads * 32 - 1)) : "memory");
     const int together = !WGMMA ? 4 : count < 64 ? 16 : 8;  // loads in flight
     ROLLED for (uint first = 0; first < total; first += max((uint)together, quads), parked += 32 * max((uint)together, quads))
         UNROLL for (int part = 0; part < 16; part += 4) if (part < quads && part % together == 0) {

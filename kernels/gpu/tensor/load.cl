@@ -19,17 +19,15 @@ INLINE void arrive_after_copies(local ulong *barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(ADDRESS(barrier)) : "memory");
 }
 
-// One warp's copy, which `barrier` will wait for. With `once`, the data is the first to leave the L2 cache.
-INLINE void copy_block(uint to, const global uint4 *from, uint bytes, uint once, local ulong *barrier, uint lane) {
+// One warp's copy of weights, which `barrier` will wait for. They are the first to leave the L2 cache.
+INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulong *barrier, uint lane) {
 #if WGMMA
     if (lane == 0)
-        asm volatile("{ .reg .b64 policy; .reg .pred once; setp.ne.u32 once, %4, 0;\n"
-                     "createpolicy.fractional.L2::evict_normal.b64 policy, 1.0;\n"
-                     "@once createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+        asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
                      "mbarrier.expect_tx.shared.b64 [%3], %2;\n"
                      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                      " [%0], [%1], %2, [%3], policy; }"
-                     ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)), "r"(once) : "memory");
+                     ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)) : "memory");
 #else
     for (uint i = lane; i < bytes / 16; i += 32) copy_async(to + 16 * i, (ulong)(from + i), 16);
 #endif
@@ -54,8 +52,8 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
                 local ulong *full = shared->full + ring.step % SLOTS;
                 if (ring.step == first_step)
                     copy_block(ADDRESS(shared->parameters[n % QUEUE]), weights + layer->parameters + job.first_output / 4 * rows,
-                               4 * rows * layer->outputs, 0, full, lane);
-                copy_block(stage + halo, from + chunk * stride, bytes - halo, layer->one_wave, full, lane);
+                               4 * rows * layer->outputs, full, lane);
+                copy_block(stage + halo, from + chunk * stride, bytes - halo, full, lane);
                 if (!WGMMA) arrive_after_copies(full);
                 else if (lane == 0) arrive(ADDRESS(full));
             }

@@ -31,7 +31,7 @@ enum { FIRST_SOURCE, SECOND_SOURCE, RESIDUAL, OUTPUT, POOLED, ADDRESSES };
 typedef struct {
     ulong address[ADDRESSES];  // from the host: a kernel argument's number << 56, plus an offset; or 0
     uint lead;      // stages before a job's end at which the next job is sent for
-    uint one_wave;  // all its jobs run at once, so its weights need not stay in the L2 cache
+    uint unused;
     Source source[2];
     Rows rows;
     uint per_half_period;          // for the pooled output

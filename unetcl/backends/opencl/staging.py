@@ -142,7 +142,7 @@ class StagedRun:
         return status
 
     def _stream(self, pixels: Array, launch: Call) -> int:
-        """Start the first kernel, which reads each piece from pinned memory once it is told that it is there."""
+        """Start the first kernel, which reads each piece from pinned memory once told that it is there."""
         source, arrived = pixels.reshape(-1), self._arrived
         arrived[0] = 0
         try:

@@ -1,4 +1,4 @@
-"""The tensor-core families' packing and scheduling, checked with no GPU by reading them as the kernel does."""
+"""The tensor-core families' weights and jobs, checked with no GPU by reading them as the kernel does."""
 
 import numpy as np
 import pytest

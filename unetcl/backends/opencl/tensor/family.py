@@ -10,7 +10,7 @@ from unetcl.backends.opencl.plan import STREAM, Launch, Memory, Plan, Program, T
 from unetcl.backends.opencl.settings import Setting
 from unetcl.backends.opencl.tensor import packing
 from unetcl.backends.opencl.tensor.schedule import MAX_LAYERS, Conv, schedule, slope_of
-from unetcl.backends.opencl.tensor.tiling import Build, K, Tiling, interleaved, period, tile_shapes, tilings
+from unetcl.backends.opencl.tensor.tiling import Build, Tiling, interleaved, period, tile_shapes, tilings
 from unetcl.graph import Graph
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import ceil_div
@@ -85,11 +85,7 @@ class _TensorFamily(Family):
         if not plan.pixels or imports != [index - 1]:
             return False
         source, pixels = plan.launches[index].args[0].sources[0], plan.pixels
-        suitable = (
-            pixels.dtype == np.uint8
-            and pixels.shape[3] <= 4
-            and K["stream"] <= pixels.memory.nbytes < 1 << 31
-        )
+        suitable = pixels.dtype == np.uint8 and pixels.shape[3] <= 4 and pixels.memory.nbytes < 1 << 31
         return suitable and source.memory in _memories(plan.launches[index - 1])
 
     def _run_from(self, launches: Sequence[Launch], start: int, last_use: dict[Memory, int]) -> list[Conv]:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from unetcl.backends.opencl.tensor.tiling import K
-
+LONG_JOB_CYCLES = 25000
+SHORT_JOB_CYCLES = 3500  # any shorter, and jobs could not be fetched as fast as they are done
+HOST_CYCLES_PER_BYTE = 0.15  # of the GPU, while the host copies the image
 HANDOVER_CYCLES = 5000  # from one job's end to the start of a job that waits for it
 
 
@@ -15,9 +16,8 @@ class Work(NamedTuple):
     bands: int
     job_cycles: float  # of a short job
     band_cycles: float  # for which one band would fill the whole GPU
-    needs: list[
-        tuple[int, list[int]]
-    ]  # an earlier layer, or -1 for the image, and its last band for each band
+    # An earlier layer, or -1 for the image, and the last of its bands that each band reads.
+    needs: list[tuple[int, list[int]]]
 
 
 class Part(NamedTuple):
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 def running_order(layers: Sequence[Work], image_bands: int, image_bytes: int) -> Iterator[Part]:
     """While the host is still copying the image, the GPU takes whichever band is ready
     of the earliest layer, by a simulation. What is left then goes layer by layer."""
-    copied = image_bytes * K["rate"]
+    copied = image_bytes * HOST_CYCLES_PER_BYTE
     finished: list[list[float]] = [[] for _ in layers]
     finished.append([copied * (band + 1) / image_bands for band in range(image_bands)])
 
@@ -50,6 +50,6 @@ def running_order(layers: Sequence[Work], image_bands: int, image_bytes: int) ->
         now += layers[layer].band_cycles
         finished[layer].append(now + 2 * layers[layer].job_cycles + HANDOVER_CYCLES)
     for layer, work in enumerate(layers):
-        end = max(len(finished[layer]), work.bands - math.ceil(K["last"] * K["long"] / work.band_cycles))
+        end = max(len(finished[layer]), work.bands - math.ceil(LONG_JOB_CYCLES / work.band_cycles))
         yield Part(layer, slice(len(finished[layer]), end), short=False)
         yield Part(layer, slice(end, None), short=True)

@@ -8,10 +8,9 @@ import numpy as np
 
 from unetcl.backends.opencl.plan import Memory, Pixels, Tensor
 from unetcl.backends.opencl.tensor import packing
-from unetcl.backends.opencl.tensor.order import Work, running_order
+from unetcl.backends.opencl.tensor.order import LONG_JOB_CYCLES, SHORT_JOB_CYCLES, Work, running_order
 from unetcl.backends.opencl.tensor.tiling import (
     Build,
-    K,
     Tiling,
     interleaved,
     padded_outputs,
@@ -40,7 +39,7 @@ SOURCE = np.dtype(
 LAYER = np.dtype(
     [
         ("address", "u8", 5),
-        *_words("lead one_wave"),
+        *_words("lead unused"),
         ("source", SOURCE, 2),
         ("rows", ROWS),
         *_words("per_half_period batch planes groups patches across outputs per_pitch interleaved splits"),
@@ -144,10 +143,9 @@ def schedule(
 
         cycles, count = tile_cycles(block, tiling, build), across * deep * tiling.splits
         one_wave = down * count <= units and sum(map(build.chunks, block.sources)) <= 16 * tiling.splits
-        layer["one_wave"], layer["lead"] = (
-            (K["evict"] == 2 or (K["evict"] == 1 and one_wave)),
-            16 if one_wave else 2,
-        )
+        layer["lead"] = (
+            16 if one_wave else 2
+        )  # with one wave, an early next job takes none from an idle group
         waits, needs = np.zeros((down, 3, 2)), []
         for index, memory in enumerate(conv.reads):
             if writer := writers.get(memory):
@@ -159,7 +157,7 @@ def schedule(
                 needs.append((writer.layer, last.tolist()))
         runs = [1, 1]  # tiles side by side in a long job and in a short one
         if tiling.splits == 1 and down * count > units:
-            runs = [max(1, int(K["long"] / cycles)), math.ceil(K["short"] / cycles)]
+            runs = [max(1, int(LONG_JOB_CYCLES / cycles)), math.ceil(SHORT_JOB_CYCLES / cycles)]
         jobs.append([_jobs(conv, build, run, first_counter, parked) for run in runs])
         for table in jobs[-1]:
             table["layer"], table["waits"] = number, waits[:, None]

@@ -11,23 +11,6 @@ from unetcl.graph.shape import ceil_div
 TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64), (4, 64), (2, 128))
 MAX_HALO = 5 * 128  # pixels
 PARAMETER_BYTES = 2048
-K = dict(
-    rate=0.15,
-    stream=0,
-    evict=1,
-    long=25000,
-    short=3500,
-    last=1.0,
-    split=1800,
-    park=20,
-    wave=0.2,
-    l2=60,
-    smem=0.4,
-    stage=20,
-    tile=1200,
-    store=1,
-    tail=0.14,
-)
 
 
 class Build(NamedTuple):
@@ -137,22 +120,23 @@ def tilings(block: ConvBlock, build: Build, units: int) -> list[Tiling]:
 
 
 def tile_cycles(block: ConvBlock, tiling: Tiling, build: Build) -> float:
-    """A stage takes the longest of its products, its traffic in local memory, and its loads from the L2 cache."""
-    tile = 0.0
+    """A stage takes the longest of its products, its traffic in local memory, and its loads.
+
+    The numbers here and in `cycles` are fitted to timings of ZF_UNET_224 on Hopper.
+    """
+    cycles, passes = 0.0, 1 if build.half and build.wgmma else 2
     for source in block.sources:
-        products = (
-            2 * tiling.patches * (6 if source.upsampled else 9) * (1 if build.half and build.wgmma else 2)
-        )
-        local = products * (16 + tiling.outputs / 4) + K["smem"] * tiling.stage_bytes(source, build) / 128
+        products = 2 * tiling.patches * (6 if source.upsampled else 9) * passes
+        local = products * (16 + tiling.outputs / 4) + tiling.stage_bytes(source, build) / 320
         loaded = 32 * tiling.halo_pixels(source) + build.group_bytes(source) * tiling.outputs // 8
-        tile += build.chunks(source) * (
-            max(products * tiling.outputs / 2, local, loaded / K["l2"]) + K["stage"]
-        )
-    return tile / tiling.splits + K["tile"] + K["store"] * tiling.patches * tiling.outputs
+        cycles += build.chunks(source) * (max(products * tiling.outputs / 2, local, loaded / 43) + 20)
+    return cycles / tiling.splits + 1600 + tiling.patches * tiling.outputs
 
 
 def cycles(block: ConvBlock, tiling: Tiling, build: Build, units: int) -> float:
     job, waves = tile_cycles(block, tiling, build), math.prod(tiling.grid(block)) * tiling.splits / units
     if tiling.splits > 1:
-        job += K["split"] + K["park"] * tiling.patches * tiling.outputs / 2 * tiling.splits
-    return job * (max(1, waves) + K["wave"] * (math.ceil(waves) - max(1, waves)) + K["tail"])
+        job += 1800 + 10 * tiling.patches * tiling.outputs * tiling.splits
+    return job * (
+        0.8 * max(1, waves) + 0.2 * math.ceil(waves) + 0.14
+    )  # the next layer fills most of a last wave
