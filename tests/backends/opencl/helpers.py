@@ -95,7 +95,7 @@ def in_child(code, **environment):
     root = Path(programs.__file__).parents[3]
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, "PYTHONPATH": str(root), **environment},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(root), *sys.path]), **environment},
         capture_output=True,
         text=True,
         timeout=300,

@@ -90,6 +90,8 @@ class OpenCLEngine(Engine):
                 yield
             except cl.Error as error:
                 self._prepared.clear()
+                if hasattr(self, "_pool"):  # drivers allocate at first use, so a buffer may be a dud
+                    self._pool.buffers = []
                 if any(code in str(error) for code in _OUT_OF_MEMORY):
                     raise self._out_of_memory() from error
                 raise DeviceError(f"{self.description} failed: {error}. Run `unetcl selftest`.") from error
