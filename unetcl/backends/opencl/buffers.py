@@ -76,12 +76,12 @@ class Constants:
 
 
 def _ask_for_huge_pages(queue: Any, buffer: Any) -> None:
-    """They are quicker to fault in and to look up. On PoCL, mapping a buffer shows its own memory."""
+    """They are quicker to fault in and to look up."""
     view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, (buffer.size,), np.uint8)
-    with view.base:
+    with view.base:  # on PoCL, the buffer's own memory
         skipped = -view.ctypes.data % mmap.PAGESIZE
-        start, length = view.ctypes.data + skipped, (buffer.size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        start, length = ctypes.c_void_p(view.ctypes.data + skipped), (buffer.size - skipped) & -mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 class Pool:

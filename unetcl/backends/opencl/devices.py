@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from unetcl.backends.opencl import pocl
 from unetcl.backends.opencl.hardware import Hardware
+from unetcl.backends.opencl.quick_import import import_pyopencl
 from unetcl.errors import DeviceError
 
 _DRIVERS = {
@@ -54,9 +55,7 @@ def list_devices() -> list[Device]:
 @pocl.starting()
 def _discover() -> list[Device]:
     global _owner
-    import pyopencl as cl
-
-    _owner = os.getpid()
+    cl, _owner = import_pyopencl(), os.getpid()
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # no driver at all
