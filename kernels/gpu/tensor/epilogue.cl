@@ -53,48 +53,49 @@ INLINE float8 load_pixel(ulong address) { return (float8)(load_fresh(address), l
 #endif
 
 INLINE void store_pixel(ulong address, const uint *words) {
-    EACH(j, WORDS / 4) ((global uint4 *)address)[j] = (uint4)(words[4 * j], words[4 * j + 1], words[4 * j + 2], words[4 * j + 3]);
+    EACH(j, WORDS / 4)
+        ((global uint4 *)address)[j] = (uint4)(words[4 * j], words[4 * j + 1], words[4 * j + 2], words[4 * j + 3]);
 }
 
 // Where several jobs share a tile, all but the last park their sums, and the last adds them in a fixed order,
-// so that results repeat. True for that last one. A parked word is never zero, so it is its own signal, and
-// is cleared for the next run.
+// so that results repeat. True for that last one. A parked word is its own signal: it gives up its lowest bit
+// for a mark that is 1 in even runs and 0 in odd ones.
 INLINE bool gather_splits(float *sums, uint splits, const Job *job, global uint *state, uint warp, uint lane,
                           const int count) {
-    const uint quads = count / 4, total = (splits - 1) * quads;
+    const uint quads = count / 4, total = (splits - 1) * quads, mark = ~job->counter & 1;
     global uint4 *parked = (global uint4 *)(state + job->parked) + warp * total * 32 + lane;
     if (job->split < splits - 1) {
         EACH(q, 16) if (q < quads) {
-            const uint4 w = max(~as_uint4((float4)(sums[4 * q], sums[4 * q + 1], sums[4 * q + 2], sums[4 * q + 3])), (uint4)1);
+            const float *s = sums + 4 * q;
+            const uint4 w = as_uint4((float4)(s[0], s[1], s[2], s[3])) & ~1u | mark;
             asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};"
-                         ::"l"((ulong)(parked + (job->split * quads + q) * 32)), "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w) : "memory");
+                         ::"l"((ulong)(parked + (job->split * quads + q) * 32)), "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w)
+                         : "memory");
         }
         return false;
     }
     // Reading a line that is still on its way delays it. So first a lane for each split asks for its last word.
-    for (uint last = lane >= splits - 1; any_lane(!last);)
-        if (!last)
+    for (uint last = lane < splits - 1 ? ~mark : mark; any_lane((last ^ mark) & 1);)
+        if ((last ^ mark) & 1)
             asm volatile("atom.relaxed.gpu.global.or.b32 %0, [%1], 0;"
                          : "=r"(last) : "l"((ulong)(parked - lane + (lane + 1) * quads * 32 - 1)) : "memory");
     const int together = !WGMMA ? 4 : count < 64 ? 16 : 8;  // loads in flight
-    ROLLED for (uint first = 0; first < total; first += max((uint)together, quads), parked += 32 * max((uint)together, quads))
+    const uint step = max((uint)together, quads);
+    ROLLED for (uint first = 0; first < total; first += step, parked += 32 * step)
         UNROLL for (int part = 0; part < 16; part += 4) if (part < quads && part % together == 0) {
-            uint w[16][4], least;
+            uint w[16][4], stale;
             ROLLED do {
                 EACH(q, 16) if (q < together) {
-                    EACH(j, 4) w[q][j] = ~0u;
-                    if (first + part + q < total)
+                    EACH(j, 4) w[q][j] = mark;
+                    if (first + (part + q) / quads * quads < total)
                         asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
                                      : "=r"(w[q][0]), "=r"(w[q][1]), "=r"(w[q][2]), "=r"(w[q][3])
                                      : "l"((ulong)(parked + (part + q) * 32)) : "memory");
                 }
-                least = 1;
-                EACH(q, 16) if (q < together) EACH(j, 4) least = min(least, w[q][j]);
-            } while (any_lane(least == 0));
-            EACH(q, 16) if (q < together) {
-                EACH(j, 4) sums[4 * ((part + q) % quads) + j] += as_float(~w[q][j]);
-                if (first + part + q < total) parked[(part + q) * 32] = 0;
-            }
+                stale = 0;
+                EACH(q, 16) if (q < together) EACH(j, 4) stale |= w[q][j] ^ mark;
+            } while (any_lane(stale & 1));
+            EACH(q, 16) if (q < together) EACH(j, 4) sums[4 * ((part + q) % quads) + j] += as_float(w[q][j] & ~1u);
         }
     return true;
 }

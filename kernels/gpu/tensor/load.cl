@@ -51,7 +51,8 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
                 const uint stage = claim_stage(shared, &ring, bytes, lane);
                 local ulong *full = shared->full + ring.step % SLOTS;
                 if (ring.step == first_step)
-                    copy_block(ADDRESS(shared->parameters[n % QUEUE]), weights + layer->parameters + job.first_output / 4 * rows,
+                    copy_block(ADDRESS(shared->parameters[n % QUEUE]),
+                               weights + layer->parameters + job.first_output / 4 * rows,
                                4 * rows * layer->outputs, full, lane);
                 copy_block(stage + halo, from + chunk * stride, bytes - halo, full, lane);
                 if (!WGMMA) arrive_after_copies(full);
@@ -83,7 +84,8 @@ INLINE uint to_bf16_pair(float low, float high) {
 }
 
 INLINE uint4 to_bf16(float8 x) {
-    return (uint4)(to_bf16_pair(x.s0, x.s1), to_bf16_pair(x.s2, x.s3), to_bf16_pair(x.s4, x.s5), to_bf16_pair(x.s6, x.s7));
+    return (uint4)(to_bf16_pair(x.s0, x.s1), to_bf16_pair(x.s2, x.s3), to_bf16_pair(x.s4, x.s5),
+                   to_bf16_pair(x.s6, x.s7));
 }
 
 INLINE void store_local(uint to, uint4 v) {
@@ -127,15 +129,18 @@ INLINE void load_halos(local Shared *shared, uint loader) {
             const ulong plane_bytes = (ulong)(layer->batch * source.rows.height * source.rows.width) * (HALF ? 16 : 32);
             int pixels[HALO_SHARE];
             UNROLL for (int i = 0; i < HALO_SHARE; i++) {
-                const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16, x = left + at - row * pitch - 1;
+                const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16,
+                    x = left + at - row * pitch - 1;
                 pixels[i] = at >= source.halo_pixels ? -1
-                    : pixel_at(source.rows, layer->batch, (job.top >> source.upsampled) + row - 1, x >> source.upsampled);
+                    : pixel_at(source.rows, layer->batch, (job.top >> source.upsampled) + row - 1,
+                               x >> source.upsampled);
             }
             if (ring.step == first_step) AWAIT(shared->ready, n);
             ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++) {
                 const uint stage = claim_stage(shared, &ring, bytes, loader % 32);
                 if (ring.step == late_step && loader == 0) ARRIVE(shared->loading_last, n);
-                load_chunk(stage + 16 * loader, source.halo_pixels, from, plane_bytes, chunk, source.planes, pixels, loader,
+                load_chunk(stage + 16 * loader, source.halo_pixels, from, plane_bytes, chunk, source.planes, pixels,
+                           loader,
                            shared->full + ring.step % SLOTS);
             }
         }

@@ -173,7 +173,8 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         load_halos(&shared, id - 2 * TEAM);
     } else {
         REGISTERS("dec.sync.aligned.u32 40");
-        if (warp == 12) fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state, ticket, lane);
+        if (warp == 12) fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state,
+                                   ticket, lane);
         else if (warp == 13) load_weights(&shared, weights, lane);
         else if (id == 14 * 32) publish_jobs(&shared, state);
         else if (warp == 15 && import.rows) {

@@ -36,7 +36,8 @@ INLINE void relay_arrivals(ulong stream, uint total, global uint *state, uint se
     for (uint told = 0, arrived; told < total; told = arrived) {
         asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(arrived) : "l"(stream) : "memory");
         if (arrived != told)
-            asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"((ulong)(state + ARRIVED + set)), "r"(arrived) : "memory");
+            asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"((ulong)(state + ARRIVED + set)), "r"(arrived)
+                         : "memory");
     }
 }
 
@@ -56,14 +57,16 @@ INLINE void import_pixels(local Shared *shared, Pixels p, ulong pixels, ulong st
         const uint image = row / p.to.height, counter = p.first_counter + row / ROWS_PER_COUNTER * 2 + set;
         if (image < p.to.batch) {
             // Reflected or not, the segment's columns lie within its length of its first one.
-            const int left = (task - 1) % p.segments * p.segment_width, count = min((int)p.segment_width, p.to.width - left);
+            const int left = (task - 1) % p.segments * p.segment_width,
+                count = min((int)p.segment_width, p.to.width - left);
             const int first = mirror(left - p.left, p.width, 0);
             const bool reflected = left < p.left || left + count > p.left + p.width;
             const uint line = (image * p.height + mirror(row - image * p.to.height - p.top, p.height, 0)) * p.width;
             const uint start = (line + max(first - (reflected ? count : 0), 0)) * channels & ~15u;
             const uint stop = (line + min(first + count, p.width)) * channels;
             while (arrived < stop) {
-                asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"((ulong)(state + ARRIVED + set)) : "memory");
+                asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived)
+                             : "l"((ulong)(state + ARRIVED + set)) : "memory");
             }
             ROLLED for (uint at = start + 16 * lane; at < stop; at += 16 * 32)
                 copy_async(ADDRESS(shared->segment) + at - start, pixels + at, min(total - at, 16u));

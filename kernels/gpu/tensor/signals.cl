@@ -87,7 +87,8 @@ INLINE void fence_for_tensor_cores(void) {
 // Reads what another work-group wrote: from the L2 cache, past this multiprocessor's own.
 INLINE float4 load_fresh(ulong address) {
     float x, y, z, w;
-    asm volatile("ld.global.cg.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(address) : "memory");
+    asm volatile("ld.global.cg.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(address)
+                 : "memory");
     return (float4)(x, y, z, w);
 }
 

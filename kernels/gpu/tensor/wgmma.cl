@@ -37,7 +37,8 @@ INLINE void settle(float *d, const int count) {
     UNROLL for (int i = 0; i < MAX_SUMS; i += 16) if (i < count) asm volatile("" : SUMS_16(i)::"memory");
 }
 
-INLINE void all_taps(float *sums, Operands o, uint pixels, uint weights, const int type, const int patches, const int outputs) {
+INLINE void all_taps(float *sums, Operands o, uint pixels, uint weights, const int type, const int patches,
+                     const int outputs) {
     uint row = 0;
     ROLLED do {
         asm volatile(SM90A "wgmma.fence.sync.aligned;" ::: "memory");

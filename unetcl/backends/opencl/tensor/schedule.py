@@ -143,9 +143,7 @@ def schedule(
 
         cycles, count = tile_cycles(block, tiling, build), across * deep * tiling.splits
         one_wave = down * count <= units and sum(map(build.chunks, block.sources)) <= 16 * tiling.splits
-        layer["lead"] = (
-            16 if one_wave else 2
-        )  # with one wave, an early next job takes none from an idle group
+        layer["lead"] = 16 if one_wave else 2  # an early next job then takes none from an idle group
         waits, needs = np.zeros((down, 3, 2)), []
         for index, memory in enumerate(conv.reads):
             if writer := writers.get(memory):
