@@ -9,6 +9,7 @@ import numpy as np
 from unetcl.errors import InputError
 from unetcl.graph import Graph, Node, Shape, Window
 from unetcl.graph.ops import NO_PADS, Pads
+from unetcl.graph.placement import Place, placed
 from unetcl.graph.shape import Array
 
 Precision = Literal["fp32", "fp16"]
@@ -25,6 +26,7 @@ class Job(NamedTuple):
     pads: Pads = NO_PADS  # reflected round the pixels, as numpy.pad does it
     window: Window | None = None  # the part of the output that is wanted
     threshold: float | None = None  # makes a mask: output > threshold, or the best of several channels
+    place: Place | None = None  # of a tile, for a model whose resizing depends on the position
 
     def input_shape(self, pixels: tuple[int, ...]) -> Shape:
         """The network's input for pixels of shape N×H×W×C."""
@@ -85,12 +87,13 @@ def not_finite(layer: str, precision: Precision) -> InputError:
 class HostEngine(Engine):
     """Runs a graph node by node through `apply`."""
 
-    def tensors(self, x: Array) -> Iterator[tuple[Node, Array]]:
+    def tensors(self, x: Array, place: Place | None = None) -> Iterator[tuple[Node, Array]]:
         """Every node and its output, the parts of layers included."""
-        self.graph.shapes(Shape(*x.shape))
-        last_reader = {name: node for node in self.graph for name in node.inputs}
+        graph = placed(self.graph, place)
+        graph.shapes(Shape(*x.shape))
+        last_reader = {name: node for node in graph for name in node.inputs}
         live: dict[str, Array] = {}
-        for node in self.graph:
+        for node in graph:
             live[node.name] = self.apply(node, [live[name] for name in node.inputs]) if node.inputs else x
             yield node, live[node.name]
             for name in set(node.inputs):
@@ -102,11 +105,13 @@ class HostEngine(Engine):
 
     def run(self, pixels: Array, job: Job) -> Array:
         x = job.network_input(pixels)
-        output = next(value for node, value in self.tensors(x) if node.name == self.graph.outputs[0])
+        output = next(
+            value for node, value in self.tensors(x, job.place) if node.name == self.graph.outputs[0]
+        )
         top, left, bottom, right = job.window or Window.whole(Shape(*output.shape))
         output = output[:, :, top:bottom, left:right].transpose(0, 2, 3, 1)
         if not np.isfinite(output).all():
-            first = next(node for node, value in self.tensors(x) if not np.isfinite(value).all())
+            first = next(node for node, value in self.tensors(x, job.place) if not np.isfinite(value).all())
             raise not_finite(first.part_of or first.name, self.precision)
         if job.threshold is None:
             return output.copy()

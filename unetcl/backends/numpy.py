@@ -8,6 +8,7 @@ import numpy as np
 
 from unetcl.backends.engine import HostEngine
 from unetcl.graph import Graph, Node, Shape, ops
+from unetcl.graph.placement import PlacedResize
 from unetcl.graph.shape import Array
 
 
@@ -165,6 +166,7 @@ _RULES: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Pool: _pool,
     ops.GlobalPool: _global_pool,
     ops.Resize: _resize,
+    PlacedResize: _resize,
     ops.Pad: _pad,
     ops.Concat: lambda op, *inputs: np.concatenate(inputs, 1),
     ops.Channels: lambda op, x: x.take(op.indices, 1),

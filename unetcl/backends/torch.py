@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from unetcl.backends.engine import HostEngine
 from unetcl.graph import Graph, Node, ops
+from unetcl.graph.placement import PlacedResize
 from unetcl.graph.shape import Array
 
 
@@ -110,14 +111,23 @@ def _source_positions(rule: str, before: int, after: int, scale: float | None) -
     return ((at + centre) / scale if scale else (at + centre) * before / after) - centre
 
 
+def _resized_positions(op: ops.Resize, axis: int, before: int, size: int | None = None) -> Tensor:
+    after = size or math.floor(before * op.scale[axis])
+    at = _source_positions(op.rule, before, after, None if size else op.scale[axis])
+    return _ROUNDINGS[op.rounding](at) if op.mode == "nearest" else at
+
+
 def _resize(op: ops.Resize, x: Tensor, like: Tensor | None = None) -> Tensor:
     # `interpolate` knows only some of the rules. `grid_sample` takes any positions.
     size = op.size if like is None else like.shape[2:]
     axes = []
     for axis, before in enumerate(x.shape[2:]):
         after = size[axis] if size else math.floor(before * op.scale[axis])
-        at = _source_positions(op.rule, before, after, None if size else op.scale[axis])
-        at = _ROUNDINGS[op.rounding](at) if op.mode == "nearest" else at
+        if isinstance(op, PlacedResize):
+            whole = _resized_positions(op, axis, *(shape[2 + axis] for shape in op.whole))
+            at = whole.narrow(0, op.output_origin[axis], after) - op.input_origin[axis]
+        else:
+            at = _resized_positions(op, axis, before, size[axis] if size else None)
         axes.append((2 * at + 1) / before - 1)
     rows, columns = torch.meshgrid(*axes, indexing="ij")
     grid = torch.stack([columns, rows], -1).expand(len(x), -1, -1, -1)
@@ -177,6 +187,7 @@ _RULES: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Pool: _pool,
     ops.GlobalPool: _global_pool,
     ops.Resize: _resize,
+    PlacedResize: _resize,
     ops.Pad: _pad,
     ops.Concat: lambda op, *inputs: torch.cat(inputs, 1),
     ops.Channels: lambda op, x: x[:, list(op.indices)],

@@ -8,6 +8,7 @@ import numpy as np
 from unetcl.backends.opencl.layout import Layout, pad_axis
 from unetcl.backends.opencl.plan import Constant, Memory, Plan, Program, Table, Tensor
 from unetcl.graph import Node, ops
+from unetcl.graph.placement import PlacedResize
 from unetcl.graph.shape import Array, ceil_div
 
 CONV_PIXELS = 4  # that one work-item of a plain convolution computes
@@ -208,6 +209,7 @@ _EMITTERS: dict[type[ops.Op], Callable[[Any, Node, Plan], None]] = {
     ops.Pool: _pool,
     ops.GlobalPool: _global_pool,
     ops.Resize: _resize,
+    PlacedResize: _resize,
     ops.Pad: _pad,
     ops.Concat: _concat,
     ops.Channels: _channels,

@@ -14,6 +14,7 @@ from unetcl.backends.opencl.plan import Memory, Pixels, Plan, Program, Table, Te
 from unetcl.graph import Graph, Node, Shape, Window, ops
 from unetcl.graph.fusion import ConvBlock, Step, fuse
 from unetcl.graph.passes import simplify
+from unetcl.graph.placement import placed
 from unetcl.graph.shape import ceil_div
 from unetcl.graph.windows import needed_windows
 
@@ -29,9 +30,9 @@ class Planner:
         self.simplified = simplify(graph)
         self.layout = families[0].layout(self.simplified) if families else Layout(8, precision == "fp16")
 
-    def steps(self, shapes: dict[str, Shape]) -> list[tuple[Step, Family | None]]:
+    def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> list[tuple[Step, Family | None]]:
         """The tuned path's steps, each with its family; None stands for the plain kernels."""
-        steps = fuse(self.simplified, shapes, [family.accepts for family in self.families])
+        steps = fuse(graph or self.simplified, shapes, [family.accepts for family in self.families])
         return [
             (step, next(f for f in self.families if f.accepts(step)) if isinstance(step, ConvBlock) else None)
             for step in steps
@@ -39,7 +40,7 @@ class Planner:
 
     def tuned(self, pixels: tuple[int, ...], dtype: Any, job: Job, *, stepwise: bool = False) -> Plan:
         """From N×H×W×C pixels to the job's result. `stepwise` leaves every step's output to be read."""
-        graph = self.simplified
+        graph = placed(self.simplified, job.place)
         shapes = graph.shapes(job.input_shape(pixels))
         windows = needed_windows(graph, shapes, job.window) if job.window else {}
         plan = Plan(self.hardware, self.layout, shapes, windows)
@@ -53,7 +54,7 @@ class Planner:
         last = graph[graph.outputs[0]]
         # The export applies a final sigmoid itself, so that a head can end on its logits.
         sigmoid = isinstance(last.op, ops.Activation) and last.op.kind == "sigmoid"
-        steps = self.steps(shapes)
+        steps = self.steps(shapes, graph)
         if sigmoid := sigmoid and steps[-1][0] is last and not stepwise:
             steps.pop()
         for step, family in steps:

@@ -1,0 +1,58 @@
+"""Makes a graph resize a tile as it would resize that part of the whole input."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from unetcl.graph import ops
+from unetcl.graph.graph import Graph, Node
+from unetcl.graph.ops import Pair
+from unetcl.graph.shape import Array, Shape
+
+
+class Place(NamedTuple):
+    """Where a tile lies in the whole padded input. It is a whole number of strides from every edge."""
+
+    origin: Pair
+    whole: Pair  # the size of that input
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlacedResize(ops.Resize):
+    """A part of a larger resize. It lives for one tile's run, and is never stored."""
+
+    whole: tuple[Shape, ...]  # the larger one's inputs
+    input_origin: Pair
+    output_origin: Pair
+
+    def taps(self, axis: int, *inputs: Shape) -> tuple[Array, Array, Array]:
+        """Positions outside the tile move to its edge. They feed only the halo."""
+        start, count = self.output_origin[axis], self.output_shape(*inputs)[2 + axis]
+        first, second, weight = (values[start : start + count] for values in super().taps(axis, *self.whole))
+        offset, last = self.input_origin[axis], inputs[0][2 + axis] - 1
+        return (first - offset).clip(0, last), (second - offset).clip(0, last), weight
+
+
+def placed(graph: Graph, place: Place | None) -> Graph:
+    """The graph for a tile: each Resize samples at the positions that it has in the whole input."""
+    if place is None:
+        return graph
+    (top, left), (height, width) = place
+    whole = graph.shapes(Shape(1, graph.input_channels, height, width))
+    rest = graph.shapes(Shape(1, graph.input_channels, height - top, width - left))
+
+    def origin(name: str) -> Pair:
+        """A tensor lacks as much at its start as it shrinks when the input starts at the tile."""
+        return whole[name].height - rest[name].height, whole[name].width - rest[name].width
+
+    def moved(node: Node) -> Node:
+        if not isinstance(node.op, ops.Resize):
+            return node
+        op = PlacedResize(
+            **vars(node.op),
+            whole=tuple(whole[name] for name in node.inputs),
+            input_origin=origin(node.inputs[0]),
+            output_origin=origin(node.name),
+        )
+        return replace(node, op=op)
+
+    return replace(graph, nodes=tuple(map(moved, graph)))
