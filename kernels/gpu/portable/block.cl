@@ -97,17 +97,18 @@ INLINE Terms terms_of_channel(Epilogue e, int channel) {
     return t;
 }
 
-// The epilogue's arithmetic, on a sum that already holds its residual.
-INLINE float4 finish(Epilogue e, Terms t, float4 sum) {
+// The epilogue's arithmetic, on a sum that already holds its residual. It must not take the whole Epilogue:
+// LLVM 16 would read `alpha` and the pointers after it as one vector, from a copy in private memory.
+INLINE float4 finish(Activation a, Terms t, float4 sum) {
     const vec x = (vec)(sum + t.bias, (float4)0.0f);
-    const Activation curve = {CURVE, e.activation.alpha, e.activation.beta};
-    return (CURVE ? activate(x, curve) : leaky(x, e.activation.alpha)).lo * t.scale + t.shift;
+    const Activation curve = {CURVE, a.alpha, a.beta};
+    return (CURVE ? activate(x, curve) : leaky(x, a.alpha)).lo * t.scale + t.shift;
 }
 
 // Finishes and stores the quad at this index, and returns it.
 INLINE float4 write_quad(Epilogue e, Terms t, size_t at, float4 sum) {
     if (e.residual) sum += widen(((const global RawQuad *)e.residual)[at]);
-    sum = finish(e, t, sum);
+    sum = finish(e.activation, t, sum);
     store_quad(e.out, at, sum);
     return sum;
 }

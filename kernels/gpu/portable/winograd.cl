@@ -73,7 +73,7 @@ INLINE void write_rows(Epilogue e, Terms t, int channel, Place p, float4 *rows) 
             UNROLL for (int i = 0; i < TILE; i++) if (i < columns) r[i] = load_value(e.residual + at, i * LANES);
             rows[row] += (float4)(r[0], r[1], r[2], r[3]);
         }
-        rows[row] = finish(e, t, rows[row]);
+        rows[row] = finish(e.activation, t, rows[row]);
         UNROLL for (int i = 0; i < TILE; i++)
             if (e.out && i < columns) store_value(e.out + at, i * LANES, component(rows[row], i));
     }

@@ -195,7 +195,10 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, SOURCE_ARGUMENTS, co
     Cursor cursor;
     Weights queue[AHEAD];
 
-    ROLLED for (int block = 0; block < blocks; block++) {
+    // A loop with barriers must be seen to run at least once. If there is a way round it, PoCL 5 and 6 give
+    // every work-item the last one's value of a sum.
+    int block = 0;
+    ROLLED do {
         const bool upsampled = block < upsampled_blocks;
         if (block == 0 || block == upsampled_blocks) {  // upsampled blocks leave gaps in the queue
             cursor = cursor_at(weights + block * LANES * INPUT_WEIGHTS, item);
@@ -213,7 +216,7 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, SOURCE_ARGUMENTS, co
         barrier(CLK_LOCAL_MEM_FENCE);
         if (!upsampled) multiply_block(&sums, point_quads, mine, queue, &cursor, false);
         else if (mine.slot < LIVE_POINTS) multiply_block(&sums, point_quads, mine, queue, &cursor, true);
-    }
+    } while (++block < blocks);
     barrier(CLK_LOCAL_MEM_FENCE);
 
     // The products of a tile lie with 36 work-items. They meet in local memory, a row of tiles at a time.
