@@ -64,7 +64,6 @@ def test_a_size_that_the_model_takes_is_not_padded():
     "op",
     [
         ops.GroupNorm(np.ones(1, np.float32), np.zeros(1, np.float32), 1),
-        ops.Resize("linear", rule="align_corners"),
         ops.Resize("nearest", size=(8, 8)),
     ],
 )

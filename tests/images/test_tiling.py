@@ -23,7 +23,7 @@ def test_tiles_equal_the_whole_image(make, height, width, tile, tta):
     np.testing.assert_allclose(tiled, whole, atol=1e-5 * np.abs(whole).max(), rtol=0)
 
 
-@pytest.mark.parametrize("make", [zoo.plain, zoo.valid])
+@pytest.mark.parametrize("make", [zoo.plain, zoo.valid, zoo.aligned_corners, zoo.aligned_to_skip])
 def test_tiles_equal_the_whole_image_where_kernels_skip_what_a_tile_does_not_need(make, device):
     image = zoo.noise(131, 150)
     whole = zoo.model_of(make).predict(image)
@@ -71,9 +71,9 @@ def test_an_output_at_half_scale_is_spread_over_the_pixels_that_it_came_from():
 def test_tiles_take_few_shapes_and_no_halo_past_the_edge():
     tiling = Tiling(Geometry.of(random_unet(width=1)), 8192, 5000, 1024)
     tiles = [tiling.tile(target) for target in tiling.targets()]
-    assert len({(tile.source.height, tile.source.width, tile.pads, tile.window) for tile in tiles}) == 9
-    assert tiles[0] == (Window(0, 0, 1216, 1216), (0, 0, 0, 0), Window(0, 0, 1024, 1024))
-    assert tiles[6] == (Window(832, 832, 2240, 2240), (0, 0, 0, 0), Window(192, 192, 1216, 1216))
+    assert len({(tile.source.height, tile.source.width, *tile[1:]) for tile in tiles}) == 9
+    assert tiles[0] == (Window(0, 0, 1216, 1216), (0, 0, 0, 0), Window(0, 0, 1024, 1024), None)
+    assert tiles[6] == (Window(832, 832, 2240, 2240), (0, 0, 0, 0), Window(192, 192, 1216, 1216), None)
     assert tiling.largest_input() == (1408, 1408)
 
 
@@ -106,8 +106,29 @@ def test_a_model_of_one_size_takes_any(size):
     np.testing.assert_allclose(output[:4, :4], model.predict(image[:16, :24])[:4, :4], atol=1e-6)
 
 
-def test_a_layer_that_stretches_unevenly_is_tiled_at_a_regular_size_and_says_so(caplog):
-    model, image = Model(zoo.source_of(zoo.stretched_to_skip()), device="numpy"), zoo.noise(37, 40)
-    padded = model.predict(np.pad(image, [(0, 1), (0, 0)], "reflect"))
-    np.testing.assert_allclose(model.predict(image, tile=16), padded[:37], atol=1e-6)
-    assert "padded to a multiple of 2" in caplog.text
+@pytest.mark.parametrize("make", zoo.DRIFTING)
+def test_pytorch_resizes_each_tile_as_part_of_the_whole_image(make, caplog):
+    pytest.importorskip("torch")
+    image = zoo.noise(37, 51)
+    whole = zoo.model_of(make).predict(image)
+    np.testing.assert_allclose(zoo.model_of(make, "torch").predict(image, tile=14), whole, atol=1e-5)
+    assert not caplog.text
+
+
+def test_aligned_corners_stretch_a_ramp_from_end_to_end_across_the_tiles():
+    graph = zoo.passing(ops.Resize("linear", rule="align_corners"))
+    ramp = np.arange(256, dtype=np.uint8)[None]
+    output = Model(zoo.source_of(graph), device="numpy", activation="none").predict(ramp, tile=20)
+    np.testing.assert_allclose(output[1, :, 0], np.linspace(-5, 5, 512), atol=1e-5)
+
+
+@pytest.mark.parametrize("make", zoo.DRIFTING)
+@settings(max_examples=15)
+@given(width=st.integers(60, 400), side=st.integers(1, 3))
+def test_the_halo_and_the_largest_input_allow_for_drift(make, width, side):
+    geometry = Geometry.of(make())
+    side *= geometry.stride[1]
+    tiling = Tiling(geometry, 1, width - width % geometry.stride[1], side)
+    tiles = map(tiling.tile, tiling.targets())
+    widest = max(tile.source.width + sum(tile.pads[1::2]) for tile in tiles)
+    assert widest <= min(tiling.largest_input()[1], side + 2 * geometry.halo[1])

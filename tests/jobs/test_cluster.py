@@ -57,7 +57,7 @@ def cluster(tmp_path_factory):
 
 def test_a_cluster_that_loses_a_worker_gives_the_masks_of_one_machine(cluster):
     local, doomed, notes = cluster
-    use_model(zoo.plain())
+    use_model(zoo.aligned_corners())  # whose tiles must be told their place
     for number in range(12):
         draw(f"in/{number}.png", 20 + number, 24, seed=number)
     draw("in/huge.npy", 100, 130)

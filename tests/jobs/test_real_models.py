@@ -43,7 +43,7 @@ def test_tiles_equal_the_whole_image(keras_model, name, short, extra, turned):
     assert model.segment(image).shape == size
 
 
-@pytest.mark.parametrize("name", ["monai_script_dynamic", "nnunet_dynamo_dynamic", "valid_script_static"])
+@pytest.mark.parametrize("name", ["monai_script_dynamic", "nnunet_dynamo_dynamic"])
 def test_global_models_take_any_size_whole_or_blended(name, tmp_path, caplog):
     pytest.importorskip("onnx")
     (tmp_path / "model.onnx").write_bytes(onnx_fixtures.load(name)[0].SerializeToString())
@@ -52,6 +52,19 @@ def test_global_models_take_any_size_whole_or_blended(name, tmp_path, caplog):
         image = zoo.noise(*size, 3)
         assert model.segment(image).shape == model.segment(image, tile=32).shape == size
     assert "Gaussian blending" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["plain_script_dynamic", "valid_dynamo_dynamic"])
+def test_tiles_are_exact_with_aligned_corners(name, device, tmp_path, caplog):
+    pytest.importorskip("onnx")
+    (tmp_path / "model.onnx").write_bytes(onnx_fixtures.load(name)[0].SerializeToString())
+    oracle, model = (
+        unetcl.load(tmp_path / "model.onnx", device=chosen, activation="none") for chosen in ("numpy", device)
+    )
+    image = zoo.noise(139, 181, 3)
+    whole = oracle.predict(image)
+    np.testing.assert_allclose(model.predict(image, tile=64), whole, atol=1e-5 * np.abs(whole).max(), rtol=0)
+    assert "tiles" not in caplog.text
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -103,6 +103,36 @@ def stretched_to_skip():
     return net.graph()
 
 
+def aligned_corners():
+    """The common PyTorch U-Net with `nn.Upsample(align_corners=True)`, padded to each skip's size."""
+    net = RandomGraph(1)
+    top = net.conv(net.input, 3)
+    middle = net.relu(net.conv(net.add(POOL, top), 3))
+    x = net.conv(net.add(POOL, middle), 3)
+    for skip in middle, top:
+        x = net.add(ops.Pad(), net.add(ops.Resize("linear", rule="align_corners"), x), skip)
+        x = net.conv(net.add(ops.Concat(), skip, x), 3)
+    return net.graph()
+
+
+def aligned_to_skip():
+    """Aligned corners on the way down, to the nearest pixel on the way up, and all by other ratios."""
+    net = RandomGraph(1)
+    top = net.conv(net.input, 3)
+    x = net.conv(net.add(ops.Resize("linear", (0.5, 0.25), "align_corners"), top), 3, stride=(3, 1))
+    x = net.add(ops.Resize("nearest", rule="align_corners", rounding="round_prefer_ceil"), x, top)
+    net.conv(net.add(ops.Concat(), top, x), 1)
+    return net.graph()
+
+
+def aligned_valid():
+    net = RandomGraph(1)
+    top = net.conv(net.input, 3, **VALID)
+    x = net.add(ops.Resize("linear", rule="align_corners"), net.conv(net.add(POOL, top), 3, **VALID))
+    net.conv(net.add(ops.Concat(), net.add(ops.Pad(), top, x), x), 1, **VALID)
+    return net.graph()
+
+
 def instance_norm():
     net = RandomGraph(1)
     ones, zeros = np.ones(3, np.float32), np.zeros(3, np.float32)
@@ -118,8 +148,9 @@ def fixed_size():
     return net.graph()
 
 
+DRIFTING = [stretched_to_skip, aligned_corners, aligned_to_skip, aligned_valid]
 LOCAL = [plain, valid, valid_centred, residual, without_skips, padded_to_skip, attention]
-LOCAL += [half_size, double_size, growing]
+LOCAL += [half_size, double_size, growing, *DRIFTING]
 
 
 def passing(*steps):

@@ -90,7 +90,8 @@ class Geometry:
             ceil_div(max(at + axis.margin - start, stop - at - axis.margin - axis.stride), axis.stride)
             for at, axis, start, stop in zip(middle, self.axes, need[:2], need[2:], strict=True)
         )
-        return rows * self.stride[0], columns * self.stride[1]
+        drift = self.drifts(shapes)  # away from the middle, it moves what is needed by up to a stride
+        return (rows + drift) * self.stride[0], (columns + drift) * self.stride[1]
 
     @cached_property
     def receptive_field(self) -> Pair | None:
@@ -117,16 +118,15 @@ class Geometry:
     def output_size(self, height: int, width: int) -> Pair:
         return self.axes[0].outputs(height), self.axes[1].outputs(width)
 
-    def fit(self, height: int, width: int, *, regular: bool = False) -> Pads:
+    def fit(self, height: int, width: int) -> Pads:
         """The padding with which an image runs and is covered by the output.
 
-        A size that the model takes as it is gets none, so that the numbers are its framework's,
-        unless a `regular` size is asked for.
+        A size that the model takes as it is gets none, so that the numbers are its framework's.
         """
         if self.fixed_size:
             return 0, 0, max(self.fixed_size[0] - height, 0), max(self.fixed_size[1] - width, 0)
         wanted = self.output_size(height, width)
-        if not (regular or self.axes[0].lost or self.axes[1].lost) and self._gives(wanted, height, width):
+        if not (self.axes[0].lost or self.axes[1].lost) and self._gives(wanted, height, width):
             return NO_PADS
         top, left = (max(axis.margin, 0) for axis in self.axes)
         rows, columns = (
@@ -152,15 +152,18 @@ class Geometry:
             next(size for size in columns if _try_shapes(self.graph, rows[-1], size)),
         )
 
-    def uneven_layer(self, shapes: Shapes) -> str | None:
-        """A layer that stretches a tensor to a size that is no exact multiple, which no tile can repeat."""
+    def drifts(self, shapes: Shapes) -> bool:
+        """Whether a layer resizes differently from one stride to the next, so that a tile must know its
+        place: with aligned corners, or to a size that is no exact multiple."""
         for node in self.graph:
-            if isinstance(node.op, ops.Resize) and len(node.inputs) > 1:
-                for axis, steps in enumerate(self.steps):
-                    before, after = (shapes[name][2 + axis] * steps[name] for name in node.inputs)
-                    if before and before != after:
-                        return node.part_of or node.name
-        return None
+            if isinstance(node.op, ops.Resize):
+                source, *like = (
+                    [shapes[name][2 + axis] * steps[name] for axis, steps in enumerate(self.steps)]
+                    for name in node.inputs
+                )
+                if node.op.rule == "align_corners" or like not in ([], [source]):
+                    return True
+        return False
 
     def context(self, shapes: Shapes, wanted: Window) -> Window:
         """The part of the input that, run alone, holds all that `wanted` needs of every tensor."""
@@ -210,9 +213,7 @@ def _steps(graph: Graph, axis: int) -> Steps:
 def _global_layer(graph: Graph) -> str | None:
     for node in graph:
         op = node.op
-        stretches = isinstance(op, ops.Resize) and (
-            op.rule == "align_corners" or _is_sized(node) or any(_ratio(s) != s for s in op.scale)
-        )
+        stretches = isinstance(op, ops.Resize) and (_is_sized(node) or any(_ratio(s) != s for s in op.scale))
         if stretches or isinstance(op, ops.GlobalPool | ops.GroupNorm):
             return node.part_of or node.name
     return None

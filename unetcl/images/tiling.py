@@ -11,6 +11,7 @@ import numpy as np
 
 from unetcl.graph.geometry import Geometry
 from unetcl.graph.ops import Pads, Pair
+from unetcl.graph.placement import Place
 from unetcl.graph.shape import Array, Window, ceil_div
 
 OVERLAP = 0.25  # of a blended tile's side
@@ -21,6 +22,7 @@ class Tile(NamedTuple):
     source: Window  # the pixels to read
     pads: Pads  # reflected round them
     window: Window | None  # the part of the network's output to keep; None is all of it
+    place: Place | None  # only where it matters, since tiles without one share their plans
 
 
 class _Cut(NamedTuple):
@@ -29,6 +31,7 @@ class _Cut(NamedTuple):
     source: Pair
     pads: Pair
     window: Pair
+    begin: int  # in the padded image
     length: int  # of the network's input
     crops: bool
 
@@ -61,18 +64,11 @@ class Tiling:
         self.sides = geometry.output_size(min(sides[0], height), min(sides[1], width))
         self.is_whole = self.sides == self.output_size
         self.blended = geometry.is_global and not self.is_whole
-        self._pad(regular=False)
-        # A layer that stretches by the image's own size is repeated exactly only at a regular size.
-        self.uneven_layer = None if self.is_whole or self.blended else geometry.uneven_layer(self._shapes)
-        if self.uneven_layer:
-            self._pad(regular=True)
+        self.pads = geometry.fit(height, width)
+        self.padded_size = height + sum(self.pads[0::2]), width + sum(self.pads[1::2])
+        self._shapes = geometry.shapes(*(geometry.fixed_size or self.padded_size))
+        self._drifts = not (self.is_whole or self.blended) and geometry.drifts(self._shapes)
         self._cuts: dict[tuple[int, int, int], _Cut] = {}
-
-    def _pad(self, regular: bool) -> None:
-        self.pads = self.geometry.fit(*self.size, regular=regular)
-        self.padded_size = self.size[0] + sum(self.pads[0::2]), self.size[1] + sum(self.pads[1::2])
-        size = self.geometry.fixed_size or self.padded_size
-        self._shapes = self.geometry.shapes(*size)
 
     @cached_property
     def spans(self) -> tuple[list[Pair], list[Pair]]:
@@ -98,7 +94,8 @@ class Tiling:
         rows, columns = (self._cut(axis, target[axis], target[axis + 2]) for axis in (0, 1))
         window = _window(rows.window, columns.window) if rows.crops or columns.crops else None
         pads = rows.pads[0], columns.pads[0], rows.pads[1], columns.pads[1]
-        return Tile(_window(rows.source, columns.source), pads, window)
+        place = Place((rows.begin, columns.begin), self.padded_size) if self._drifts else None
+        return Tile(_window(rows.source, columns.source), pads, window, place)
 
     def largest_input(self) -> Pair:
         """The size of a tile from the middle, which has its halo on every side."""
@@ -106,6 +103,9 @@ class Tiling:
             max(self._cut(axis, *span).length for span in [spans[0], *spans[(len(spans) - 1) // 2 :][:2]])
             for axis, spans in enumerate(self.spans)
         )
+        if self._drifts:  # a tile elsewhere may need a stride more
+            rows = min(rows + self.geometry.stride[0], self.padded_size[0])
+            columns = min(columns + self.geometry.stride[1], self.padded_size[1])
         return rows, columns
 
     def _cut(self, axis: int, start: int, stop: int) -> _Cut:
@@ -132,7 +132,7 @@ class Tiling:
         crops = (first, stop - start) != (0, outputs - (inputs - (end - begin)) / along.step)
         source = max(begin - before, 0), min(end - before, size)
         pads = max(before - begin, 0), max(end - before - size, 0)
-        return _Cut(source, pads, (first, first + stop - start), end - begin, crops)
+        return _Cut(source, pads, (first, first + stop - start), begin, end - begin, crops)
 
     @property
     def _ends(self) -> tuple[str, str]:

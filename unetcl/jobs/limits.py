@@ -77,7 +77,7 @@ class Limits:
         room = self._spare - max(held, self.image_bytes)
         tiling = Tiling(geometry, height, width, tile)
         large = tile is None and height * width > _WHOLE_PIXELS
-        if large and not geometry.is_global and not Tiling(geometry, height, width, SIDES[0]).uneven_layer:
+        if large and not geometry.is_global:
             tiling = Tiling(geometry, height, width, ceil_div(SIDES[0], stride) * stride)
         below = min(tile or math.inf, max(height, width))
         sides = sorted({side for wanted in SIDES if (side := ceil_div(wanted, stride) * stride) < below})

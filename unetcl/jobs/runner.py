@@ -80,11 +80,6 @@ class Runner:
                 f"Layer {geometry.global_layer!r} depends on the whole image, so tiles cannot be exact: they "
                 "overlap and get Gaussian blending, and the result differs from a whole-image run."
             )
-        elif tiling.uneven_layer:
-            self._say(
-                f"Layer {tiling.uneven_layer!r} stretches by the image's own size, so the tiles equal a "
-                f"whole-image run of the image padded to a multiple of {max(geometry.stride)}."
-            )
         asked = request.tile and geometry.output_size(*(min(side, request.tile) for side in size))
         if asked and tiling.sides < asked and not geometry.fixed_size:
             self._say(f"Tiles of {request.tile} pixels are too large here, so smaller ones are used.")
@@ -160,7 +155,7 @@ class Runner:
         tile = tiling.tile(_mirrored(target, tiling.output_size, flip))
         axes = tuple(axis + 1 for axis in flip)
         pixels = np.flip(frames.read(_mirrored(tile.source, frames.size, flip)), axes)
-        job = Job(frames.scale, frames.shift, tile.pads, tile.window, threshold)
+        job = Job(frames.scale, frames.shift, tile.pads, tile.window, threshold, tile.place)
         try:
             return np.flip(self.worker.run(pixels, job), axes)
         except DeviceMemoryError as error:
