@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from unetcl.cgroups import memory_limits
 from unetcl.errors import InputError
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
@@ -30,7 +31,7 @@ def resident_bytes() -> int:
 def default_limit(root: Path = Path("/")) -> int:
     """The resident memory to stay within: most of what the machine and the container have left."""
     resident = resident_bytes()
-    free = min([_free_bytes(root), *(limit - resident for limit in _container_limits(root))])
+    free = min([_free_bytes(root), *(limit - resident for limit in memory_limits(root))])
     return resident + int(_SHARE * free)
 
 
@@ -41,17 +42,3 @@ def _free_bytes(root: Path) -> int:
     with suppress(AttributeError, ValueError, OSError):
         return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
     return 4 << 30
-
-
-def _container_limits(root: Path) -> list[int]:
-    """The limits of this process's control group and of those above it, in both versions' layouts."""
-    limits = []
-    with suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if not controllers or "memory" in controllers.split(","):
-                group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-                for folder in group, *group.parents:
-                    with suppress(OSError, ValueError):  # absent, or "max"
-                        limits.append(int((root / "sys/fs/cgroup" / controllers / folder / file).read_text()))
-    return limits
