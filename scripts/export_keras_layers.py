@@ -9,6 +9,7 @@ Needs Keras with a backend, h5py and Pillow, but not unetcl:
 """
 
 import argparse
+import io
 import re
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,8 @@ def main() -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     for number, (name, tensor) in enumerate(zip(layer_names(options.weights, model), tensors, strict=True)):
         path = options.folder / f"{number:03d}_{re.sub(r'[^A-Za-z0-9_.-]', '_', name)}.npy"
-        np.save(path, np.ascontiguousarray(tensor.transpose(0, 3, 1, 2), np.float32))
+        np.save(buffer := io.BytesIO(), np.ascontiguousarray(tensor.transpose(0, 3, 1, 2), np.float32))
+        path.write_bytes(buffer.getbuffer())  # saving to the path itself can hide a full disk
     print(f"Wrote {len(tensors)} layers to {options.folder}")
 
 

@@ -4,7 +4,6 @@ Ops are written and read through their dataclass fields, so a new op needs no co
 """
 
 import hashlib
-import io
 import json
 import math
 import re
@@ -20,6 +19,7 @@ from unetcl.errors import ModelError
 from unetcl.formats.source import Preprocessing, Source
 from unetcl.graph import Graph, Node, ops
 from unetcl.graph.shape import Array
+from unetcl.npy import npy_header
 
 FORMAT = "unetcl-model"
 VERSION = 1
@@ -34,12 +34,6 @@ class Entry(NamedTuple):
     file: str
     shape: tuple[int, ...]
     sha256: str
-
-
-def npy_header(array: Array) -> bytes:
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
-    return header.getvalue()
 
 
 def encode(source: Source) -> tuple[Manifest, dict[str, Array]]:
@@ -99,7 +93,7 @@ def _file_name(layer: str, field: str, taken: set[str]) -> str:
 
 
 def _file_hash(array: Array) -> str:
-    digest = hashlib.sha256(npy_header(array))
+    digest = hashlib.sha256(npy_header(array.shape, array.dtype))
     digest.update(array.data)
     return digest.hexdigest()
 

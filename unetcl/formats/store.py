@@ -28,6 +28,7 @@ from unetcl.formats import manifest as manifests
 from unetcl.formats import memo
 from unetcl.formats.source import Source
 from unetcl.graph.shape import Array
+from unetcl.npy import npy_header
 
 MANIFEST = "manifest.json"
 _WORK = ".unetcl-model"
@@ -165,7 +166,9 @@ def write_store(source: Source, folder: Path) -> int:
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:
-            size = sum(_write(staging / name, manifests.npy_header(a), a.data) for name, a in arrays.items())
+            size = sum(
+                _write(staging / name, npy_header(a.shape, a.dtype), a.data) for name, a in arrays.items()
+            )
             size += _write(staging / MANIFEST, json.dumps(manifest, indent=2).encode(), b"\n")
             staging.rename(work / "new")
         except OSError as error:

@@ -1,7 +1,6 @@
 """Draws images of the kind that ZF_UNET_224 and the demo model were trained on."""
 
 import hashlib
-import io
 import os
 import struct
 import zlib
@@ -12,6 +11,7 @@ import numpy as np
 from unetcl.errors import InputError
 from unetcl.files import replacing
 from unetcl.graph.shape import Array
+from unetcl.npy import npy_header
 
 _AREA_PER_ELLIPSE = 224 * 224
 _LEAST_CONTRAST = 20
@@ -53,8 +53,7 @@ def write_sample(path: Path, seed: int, height: int, width: int) -> tuple[Path, 
     import cv2
 
     image, mask = draw_sample(seed, height, width)
-    np.save(buffer := io.BytesIO(), image)
-    array = buffer.getvalue()
+    array = npy_header(image.shape, image.dtype) + image.tobytes()
     png, truth = (_labelled(cv2.imencode(".png", x)[1].tobytes(), _hash(array)) for x in (image, mask * 255))
     paths = path, path.with_suffix(".npy"), path.with_name(f"{path.stem}_truth.png")
 

@@ -21,6 +21,7 @@ from unetcl.graph.shape import Array
 from unetcl.images.palette import class_colours
 from unetcl.images.png import PngEncoder
 from unetcl.images.raster import Metadata
+from unetcl.npy import npy_header
 
 if TYPE_CHECKING:
     from unetcl.images.read import Image
@@ -96,9 +97,7 @@ def probability_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Write]:
     frames, height, width, channels = (1, *shape)[-4:]
     coverage, lock = _Coverage((frames, height, width)), threading.Lock()
     with replacing(path) as temporary, temporary.open("wb") as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": tuple(map(int, shape))}
-        np.lib.format.write_array_header_1_0(file, header)
-        start = file.tell()
+        start = file.write(npy_header(shape, "<f4"))
 
         def write(piece: Array, top: int = 0, left: int = 0, frame: int = 0) -> None:
             rows = np.ascontiguousarray(piece, "<f4").reshape(*piece.shape[:2], channels)

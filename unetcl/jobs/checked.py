@@ -1,10 +1,8 @@
 """One image on several devices, or with dumps: what shows that the result is right."""
 
-import errno
 import math
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +16,8 @@ from unetcl.jobs.outputs import Outputs, middle
 from unetcl.jobs.picture import Picture
 from unetcl.jobs.runner import Request, Runner, assembled
 from unetcl.jobs.workers import describe_engines
-from unetcl.validate.dumps import dump_bytes, load_tensor, write_dumps
+from unetcl.npy import write_npy
+from unetcl.validate.dumps import dump_bytes, write_dumps
 
 _DUMPED_WHOLE = 1.25 * 512 * 512  # pixels
 _DUMP_SIDE = 256  # of the window in a larger image
@@ -103,14 +102,13 @@ class Check:
         x = np.ascontiguousarray(self._job.network_input(self._dumped.pixels()))
         with self._results.staged() as folder:
             folder.mkdir()
-            np.save(folder / "input.npy", x)
+            write_npy(folder / "input.npy", x)
             for label, engine, run in zip(self.labels, self._engines, runs, strict=True):
                 start = time.perf_counter()
                 (folder / label).mkdir()
                 write_dumps(engine, x, folder / label)
                 write_mask(folder / label / "mask.png", run.mask, self._network.classes)
                 run.timings["dumps_s"] = time.perf_counter() - start
-            _check_whole(folder)
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             self._results.publish_dumps(self._name, folder)
         return {
@@ -121,9 +119,3 @@ class Check:
             "layers": len(self._network.graph.layers),
             "bytes": size,
         }
-
-
-def _check_whole(folder: Path) -> None:
-    """`numpy.save` raises nothing if the disk fills within a file's last few kilobytes."""
-    if any(isinstance(load_tensor(path), str) for path in folder.rglob("*.npy")):
-        raise OSError(errno.ENOSPC, "a write was cut short")

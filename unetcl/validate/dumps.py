@@ -17,6 +17,7 @@ from unetcl.graph import Graph, Shape
 from unetcl.graph.fusion import ConvBlock, fuse
 from unetcl.graph.passes import simplify
 from unetcl.graph.shape import Array
+from unetcl.npy import write_npy
 from unetcl.validate.measure import TOLERANCE, logits_of
 
 FORMAT_VERSION = 1
@@ -59,7 +60,7 @@ def write_dumps(engine: Engine, x: Array, folder: Path) -> int:
         for name, value in tensors:
             target.mkdir(parents=True, exist_ok=True)
             written.append(target / files[name])
-            np.save(written[-1], np.ascontiguousarray(value, np.float32))
+            write_npy(written[-1], np.asarray(value, np.float32))
             names.append(name)
         return names
 
