@@ -152,7 +152,8 @@ WORKER void direct(const Layer layer, const global source_vec *first, const glob
 #ifdef SEPARABLE
                     depthwise_row(&depthwise, line.block, image, row, left, patch.right, 0, to);
 #else
-                    copy_line(line.source ? second : first, l.sources + line.source, line, image, row, left, l.line_length, to);
+                    copy_line(line.source ? second : first, l.sources + line.source, line, image, row, left,
+                              l.line_length, to);
 #endif
                 }
         }

@@ -13,7 +13,8 @@ INLINE size_t row_start(Shape s, int lanes, int channel, int image, int y) {
 }
 
 INLINE float pixel_value(const global uchar *pixels, int type, size_t at) {
-    return type == UINT8 ? pixels[at] : type == UINT16 ? ((const global ushort *)pixels)[at] : ((const global float *)pixels)[at];
+    if (type == FLOAT32) return ((const global float *)pixels)[at];
+    return type == UINT8 ? pixels[at] : ((const global ushort *)pixels)[at];
 }
 
 OUTLINED void import_row(const global uchar *pixels, int type, size_t first, long channels, int width, int left,
@@ -30,8 +31,10 @@ WORKER void import_pixels(const global uchar *pixels, int type, int height, int 
     ROLLED for (int c = 0; c < CEIL_DIV(to.channels, lanes) * lanes; c++) {
         const global float *scale = scaling + c / lanes * 2 * lanes + c % lanes;
         global float *row = out + row_start(to, lanes, c, image, y);
-        if (c < to.channels) import_row(pixels, type, first + c, to.channels, width, left, scale[0], scale[lanes], row, lanes, to.width);
-        else ROLLED for (int x = 0; x < to.width; x++) row[x * lanes] = 0.0f;
+        if (c < to.channels)
+            import_row(pixels, type, first + c, to.channels, width, left, scale[0], scale[lanes], row, lanes, to.width);
+        else
+            ROLLED for (int x = 0; x < to.width; x++) row[x * lanes] = 0.0f;
     }
 }
 

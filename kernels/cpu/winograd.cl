@@ -33,8 +33,9 @@ INLINE void plan_fetches(Fetches *list, const Layer *l, const Buffers *b, const 
 }
 
 RARELY void run_tasks(const Layer *l, const Buffers *b, const Target *target, Queue *queue) {
-    const int blocks = blocks_of(l->output.shape), panels = CEIL_DIV(blocks, VECTORS), parts = l->head_channels ? 1 : panels;
-    global vec *products = b->scratch, *inputs = b->scratch + l->inputs_at;
+    const int blocks = blocks_of(l->output.shape), panels = CEIL_DIV(blocks, VECTORS);
+    const int parts = l->head_channels ? 1 : panels;
+    global vec *products = b->scratch, *inputs = b->scratch + l->inputs_at, *room = b->scratch + l->weights_at;
     size_t panel_size = 0;
     ROLLED for (int i = 0; i < 2; i++) {
         const int side = l->raw ? 3 : l->size + 2 - l->sources[i].upsampled;
@@ -49,16 +50,18 @@ RARELY void run_tasks(const Layer *l, const Buffers *b, const Target *target, Qu
             find_batch(l, held, &batch);
             find_batch(l, held + 1, &next);
             global vec *to = inputs;
-            ROLLED for (int i = 0; i < 2; i++) to = transform_source(l, b->sources[i], l->sources + i, &batch, b->zeros, to);
+            ROLLED for (int i = 0; i < 2; i++)
+                to = transform_source(l, b->sources[i], l->sources + i, &batch, b->zeros, to);
         }
         ROLLED for (int panel = task % parts; panel < panels; panel += parts) {
             plan_fetches(&fetches, l, b, target, &batch, &next, panel, panels);
-            multiply_panel(l, &batch, inputs, b->weights + panel * panel_size, b->scratch + l->weights_at, products, &fetches);
+            multiply_panel(l, &batch, inputs, b->weights + panel * panel_size, room, products, &fetches);
             ROLLED for (const Run *run = runs; run < runs + batch.run_count; run++)
                 ROLLED for (int v = 0; v < MIN(VECTORS, blocks - panel * VECTORS); v++)
                     write_run(l, &batch, run, products + run->tile * VECTORS + v, panel * VECTORS + v, target);
         }
-        if (l->head_channels) ROLLED for (int i = 0; i < batch.run_count; i++) write_head(l, &batch, runs + i, b->head, target);
+        if (l->head_channels)
+            ROLLED for (int i = 0; i < batch.run_count; i++) write_head(l, &batch, runs + i, b->head, target);
     }
 }
 

@@ -4,12 +4,12 @@
 #include "cpu/winograd_transforms.cl"
 
 // As on the host.
-#define MAX_BATCH 96
-#define MAX_RUN 4
+#define MAX_BATCH 96  // tiles
+#define MAX_RUN 4     // tiles
 #define GAP 2         // vectors between the points of an array, which spread them over the cache's sets
 #define SPARE_ROWS 3  // that a register tile may reach past the last tile
 
-typedef struct { Shape shape; Window window; int upsampled; } Source;
+typedef struct { Shape shape; Window window; int upsampled, pad_top, pad_left; } Source;  // 1 each, if upsampled
 
 typedef struct {
     Source sources[2];  // one that is not upsampled comes first; the second may have no channels
@@ -50,7 +50,8 @@ RARELY void find_batch(const Layer *l, int index, Batch *batch) {
             const int height = row % down == down - 1 ? l->last_height : size;
             if ((height < size) != (kind >= LOW)) continue;
             const int last = MIN(stop - row * across, narrow ? across : full_columns);
-            ROLLED for (int column = MAX(start - row * across, narrow ? full_columns : 0); column < last; column += MAX_RUN) {
+            const int first = MAX(start - row * across, narrow ? full_columns : 0);
+            ROLLED for (int column = first; column < last; column += MAX_RUN) {
                 const Run run = {row / down, w.top + row % down * size, w.left + column * size,
                                  MIN(last - column, MAX_RUN), batch->tiles, height, narrow ? l->last_width : size};
                 batch->runs[batch->run_count++] = run;
@@ -71,7 +72,8 @@ OUTLINED void list_fetches(Fetches *list, const global vec *tensor, const Shape 
     int count = list->count;
     ROLLED for (int block = first_block; block < stop_block; block++)
         ROLLED for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
-            const global vec *row = tensor + index_of(s, block, run->image, (run->y >> shift) - margin, (run->x >> shift) - margin);
+            const int top = (run->y >> shift) - margin, left = (run->x >> shift) - margin;
+            const global vec *row = tensor + index_of(s, block, run->image, top, left);
             const int length = (run->count * run->width >> shift) + 2 * margin;
             const int stop = MIN(count + (run->height >> shift) + 2 * margin, MAX_FETCHES);
             ROLLED for (; count < stop; row += s.width) {

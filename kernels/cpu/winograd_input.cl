@@ -7,7 +7,7 @@ typedef vec Column[MAX_SPAN];
 // Whatever lies outside the source's window counts as zero.
 INLINE void transform_columns(const global vec *plane, const Source *s, const Run *run, const global vec *zeros,
                               Column *columns, const int size) {
-    const int up = s->upsampled, top = (run->y >> up) - 1, left = (run->x >> up) - 1;
+    const int up = s->upsampled, top = (run->y >> up) - s->pad_top, left = (run->x >> up) - s->pad_left;
     const long count = (run->count * run->width >> up) + 2, start = s->window.left - left, stop = s->window.right - left;
     const global vec *rows[MAX_SPAN];
     REPEAT(i, MAX_SPAN, size + 2) {

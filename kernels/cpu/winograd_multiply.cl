@@ -71,7 +71,8 @@ OUTLINED void transform_weights(const global vec *raw, long count, float p, glob
 // The rows for point i. Points are asked for in order, from `first` on.
 INLINE const global vec *weight_rows(const global vec *raw, long count, int i, int first, global vec *room) {
     if (i == ZERO || i == INFINITE) return raw + 2 * (i == INFINITE) * count;
-    if (i == MINUS_ONE || i == ONE && first > MINUS_ONE || i > ONE && i % 2 == 0) transform_weights(raw, count, point_value(MAX(i, ONE)), room);
+    const bool opens_pair = i > ONE ? i % 2 == 0 : i == MINUS_ONE || first > MINUS_ONE;
+    if (opens_pair) transform_weights(raw, count, point_value(MAX(i, ONE)), room);
     return point_value(i) > 0.0f ? room : room + count;
 }
 

@@ -15,7 +15,11 @@
 
 enum { MINUS_ONE, ZERO, INFINITE, ONE };
 
-INLINE float point_value(int i) { return i <= ONE ? (i == ONE ? 1.0f : -1.0f) : (i < 6 ? 2.0f : 0.5f) * (i % 2 ? -1.0f : 1.0f); }
+// Not for ZERO and INFINITE, where the transformed weight is simply a or c.
+INLINE float point_value(int i) {
+    if (i <= ONE) return i == ONE ? 1.0f : -1.0f;
+    return (i < 6 ? 2.0f : 0.5f) * (i % 2 ? -1.0f : 1.0f);
+}
 
 INLINE void transform_input(const vec *d, vec *r, const int size) {
     if (size == 2) {
@@ -33,12 +37,13 @@ INLINE void transform_input(const vec *d, vec *r, const int size) {
         r[4] = even2 + 2.0f * odd2;
         r[5] = even2 - 2.0f * odd2;
     } else {
-        const vec even1 = d[6] + d[2] - 4.25f * d[4], odd1 = d[5] + d[1] - 4.25f * d[3];
-        const vec even2 = d[6] + 0.25f * d[2] - 1.25f * d[4], odd2 = d[5] + 0.25f * d[1] - 1.25f * d[3];
-        const vec even_half = d[6] + 4.0f * d[2] - 5.0f * d[4], odd_half = d[5] + 4.0f * d[1] - 5.0f * d[3];
+        const vec even_high = d[6] - d[4], even_low = d[2] - d[4], odd_high = d[5] - d[3], odd_low = d[1] - d[3];
+        const vec even1 = (even_high + even_low) - 2.25f * d[4], odd1 = (odd_high + odd_low) - 2.25f * d[3];
+        const vec even2 = even_high + 0.25f * even_low, odd2 = odd_high + 0.25f * odd_low;
+        const vec even_half = even_high + 4.0f * even_low, odd_half = odd_high + 4.0f * odd_low;
         r[0] = even1 - odd1;
-        r[1] = 5.25f * (d[4] - d[2]) + (d[0] - d[6]);
-        r[2] = 5.25f * (d[3] - d[5]) + (d[7] - d[1]);
+        r[1] = (d[0] - d[6]) - 5.25f * even_low;
+        r[2] = (d[7] - d[1]) - 5.25f * odd_high;
         r[3] = even1 + odd1;
         r[4] = even2 + 2.0f * odd2;
         r[5] = even2 - 2.0f * odd2;

@@ -1,4 +1,4 @@
-"""The CPU kernels against NumPy, where the self-test's cases do not reach: other processors, threads and methods."""
+"""The CPU kernels against NumPy, beyond the self-test: other processors, threads and methods."""
 
 import numpy as np
 import pytest
@@ -44,7 +44,7 @@ def kernels_of(engine, pixels):
 
 
 def every_kernel(width):
-    """A small U-Net with each kind of convolution, raw weights, a pool, an upsample, a residual and a head."""
+    """Each kind of convolution, raw weights, a pool, an upsample, a residual and a head."""
     net = RandomGraph(3)
     skip = net.relu(net.conv(net.relu(net.conv(net.input, width)), width))
     x = net.relu(net.conv(net.add(POOL, skip), 5 * width))
@@ -102,6 +102,16 @@ def test_every_winograd_method_on_every_kind_of_edge(monkeypatch, size, raw, ups
     for height in range(step, 9, step):
         for width in range(26, 32, step):
             assert_right(engine, pixels_of(2, height, width, 3))
+
+
+@pytest.mark.parametrize("padding", [(0, 0, 0, 0), (2, 0, 1, 5)])
+def test_winograd_takes_any_padding(padding):
+    net = RandomGraph(20)
+    net.add(POOL, net.conv(net.conv(net.input, 30, padding=padding), 30, padding=padding))
+    engine, pixels = engine_for(net.graph()), pixels_of(2, 22, 40, 20)
+    assert kernels_of(engine, pixels)[1:-1] == ["winograd", "winograd"]
+    assert_right(engine, pixels)
+    assert_right(engine, pixels, Job(window=Window(3, 2, 8, 15)))
 
 
 def separable(kernel=(3, 3), shared=False, **options):

@@ -162,7 +162,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     scratch, share = launch.scratch(plan, (cut.rows * len(lines) * length + tile.rows) * vector_bytes)
 
     described = [(*s.shape, *s.window, *source_strides(block, index)) for index, s in enumerate(sources)]
-    layer = (*described[0], *described[-1], *out.shape, *out.window, *grid, down, along)
+    layer: tuple[int, ...] = (*described[0], *described[-1], *out.shape, *out.window, *grid, down, along)
     layer += (len(phases), len(steps), len(lines), length, *cut, epilogue.rescale)
     alone = len(sources) == len(phases) == 1 and layout == plan.layout
     launch.launch_workers(

@@ -11,17 +11,16 @@ from unetcl.backends.opencl.cpu.tile import RegisterTile, choose_tile
 from unetcl.backends.opencl.layout import PLANAR, pad_axis
 from unetcl.backends.opencl.plan import Constant, Plan
 from unetcl.graph import Window
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.fusion import ConvBlock, is_dense
 from unetcl.graph.shape import Array, ceil_div
 
-MAX_BATCH, _MAX_RUN, _GAP, _SPARE_ROWS = 96, 4, 2, 3  # as in kernels/cpu/winograd_batch.cl
+MAX_BATCH, _RUN_PIXELS, _GAP, _SPARE_ROWS = 96, 4 * 6, 2, 3  # as in kernels/cpu/winograd_batch.cl
 _MAX_HEAD_CHANNELS = 4
 _INPUT_BYTES = 16 << 20  # of a batch's transformed inputs, at most
 _LEAST_TILES = 4  # fewer take no less time
 _RAW_COST = 2  # tiles whose products take as long as transforming the weights
 _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
 _POINTS = (-1, 0, math.inf, 1, 2, -2, 0.5, -0.5)
-TUNE: dict[str, int] = {}
 
 
 class Method(NamedTuple):
@@ -33,7 +32,9 @@ class Method(NamedTuple):
 
 def accepts(block: ConvBlock) -> bool:
     small_head = not block.head or block.head.shape.channels <= _MAX_HEAD_CHANNELS
-    return block.is_same_3x3 and block.input_shape.channels > FEW_CHANNELS and small_head
+    upsampled = any(source.upsampled for source in block.sources)
+    suits = block.is_same_3x3 if upsampled else is_dense(block.conv, (3, 3))
+    return suits and block.input_shape.channels > FEW_CHANNELS and small_head
 
 
 def last_tile(length: int, size: int) -> int:
@@ -57,13 +58,11 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
         rows, columns = (tiles_by_point(length, size) for length in (window.height, window.width))
         return sum(max(m * n, _LEAST_TILES) + _RAW_COST * raw for m in rows for n in columns if m * n)
 
-    size = TUNE.get("size", 6 if products(6) < _LARGE_TILE_GAIN * products(4) else 4)
+    size = 6 if products(6) < _LARGE_TILE_GAIN * products(4) else 4
     if raw:
-        return Method(
-            size, raw, TUNE.get("chunk", 64), min(60, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2))
-        )
-    # Weights that stay in a core's cache need only a small batch, which then stays there too.
-    return Method(size, raw, 128, TUNE.get("batch", 24 if inputs * outputs < 16384 else 36))
+        return Method(size, raw, chunk=64, batch=min(60, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2)))
+    # Few weights need only a small batch to pay for reading them, and that stays in the core's cache.
+    return Method(size, raw, chunk=128, batch=24 if inputs * outputs < 16384 else 36)
 
 
 def count_batches(tiles: int, most: int, parts: int, tile: RegisterTile, workers: int) -> int:
@@ -113,7 +112,7 @@ def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles
     products = span**2 * ((tiles + _SPARE_ROWS) * tile.vectors + _GAP)
     return [
         (size + 1) & ~1
-        for size in (products, inputs, 7 * method.chunk * tile.vectors, _MAX_RUN * 6 + for_head)
+        for size in (products, inputs, 7 * method.chunk * tile.vectors, _RUN_PIXELS + for_head)
     ]
 
 
@@ -143,14 +142,14 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     sizes = _scratch_vectors(block, method, tile, ceil_div(tiles, batches * tile.rows) * tile.rows)
     scratch, share = launch.scratch(plan, sum(sizes) * lanes * 4)
 
-    described = [(*s.shape, *s.window, up) for s, up in zip(sources, upsampled, strict=True)]
+    described = [(*s.shape, *s.window, up, *block.pads[:2]) for s, up in zip(sources, upsampled, strict=True)]
     first, second, *_ = *described, (0,) * len(described[0])
     tiling = method.size, last_tile(window.height, method.size), last_tile(window.width, method.size), batches
     head_channels = block.head.shape.channels if block.head else 0
     options = *tiling, method.chunk // lanes, method.raw, epilogue.rescale, head_channels
     packing = "raw" if method.raw else method.size, method.chunk
     key = block.nodes, "cpu winograd", tile[:2], packing, tuple(source.upsampled for source in block.sources)
-    zeros = _MAX_RUN * 6 + 2  # a run's row in the padding
+    zeros = _RUN_PIXELS + 2  # a run's row in the padding
     launch.launch_workers(
         plan,
         "winograd",
