@@ -1,4 +1,3 @@
-import gc
 import os
 import pickle
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 
 import unetcl
 from tests.jobs import zoo
+from tests.leaks import live_objects
 from unetcl.errors import DeviceMemoryError
 from unetcl.graph.builder import RandomGraph
 
@@ -235,6 +235,5 @@ def test_changing_sizes_leave_memory_flat_and_the_bits_the_same(device, monkeypa
         for width in range(10, 49):
             model.predict(np.zeros((height, width), np.uint8))
         assert model.predict(probe).tobytes() == first.tobytes()
-        gc.collect()
-        held.append((len(gc.get_objects()), sum(buffer.size for buffer in model._engine._pool.buffers)))
+        held.append((live_objects(), sum(buffer.size for buffer in model._engine._pool.buffers)))
     assert held[2][0] < held[0][0] + 39 and held[2][1] == held[0][1]

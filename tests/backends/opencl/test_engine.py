@@ -1,6 +1,5 @@
 """The engine when things go wrong, and when it is used for long or from several threads."""
 
-import gc
 import os
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ import pyopencl as cl
 import pytest
 
 from tests.backends.opencl.helpers import PIXELS, assert_agrees_with_numpy, in_child
+from tests.leaks import live_objects
 from unetcl.backends.engine import Job
 from unetcl.backends.opencl import buffers
 from unetcl.backends.opencl.devices import select_device
@@ -78,20 +78,24 @@ def test_threads_get_the_bits_that_one_thread_gets(engine):
         assert engine.run(image, Job()).tobytes() == result.tobytes()
 
 
-def test_changing_sizes_leave_memory_flat(engine):
-    def held_after_a_round(first):
-        for size in range(first, first + 68, 2):  # more sizes than plans are kept
-            engine.run(np.zeros((1, 2, size, 3), np.uint8), Job())
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0], sum(buffer.size for buffer in engine._pool.buffers)
+def test_changing_sizes_leave_memory_flat(engine, monkeypatch):
+    """A smaller input can need more scratch memory than a larger, so the first round covers every size."""
+    monkeypatch.setattr(cl, "Buffer", type("Counted", (cl.Buffer,), {}))  # which the collector tracks
+    sizes = range(2, 138, 4)  # more than plans are kept
 
-    engine.run(np.zeros((1, 2, 200, 3), np.uint8), Job())
+    def held_after_a_round(scale):
+        for size in sizes:
+            engine.run(np.zeros((1, 2, size, 3), np.uint8), Job(scale=(scale,)))  # a job never seen before
+        return live_objects(), tracemalloc.get_traced_memory()[0], [b.size for b in engine._pool.buffers]
+
+    pool = held_after_a_round(1.0)[2]
     tracemalloc.start()
     try:
-        before, after = held_after_a_round(70), held_after_a_round(2)
+        before, after = held_after_a_round(2.0), held_after_a_round(3.0)
     finally:
         tracemalloc.stop()
-    assert after[0] < 1.2 * before[0] and after[1] <= 1.1 * before[1]
+    assert after[0] < before[0] + len(sizes) / 2 and after[1] < 1.2 * before[1]
+    assert after[2] == pool
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
