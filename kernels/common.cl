@@ -70,6 +70,16 @@ INLINE Place place_of(Shape s, uint index) {
 
 INLINE int block_of(Shape s, uint index) { return index / (uint)pixels_of(s); }
 
+// get_local_id(0), for kernels with barriers. Where the compiler reuses that call's own result after a barrier,
+// PoCL 5 gives every work-item the last one's id.
+INLINE uint own_item(void) {
+#ifdef POCL_DEVICE_ADDRESS_BITS
+    volatile
+#endif
+    uint item = get_local_id(0);
+    return item;
+}
+
 // v, with zero in the lanes past the last channel.
 INLINE vec zero_padding(vec v, int block, int channels) {
     if ((block + 1) * LANES <= channels) return v;

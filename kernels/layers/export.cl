@@ -29,7 +29,7 @@ kernel void export_result(const global stored *in, Shape from, Window window, in
                           float threshold, global uchar *result) {
     local uchar classes[64];
     const Shape to = {from.batch, 1, window.bottom - window.top, window.right - window.left};
-    const size_t id = get_global_id(0), own = get_local_id(0);
+    const size_t id = get_global_id(0), own = own_item();
     const bool real = id < pixels_of(to);
     classes[own] = real ? export_pixel(in, from, window, to, id, sigmoid, mask, threshold, result) : 0;
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -97,8 +97,7 @@ INLINE Terms terms_of_channel(Epilogue e, int channel) {
     return t;
 }
 
-// The epilogue's arithmetic, on a sum that already holds its residual. It must not take the whole Epilogue:
-// LLVM 16 would read `alpha` and the pointers after it as one vector, from a copy in private memory.
+// The epilogue's arithmetic, on a sum that already holds its residual.
 INLINE float4 finish(Activation a, Terms t, float4 sum) {
     const vec x = (vec)(sum + t.bias, (float4)0.0f);
     const Activation curve = {CURVE, a.alpha, a.beta};

@@ -52,7 +52,7 @@ kernel GROUP_OF(ITEMS) void conv_direct(int first_group, SOURCE_ARGUMENTS, const
                                         Grid grid, EPILOGUE_ARGUMENTS) {
     local float2 pixels[4][HALO / 2];
     local float4 taps[CHUNK_WEIGHTS];
-    const uint item = get_local_id(0), across = item % ITEMS_ACROSS;
+    const uint item = own_item(), across = item % ITEMS_ACROSS;
     const int left = item / ITEMS_ACROSS % (GROUP_WIDTH / ITEM_WIDTH) * ITEM_WIDTH;
     const int top = item / ITEMS_ACROSS / (GROUP_WIDTH / ITEM_WIDTH) * ITEM_HEIGHT;
     const Place corner = cell_of(grid, to.batch, first_group + get_group_id(0), GROUP_HEIGHT, GROUP_WIDTH);

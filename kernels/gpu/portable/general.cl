@@ -20,7 +20,7 @@ kernel GROUP_OF(ITEMS) void conv_general(int first_group, SOURCE_ARGUMENTS, cons
                                          Geometry g, int splits, global float4 *restrict partial, EPILOGUE_ARGUMENTS) {
     local Chunk chunks[BUFFERS];
     const local Chunk *chunk = chunks;
-    const uint item = get_local_id(0), slabs = CEIL_DIV(to.channels, SLAB), phases = g.phases_y * g.phases_x;
+    const uint item = own_item(), slabs = CEIL_DIV(to.channels, SLAB), phases = g.phases_y * g.phases_x;
     // Groups count slices of outputs first, then phases, splits and rows.
     const Shape work = {splits, 1, phases, CEIL_DIV(to.channels, GROUP_OUTPUTS)};
     const Shape grid = {to.batch, 1, g.rows, g.columns};

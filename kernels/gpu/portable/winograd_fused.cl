@@ -175,7 +175,7 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, SOURCE_ARGUMENTS, co
                                            global float *restrict logits, EPILOGUE_ARGUMENTS) {
     local float4 pixel_quads[PIXEL_AT(SIDE - 1, SIDE) / 4], point_quads[POINTS * PRODUCT_STRIDE / 4];
     local float *pixels = (local float *)pixel_quads, *points = (local float *)point_quads;
-    const uint item = get_local_id(0), job = item % 128, team = TEAMS == 1 ? 0 : item / 128;
+    const uint item = own_item(), job = item % 128, team = TEAMS == 1 ? 0 : item / 128;
     const Place corner = cell_of(grid, to.batch, first_group + get_group_id(0), 16, 16);
     const int first_blocks = CEIL_DIV(first.channels, LANES), blocks = first_blocks + CEIL_DIV(second.channels, LANES);
     const int upsampled_blocks = second.upsampled ? blocks : first.upsampled * first_blocks;

@@ -9,7 +9,7 @@ kernel GROUP_OF(ITEMS) void winograd_product(const global float4 *restrict point
                                              int slabs, global float4 *restrict products) {
     local Chunk chunks[BUFFERS];
     const local Chunk *chunk = chunks;
-    const uint item = get_local_id(0), slot = get_group_id(2);
+    const uint item = own_item(), slot = get_group_id(2);
     const uint first_slab = get_group_id(0) * (GROUP_OUTPUTS / SLAB), first_tile = get_group_id(1) * GROUP_ROWS;
     const uint start = slot < live_points ? 0 : upsampled, slab_stride = inputs * (SLAB / 4);
     weights += (size_t)(slot * slabs + first_slab) * slab_stride + start * (SLAB / 4);
