@@ -47,7 +47,7 @@ def print_layers(graph: Graph, selector: str, rounds: int) -> None:
     steps = engine.planner.steps(graph.shapes(Shape(1, 3, 224, 224)))
     blocks = {step.name: step for step, _ in steps if isinstance(step, ConvBlock)}
     pixels = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
-    timings = engine.profile(pixels, Job((1 / 256,), (-0.5,)), rounds=rounds)
+    timings = engine.profile(pixels, Job((1 / 256,), (-0.5,)), merged=True, rounds=rounds)
     print(
         f"{device.description}: FMA peak {peak / 1e9:.0f} GFLOP/s on {device.hardware.compute_units} threads"
     )

@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+import threading
 
 # Defaults for this process's libraries. The user's own settings win.
 _SETTINGS = {
@@ -15,7 +16,7 @@ _SETTINGS = {
 def run() -> None:
     status: list[int] = []
     atexit.register(_skip_teardown, status)  # the first registered is the last to run
-    gc.set_threshold(100_000)  # imports make many objects and no garbage
+    _delay_collector()
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
 
@@ -27,6 +28,14 @@ def run() -> None:
         if isinstance(done.code, int):
             status.append(done.code)
         raise
+
+
+def _delay_collector() -> None:
+    """The first second is imports, which make many objects and no garbage."""
+    gc.disable()
+    timer = threading.Timer(1.0, gc.enable)
+    timer.daemon = True
+    timer.start()
 
 
 def _skip_teardown(status: list[int]) -> None:

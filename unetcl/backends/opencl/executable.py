@@ -1,5 +1,6 @@
 """A plan bound to a device: kernels with their arguments set, ready to enqueue."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class Executable:
         kernel = cl.Kernel(programs.get(launch.program), launch.kernel)
         # NVIDIA reports 256 whatever the kernel, and runs larger groups all the same.
         limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, programs.device.handle)
-        if np.prod(launch.group) > limit and not self.plan.hardware.nvidia_capability:
+        if math.prod(launch.group) > limit and not self.plan.hardware.nvidia_capability:
             raise BuildError(
                 f"Kernel {launch.kernel} needs groups of {launch.group}, but the device allows {limit}."
             )

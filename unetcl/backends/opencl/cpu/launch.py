@@ -4,7 +4,6 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from unetcl.backends.opencl.layout import pad_axis
 from unetcl.backends.opencl.plain import activation_argument
 from unetcl.backends.opencl.plan import Constant, Memory, Plan, Program, Table, Tensor
 from unetcl.graph import ops
@@ -41,9 +40,10 @@ def epilogue(block: ConvBlock, plan: Plan) -> Epilogue:
     lanes, op = plan.layout.lanes, _as_leaky(block.activation)
 
     def pack() -> Array:
-        bias = block.bias()
-        after = block.after or ops.Affine(np.ones_like(bias), np.zeros_like(bias))
-        rows = pad_axis(np.array([bias, after.scale, after.shift], np.float32), 1, _WIDEST_PANEL)
+        count, after = block.shape.channels, block.after
+        rows = np.zeros((3, ceil_div(count, _WIDEST_PANEL) * _WIDEST_PANEL), np.float32)
+        rows[0, :count] = block.bias()
+        rows[1:, :count] = (after.scale, after.shift) if after else ((1,), (0,))
         return rows.reshape(3, -1, lanes).transpose(1, 0, 2)
 
     parameters = Constant((block.nodes, "cpu epilogue", lanes), pack)
