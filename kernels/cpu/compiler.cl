@@ -23,7 +23,7 @@
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 3)
 #else
-#define PREFETCH(p)
+#define PREFETCH(p) prefetch((const global char *)(p), 1)
 #endif
 
 INLINE float sum_of_lanes(vec v) {
