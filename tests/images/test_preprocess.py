@@ -132,5 +132,7 @@ def test_floats_outside_the_expected_range_are_noticed(caplog):
 
 
 def test_description():
-    assert describe(Preprocessing("zf", "bgr")) == "zf (x/256 − 0.5), BGR"
-    assert describe(Preprocessing(mean=(0.5, 1), std=(2,))) == "unit (0 to 1), mean 0.5,1, std 2, RGB"
+    assert describe(Preprocessing("zf", "bgr"), 3) == "zf (x/256 − 0.5), BGR"
+    assert describe(Preprocessing(mean=(0.5, 1), std=(2,)), 2) == "unit (0 to 1), mean 0.5,1, std 2, 2 bands"
+    assert describe(Preprocessing(), 3) == "unit (0 to 1), RGB"
+    assert describe(Preprocessing(), 1) == "unit (0 to 1), grey"

@@ -80,7 +80,7 @@ def command(
     click.echo(
         printable(f"Model:         {source.name} ({source.format}), {layers} layers, {count:,} parameters")
     )
-    click.echo(f"Preprocessing: {describe(source.preprocessing)}")
+    click.echo(f"Preprocessing: {describe(source.preprocessing, source.graph.input_channels)}")
     click.echo(printable(f"Extracted to:  {folder} ({format_bytes(size)})"))
     click.echo(printable(f"Next:          unetcl infer IMAGE -w {shlex.quote(str(folder))}"))
 

@@ -128,7 +128,7 @@ def command(
         click.echo(f"Note: {printable(note)}", err=True)
     if not as_json:
         _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
-        _line("Scaling", describe(source.preprocessing))
+        _line("Scaling", describe(source.preprocessing, source.graph.input_channels))
     run = infer(found, source, read_options, options, output, _report_failure)
     if as_json:
         print_json(run)

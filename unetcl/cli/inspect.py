@@ -156,7 +156,7 @@ def _print(source: "Source", report: dict[str, Any]) -> None:
         ("Model", f"{source.name} ({source.format})"),
         ("Input", _times(report["input"][1:]) + padded),
         *(("Output", f"{_times(shape[1:])} from {name}") for name, shape in report["outputs"].items()),
-        ("Preprocessing", describe(source.preprocessing)),
+        ("Preprocessing", describe(source.preprocessing, source.graph.input_channels)),
         ("Parameters", f"{report['parameters']:,}"),
         ("GFLOPs", f"{report['flops'] / 1e9:,.3f}, with a multiply-add as two"),
         ("Stride", _times(report["stride"])),

@@ -90,13 +90,14 @@ def depth_warning(preprocessing: Preprocessing, dtype: DTypeLike, peak: float) -
     )
 
 
-def describe(preprocessing: Preprocessing) -> str:
+def describe(preprocessing: Preprocessing, channels: int) -> str:
     """One line for the user, such as "zf (x/256 − 0.5), BGR"."""
     parts = [f"{preprocessing.method} ({_FORMULAS[preprocessing.method]})"]
     for name, values in ("mean", preprocessing.mean), ("std", preprocessing.std):
         if values is not None:
             parts.append(f"{name} {','.join(f'{value:g}' for value in values)}")
-    return ", ".join([*parts, preprocessing.channel_order.upper()])
+    colours = {1: "grey", 3: preprocessing.channel_order.upper()}.get(channels, f"{channels} bands")
+    return ", ".join([*parts, colours])
 
 
 def _float_white(method: str, low: float, high: float) -> int:
