@@ -20,10 +20,10 @@
 #define REPEAT(i, limit, bound) UNROLL for (int i = 0; i < (limit); i++) if (i < (bound))
 
 #define CACHE_LINE 64
-#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__) || defined(__INTEL_LLVM_COMPILER))
 #define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 3)
 #else
-#define PREFETCH(p) prefetch((const global char *)(p), 1)
+#define PREFETCH(p) ((void)0)
 #endif
 
 INLINE float sum_of_lanes(vec v) {
