@@ -160,7 +160,7 @@ def test_after_a_full_disk_or_ctrl_c_the_same_command_finishes(fault, status, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(Results, "publish", failing)
-        infer("in", status=status)
+        assert "same command" in infer("in", status=status).stderr
     finished = len(listing())
     assert finished and counts("in") == (9 - finished, finished, 0)
     assert_masks(expected)

@@ -129,7 +129,12 @@ def command(
     if not as_json:
         _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
         _line("Scaling", describe(source.preprocessing, source.graph.input_channels))
-    run = infer(found, source, read_options, options, output, _report_failure)
+    try:
+        run = infer(found, source, read_options, options, output, _report_failure)
+    except KeyboardInterrupt:
+        if not found.single:
+            click.echo("\nThe finished images are kept. Run the same command to go on.", err=True, nl=False)
+        raise
     if as_json:
         print_json(run)
     elif found.single:

@@ -103,7 +103,8 @@ def _read(folder: Path, text: bytes) -> Source:
         _refuse_newer(folder, manifest)
         source = manifests.decode(manifest, lambda entry: _load(folder, entry))
     except ValueError as reason:
-        raise ModelError(f"{folder / MANIFEST} is damaged: {reason}. {_REMEDY}") from None
+        advice = f"{_REMEDY} Or, if you edited it, correct that."
+        raise ModelError(f"{folder / MANIFEST} is damaged: {reason}. {advice}") from None
     return replace(source, path=folder.absolute())
 
 
