@@ -129,8 +129,8 @@ INLINE void load_halos(local Shared *shared, uint loader) {
             const ulong plane_bytes = (ulong)(layer->batch * source.rows.height * source.rows.width) * (HALF ? 16 : 32);
             int pixels[HALO_SHARE];
             UNROLL for (int i = 0; i < HALO_SHARE; i++) {
-                const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16,
-                    x = left + at - row * pitch - 1;
+                const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16;
+                const uint x = left + at - row * pitch - 1;
                 pixels[i] = at >= source.halo_pixels ? -1
                     : pixel_at(source.rows, layer->batch, (job.top >> source.upsampled) + row - 1,
                                x >> source.upsampled);
@@ -140,8 +140,7 @@ INLINE void load_halos(local Shared *shared, uint loader) {
                 const uint stage = claim_stage(shared, &ring, bytes, loader % 32);
                 if (ring.step == late_step && loader == 0) ARRIVE(shared->loading_last, n);
                 load_chunk(stage + 16 * loader, source.halo_pixels, from, plane_bytes, chunk, source.planes, pixels,
-                           loader,
-                           shared->full + ring.step % SLOTS);
+                           loader, shared->full + ring.step % SLOTS);
             }
         }
     }

@@ -24,8 +24,8 @@ INLINE void multiply_stage(float *sums, Operands o, uint stage, const int patche
     ROLLED for (uint row = 0; row < o.tap_rows; row++, pixels += o.pitch, weights += 3 * 16)
         UNROLL for (int column = 0; column < 3; column++) {
             uint a[MAX_PATCHES][4], b[4];
-            UNROLL for (int i = 0; i < MAX_PATCHES; i++) if (i < patches) load_matrices(a[i],
-                pixels + OFFSET_OF(i, o.step) + column);
+            UNROLL for (int i = 0; i < MAX_PATCHES; i++) if (i < patches)
+                load_matrices(a[i], pixels + OFFSET_OF(i, o.step) + column);
             UNROLL for (int group = 0; group < 8; group += 2) if (group < outputs / 8) {
                 load_matrices(b, weights + group * o.group + 16 * column);
                 UNROLL for (int i = 0; i < MAX_PATCHES; i++) if (i < patches) {

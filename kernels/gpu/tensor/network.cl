@@ -7,8 +7,8 @@
 // A work-group is two teams that multiply, 128 work-items that load halos, and four warps with a task each:
 // to fetch jobs, to load weights, to announce finished jobs, and to import the image.
 //
-// state: the next job and the next pixels; then the partial sums of split tiles, and two sets of counters. Runs use
-// the sets in turn and clear the other, so nothing has to be reset between runs.
+// state: the next job and the next pixels; then two sets of counters, and the partial sums of split tiles.
+// Runs use the sets in turn and clear the other, so nothing has to be reset between runs.
 #include "gpu/tensor/load.cl"
 #include "gpu/tensor/wgmma.cl"
 #include "gpu/tensor/mma.cl"
@@ -173,8 +173,8 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         load_halos(&shared, id - 2 * TEAM);
     } else {
         REGISTERS("dec.sync.aligned.u32 40");
-        if (warp == 12) fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state,
-                                   ticket, lane);
+        if (warp == 12)
+            fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state, ticket, lane);
         else if (warp == 13) load_weights(&shared, weights, lane);
         else if (id == 14 * 32) publish_jobs(&shared, state);
         else if (warp == 15 && import.rows) {

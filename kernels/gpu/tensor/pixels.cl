@@ -57,8 +57,8 @@ INLINE void import_pixels(local Shared *shared, Pixels p, ulong pixels, ulong st
         const uint image = row / p.to.height, counter = p.first_counter + row / ROWS_PER_COUNTER * 2 + set;
         if (image < p.to.batch) {
             // Reflected or not, the segment's columns lie within its length of its first one.
-            const int left = (task - 1) % p.segments * p.segment_width,
-                count = min((int)p.segment_width, p.to.width - left);
+            const int left = (task - 1) % p.segments * p.segment_width;
+            const int count = min((int)p.segment_width, p.to.width - left);
             const int first = mirror(left - p.left, p.width, 0);
             const bool reflected = left < p.left || left + count > p.left + p.width;
             const uint line = (image * p.height + mirror(row - image * p.to.height - p.top, p.height, 0)) * p.width;
