@@ -215,7 +215,7 @@ def test_an_input_of_bytes_must_be_cast_first(tmp_path):
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ModelError, match=r"pip install 'unetcl\[onnx\]'"):
+    with pytest.raises(ModelError, match="pip install onnx"):
         read(tmp_path, convolution())
 
 
@@ -231,3 +231,10 @@ def test_damage_gives_a_clear_error_or_a_model(tmp_path_factory, data):
     path.write_bytes(content)
     with contextlib.suppress(ModelError):
         assert read_onnx(path, ReadOptions()).graph.outputs
+
+
+def test_an_activation_with_the_image_as_a_surplus_input_is_named(tmp_path):
+    net = Net()
+    net.Relu(1.0, "x", name="odd")
+    with pytest.raises(ModelError, match=r"odd.*do not fit"):
+        read(tmp_path, net)

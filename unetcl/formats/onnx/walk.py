@@ -124,8 +124,9 @@ class Walk:
         except ShapeError:
             if not self.problems:
                 raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            self.problems.setdefault(label, f"its inputs or attributes do not fit it: {str(error)[:200]!r}")
+        except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
+            detail = f": {str(error)[:200]!r}" if str(error) else ""
+            self.problems.setdefault(label, f"its inputs or attributes do not fit it{detail}")
         return [Unknown(_has_image(inputs))] * len(node.output)
 
     def _attributes(self, attributes: Iterable[onnx.AttributeProto], given: dict[str, Any]) -> dict[str, Any]:
