@@ -23,15 +23,7 @@ class RandomGraph:
 
     def add(self, op: ops.Op, *inputs: str) -> str:
         name = f"{type(op).__name__.lower()}_{len(self.nodes)}"
-        counts = [self.channels[source] for source in inputs]
-        if isinstance(op, ops.Conv | ops.ConvTranspose):
-            self.channels[name] = len(op.weights)
-        elif isinstance(op, ops.Channels):
-            self.channels[name] = len(op.indices)
-        elif isinstance(op, ops.Concat):
-            self.channels[name] = sum(counts)
-        else:
-            self.channels[name] = max(counts) if isinstance(op, ops.Binary) else counts[0]
+        self.channels[name] = ops.output_channels(op, [self.channels[source] for source in inputs])
         self.nodes.append(Node(name, op, inputs))
         return name
 

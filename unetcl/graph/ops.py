@@ -341,3 +341,14 @@ class Binary(Op):
         if any(m != n and 1 not in (m, n) for m, n in zip(a, b, strict=True)):
             raise ValueError("each axis must be equal in both, or 1")
         return Shape(*map(max, a, b))
+
+
+def output_channels(op: Op, inputs: list[int]) -> int:
+    """An op's channels, from those of its inputs. No image size changes them."""
+    if isinstance(op, Conv | ConvTranspose):
+        return len(op.weights)
+    if isinstance(op, Channels):
+        return len(op.indices)
+    if isinstance(op, Concat):
+        return sum(inputs)
+    return max(inputs) if isinstance(op, Binary) else inputs[0]

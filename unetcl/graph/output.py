@@ -51,15 +51,7 @@ def channel_counts(graph: Graph) -> dict[str, int]:
     """Every tensor's channels, which no input size changes."""
     counts = {graph.input: graph.input_channels}
     for node in graph.nodes[1:]:
-        op, inputs = node.op, [counts[name] for name in node.inputs]
-        if isinstance(op, ops.Conv | ops.ConvTranspose):
-            counts[node.name] = len(op.weights)
-        elif isinstance(op, ops.Channels):
-            counts[node.name] = len(op.indices)
-        elif isinstance(op, ops.Concat):
-            counts[node.name] = sum(inputs)
-        else:
-            counts[node.name] = max(inputs) if isinstance(op, ops.Binary) else inputs[0]
+        counts[node.name] = ops.output_channels(node.op, [counts[name] for name in node.inputs])
     return counts
 
 
