@@ -13,6 +13,9 @@ from unetcl.graph.placement import Place, placed
 from unetcl.graph.shape import Array
 
 Precision = Literal["fp32", "fp16"]
+# The largest error of a whole network or a tuned kernel, as max|found - expected| / max|expected|.
+TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
+FLOOR = 1e-12  # the least divisor, for a reference that is all zero
 
 
 class Job(NamedTuple):

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from unetcl import __version__
-from unetcl.backends.engine import Engine, Job
+from unetcl.backends.engine import TOLERANCE, Engine, Job
 from unetcl.errors import InputError
 from unetcl.graph import Graph, Shape
 from unetcl.graph.fusion import ConvBlock, fuse
 from unetcl.graph.passes import simplify
 from unetcl.graph.shape import Array
 from unetcl.npy import write_npy
-from unetcl.validate.measure import TOLERANCE, logits_of
+from unetcl.validate.measure import logits_of
 
 FORMAT_VERSION = 1
 INDEX = "index.json"

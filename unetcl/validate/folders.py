@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from unetcl.backends.engine import TOLERANCE
 from unetcl.backends.numpy import evaluate
 from unetcl.errors import InputError
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 from unetcl.validate.compare import Comparison, Observer, Side, Value, check_mask, decide
 from unetcl.validate.dumps import INDEX, Dumps, load_tensor, safe_name
-from unetcl.validate.measure import MASK_TOLERANCE, TOLERANCE, measure, peak_of
+from unetcl.validate.measure import MASK_TOLERANCE, measure, peak_of
 
 
 def compare_folders(

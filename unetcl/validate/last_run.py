@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unetcl.backends import open_engine
+from unetcl.backends.engine import TOLERANCE
 from unetcl.backends.numpy import NumpyEngine, evaluate
 from unetcl.errors import DeviceError, InputError, ModelError
 from unetcl.formats.source import ReadOptions, Source
@@ -20,7 +21,7 @@ from unetcl.graph.shape import Array
 from unetcl.validate.compare import Comparison, MaskCheck, Observer, Side, Value, check_mask, decide
 from unetcl.validate.dumps import INDEX, Dumps, load_tensor
 from unetcl.validate.isolate import isolated_blocks, isolated_layers
-from unetcl.validate.measure import KERNEL_TOLERANCE, MASK_TOLERANCE, TOLERANCE, logits_of, peak_of
+from unetcl.validate.measure import KERNEL_TOLERANCE, MASK_TOLERANCE, logits_of, peak_of
 
 RUN_VERSION = 1
 

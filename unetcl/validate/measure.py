@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unetcl.backends.engine import FLOOR
 from unetcl.graph import Graph, ops
 from unetcl.graph.shape import Array
 
-TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}  # a whole network, or a tuned kernel
 KERNEL_TOLERANCE = {"fp32": 1e-5, "fp16": 2e-3}  # one plain kernel; fp16 rounds its input and output
 MASK_TOLERANCE = 1e-4  # the share of mask pixels that may change
-FLOOR = 1e-12  # the least divisor, for a reference that is all zero
 
 
 class Difference(NamedTuple):

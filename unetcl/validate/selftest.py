@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unetcl.backends.engine import Job, Precision
+from unetcl.backends.engine import TOLERANCE, Job, Precision
 from unetcl.backends.numpy import NumpyEngine, evaluate
 from unetcl.backends.opencl import settings
 from unetcl.backends.opencl.devices import Device
@@ -21,7 +21,6 @@ from unetcl.validate.block_cases import block_cases
 from unetcl.validate.cases import Case
 from unetcl.validate.measure import (
     KERNEL_TOLERANCE,
-    TOLERANCE,
     Difference,
     logits_of,
     measure,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from unetcl.backends.engine import Precision
+from unetcl.backends.engine import TOLERANCE, Precision
 from unetcl.backends.opencl import settings
 from unetcl.backends.opencl.devices import Device
 from unetcl.backends.opencl.engine import OpenCLEngine
@@ -14,7 +14,7 @@ from unetcl.backends.opencl.family import Family
 from unetcl.errors import DeviceError, InputError
 from unetcl.graph.fusion import ConvBlock
 from unetcl.validate.bench import Workload
-from unetcl.validate.measure import TOLERANCE, logits_of, measure
+from unetcl.validate.measure import logits_of, measure
 
 GAIN = 0.997  # of the time so far, which a setting must get under twice
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unetcl import __version__
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import FLOOR, TOLERANCE, Job
 from unetcl.backends.opencl import cache
 from unetcl.backends.opencl.plan import Plan
 from unetcl.errors import DeviceError, DeviceMemoryError, InputError, ShapeError
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from unetcl.backends.opencl.engine import OpenCLEngine
 
 RETRY_SECONDS = 24 * 3600  # a failure may have had a passing cause, such as a full disk
-_TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
 _PIXELS = 1, 16, 24  # batch, height and width of the trial
 
 
@@ -129,5 +128,5 @@ def _run(trial: "OpenCLEngine") -> str | None:
     except InputError:
         return "They gave NaN on a test network."
     expected = NumpyEngine(trial.graph).run(pixels, Job())
-    gap = float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1e-12))
-    return None if gap <= _TOLERANCE[trial.precision] else f"They are off by {gap:.1e} on a test network."
+    gap = float(np.abs(found - expected).max() / max(np.abs(expected).max(), FLOOR))
+    return None if gap <= TOLERANCE[trial.precision] else f"They are off by {gap:.1e} on a test network."

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import TOLERANCE, Job
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.devices import select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.graph import Graph, Shape
 from unetcl.graph.builder import random_unet
-from unetcl.validate.measure import TOLERANCE, measure
+from unetcl.validate.measure import measure
 
 
 @pytest.fixture(params=["wgmma fp16", "wgmma fp32", "mma fp16"])
