@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from unetcl import __version__
+from unetcl.backends.engine import FLOOR
 from unetcl.files import replacing
 from unetcl.graph.shape import Array
 from unetcl.validate import pictures
 from unetcl.validate.compare import Check, Comparison, Value
-from unetcl.validate.measure import FLOOR
 
 _START = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="unetcl">\n'
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
