@@ -5,14 +5,14 @@
 // have started, however many work-groups the GPU runs at once, and one layer begins while another ends.
 //
 // A work-group is two teams that multiply, 128 work-items that load halos, and four warps with a task each:
-// to fetch jobs, to load weights, to announce finished jobs, and to import the image.
+// to fetch jobs, to load weights, to announce finished jobs, and to import the image and deliver the result.
 //
 // state: the next job and the next pixels; then two sets of counters, and the partial sums of split tiles.
 // Runs use the sets in turn and clear the other, so nothing has to be reset between runs.
 #include "gpu/tensor/load.cl"
 #include "gpu/tensor/wgmma.cl"
 #include "gpu/tensor/mma.cl"
-#include "gpu/tensor/pixels.cl"
+#include "gpu/tensor/deliver.cl"
 
 #define GROUP_SIZE 512
 
@@ -33,9 +33,7 @@ INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_c
         // Ten lanes watch each input's counters.
         const uint input = min(lane / 10, 2u), expected = shared->layers[job->layer].expected[input];
         for (uint i = lane - 10 * input; i < job->waits[input].count; i += 10)
-            for (uint seen = 0; seen != expected;)
-                asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
-                             : "=r"(seen) : "l"((ulong)(state + job->waits[input].first + 2 * i + set)) : "memory");
+            await_count(state + job->waits[input].first + 2 * i + set, expected);
         sync_warp();
         if (lane == 0) ARRIVE(shared->ready, n);
         AWAIT(shared->loading_last, n);  // not sooner: an idle work-group should get the job
@@ -44,11 +42,13 @@ INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_c
 }
 
 // One work-item. It bears the wait for the stores to land, so that the teams need not.
-INLINE void publish_jobs(local Shared *shared, global uint *state) {
+INLINE void publish_jobs(local Shared *shared, uint last_layer, global uint *state) {
+    bool ending = false;
     ROLLED for (uint n = 0;; n++) {
         await_or_trap(ADDRESS(shared->posted + n % QUEUE), n / QUEUE % 2);
-        if (shared->jobs[n % QUEUE].layer < 0) return;
         const local Job *job = shared->jobs + n % QUEUE;
+        if (!ending && (uint)job->layer >= last_layer) ending = true, ARRIVE(shared->ending, 0);
+        if (job->layer < 0) return;
         const uint counter = job->counter, stores = job->split + 1 == shared->layers[job->layer].splits;
         state[counter ^ 1] = 0;
         await_or_trap(ADDRESS(shared->done + n % QUEUE), n / QUEUE % 2);
@@ -136,12 +136,14 @@ INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, ui
 #endif
 
 // tables: the layers, then the jobs. `arena` holds the tensors that only this launch uses.
-// `stream` is 0, or the address of pinned host memory that stands in for `pixels`.
+// `stream` is 0, or the address of pinned host memory that stands in for `pixels`. `outbox` is 0, or the
+// address there for the result.
 kernel __attribute__((reqd_work_group_size(GROUP_SIZE, 1, 1)))
 void convolutions(const global ulong *tables, int layer_count, int job_count, global uint *state,
                   const global uint4 *weights, global uchar *arena, global uchar *a, global uchar *b,
                   global uchar *c, global uchar *d, global uchar *e, Pixels import,
-                  const global uchar *pixels, ulong stream, global int *not_finite) {
+                  const global uchar *pixels, ulong stream, global int *not_finite, Delivery delivery,
+                  ulong outbox) {
 #if WGMMA
     asm volatile("exit; //sm_90 only");  // the first build is wanted for its PTX alone; the host removes this
 #endif
@@ -158,6 +160,7 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         prepare(shared.full + id, LOADERS + WEIGHT_ARRIVALS);
         prepare(shared.empty + id, 2 * TEAM / 32);
     }
+    if (id == 0) prepare(shared.ending, 1);
     if (id < QUEUE) {
         prepare(shared.posted + id, 1), prepare(shared.ready + id, 1), prepare(shared.loading_last + id, 1);
         prepare(shared.done + id, 2 * TEAM / 32), prepare(shared.published + id, 1);
@@ -176,10 +179,11 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         if (warp == 12)
             fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state, ticket, lane);
         else if (warp == 13) load_weights(&shared, weights, lane);
-        else if (id == 14 * 32) publish_jobs(&shared, state);
+        else if (id == 14 * 32) publish_jobs(&shared, layer_count - 1, state);
         else if (warp == 15 && import.rows) {
             if (get_group_id(0) == 0 && lane == 0) *not_finite = 0;
             import_pixels(&shared, import, (ulong)pixels, stream, state, lane);
+            if (delivery.pixels) deliver(&shared, shared.layers + layer_count - 1, delivery, outbox, state, lane);
         }
     }
 }

@@ -30,6 +30,11 @@ INLINE void count_finished(global uint *counter, uint count) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"((ulong)counter), "r"(count) : "memory");
 }
 
+INLINE void await_count(const global uint *counter, uint expected) {
+    for (uint seen = 0; seen != expected;)
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"((ulong)counter) : "memory");
+}
+
 // The host answers reads of one address one at a time, so a single warp asks, and tells the others.
 INLINE void relay_arrivals(ulong stream, uint total, global uint *state, uint set) {
     state[ARRIVED + 1 - set] = 0;

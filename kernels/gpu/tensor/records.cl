@@ -10,7 +10,7 @@
 #define PARAMETER_BYTES 2048  // a job's biases, scales, shifts and head weights
 #define SEGMENT 256           // pixels that are imported together
 
-enum { JOB_TICKET = 0, PIXEL_TICKET = 32, ARRIVED = 64 };  // words of the state, a cache line apart
+enum { JOB_TICKET = 0, PIXEL_TICKET = 32, ARRIVED = 64, PARCEL_TICKET = 96 };  // words of the state, a cache line apart
 
 typedef struct {
     uint height, width, period;

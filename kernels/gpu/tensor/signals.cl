@@ -19,6 +19,7 @@ typedef struct {
     ulong full[SLOTS], empty[SLOTS];  // a stage is loaded; it has been multiplied
     // A job is in the queue; its inputs exist; it is nearly loaded; it is stored; others have been told so.
     ulong posted[QUEUE], ready[QUEUE], loading_last[QUEUE], done[QUEUE], published[QUEUE];
+    ulong ending[1];  // the work-group has reached the last layer
 } Shared;
 
 #define ADDRESS(pointer) ((uint)(size_t)(pointer))

@@ -15,12 +15,13 @@ from unetcl.backends.opencl.devices import Device, check_not_forked
 from unetcl.backends.opencl.executable import Executable
 from unetcl.backends.opencl.family import Family, choose_families
 from unetcl.backends.opencl.plan import Plan
-from unetcl.backends.opencl.planner import RESULT_HEADER, Planner
+from unetcl.backends.opencl.planner import Planner
 from unetcl.backends.opencl.programs import BuildError, programs_for
 from unetcl.backends.opencl.staging import StagedRun, Staging
+from unetcl.backends.opencl.streaming import DeliveredRun, StreamedRun
 from unetcl.backends.opencl.trust import Trust
 from unetcl.errors import DeviceError, DeviceMemoryError
-from unetcl.graph import Graph, Node, Shape, Window
+from unetcl.graph import Graph, Node, Shape
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import Array
 
@@ -35,14 +36,6 @@ class Timing(NamedTuple):
     family: str  # or "transfer"
     kernel: str
     seconds: float  # on the device's clock
-
-
-def _decoded(stored: Array, shape: tuple[int, ...], borrowed: bool) -> Array:
-    """What export.cl wrote, as an array that no later run overwrites."""
-    if len(shape) == 3 and len(stored) < (count := shape[0] * shape[1] * shape[2]):
-        return np.unpackbits(stored, count=count, bitorder="little").reshape(shape)
-    values = stored.view(np.float32 if len(shape) == 4 else np.uint8).reshape(shape)
-    return values.copy() if borrowed else values
 
 
 class OpenCLEngine(Engine):
@@ -73,7 +66,7 @@ class OpenCLEngine(Engine):
         self._trust = Trust() if families is None else None
         self._lock = threading.RLock()
         self._pool_type = GuardedPool if guarded else Pool
-        self._prepared: dict[Any, tuple[Callable[[Array], Array], tuple[int, ...]]] = {}
+        self._prepared: dict[Any, Callable[[Array], Array | None]] = {}
         with self._device():
             self._programs = programs_for(device)
             self._queue = self._programs.queue(threads)
@@ -145,32 +138,23 @@ class OpenCLEngine(Engine):
             self.planner = Planner(self.graph, self.planner.hardware, self.precision, families)
             self._prepared.clear()
 
-    def _prepare(self, pixels: Array, job: Job) -> tuple[Callable[[Array], Array], tuple[int, ...]]:
-        """What runs this job and returns its bytes, and the shape of the result."""
+    def _prepare(self, pixels: Array, job: Job) -> Callable[[Array], Array | None]:
+        """The quickest way to run this job."""
         executable = self._bind_tuned(lambda: self.planner.tuned(pixels.shape, pixels.dtype, job), self._pool)
-        output = executable.plan.shapes[self.planner.simplified.outputs[0]]
-        window = job.window or Window.whole(output)
-        shape = (
-            output.batch,
-            window.height,
-            window.width,
-            *([output.channels] if job.threshold is None else []),
-        )
         if len(self._prepared) >= _PLANS_KEPT:
             del self._prepared[next(iter(self._prepared))]
-        if self._staging and StagedRun.suits(executable):
-            return StagedRun(executable, self._staging, pixels), shape
-        return executable.run, shape
+        for way in DeliveredRun, StreamedRun, StagedRun:
+            if self._staging and way.suits(executable):
+                return way(executable, self._staging, pixels)
+        return executable.run
 
     def run(self, pixels: Array, job: Job) -> Array:
         key = pixels.shape, pixels.dtype, job
         with self._device():
-            if key not in self._prepared:
-                self._prepared[key] = self._prepare(pixels, job)
-            run, shape = self._prepared[key]
-            stored = run(pixels)
-            if not stored[0]:
-                return _decoded(stored[RESULT_HEADER:], shape, borrowed=isinstance(run, StagedRun))
+            if not (run := self._prepared.get(key)):
+                run = self._prepared[key] = self._prepare(pixels, job)
+            if (result := run(pixels)) is not None:
+                return result
         tensors = self.tuned_tensors(job.network_input(pixels))
         culprits = (name for name, value in tensors if not np.isfinite(value).all())
         raise not_finite(next(culprits, self.graph.outputs[0]), self.precision)

@@ -9,9 +9,22 @@ import pyopencl as cl
 
 from unetcl.backends.opencl.buffers import Constants, Pool, upload
 from unetcl.backends.opencl.plan import Constant, Launch, Memory, Plan, Table, Tensor, argument_bytes
+from unetcl.backends.opencl.planner import RESULT_HEADER
 from unetcl.backends.opencl.programs import BuildError, Programs
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array
+
+
+def decoded(stored: Array, plan: Plan, *, borrowed: bool) -> Array | None:
+    """What export.cl wrote, as an array that no later run overwrites; None if it is not finite."""
+    assert plan.export
+    if stored[0]:
+        return None
+    stored, shape = stored[RESULT_HEADER:], plan.export.shape
+    if len(stored) < (count := math.prod(shape)):
+        return np.unpackbits(stored, count=count, bitorder="little").reshape(shape)
+    values = stored.view(np.float32 if len(shape) == 4 else np.uint8).reshape(shape)
+    return values.copy() if borrowed else values
 
 
 class Executable:
@@ -66,12 +79,12 @@ class Executable:
         self.pool.after_run()
         return values.view(dtype)
 
-    def run(self, pixels: Array) -> Array:
-        """The bytes of the plan's result."""
+    def run(self, pixels: Array) -> Array | None:
+        """The plan's result, or None if it is not finite."""
         assert self.plan.result
         self.write([pixels])
         self.enqueue()
-        return self.read(self.plan.result, np.uint8)
+        return decoded(self.read(self.plan.result, np.uint8), self.plan, borrowed=False)
 
     def tensors(self, inputs: Sequence[Array]) -> Iterator[tuple[str, Array]]:
         """Run step by step, and read each tensor as NCHW before its buffer is used again."""

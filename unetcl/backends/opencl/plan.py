@@ -60,9 +60,24 @@ class Pixels(NamedTuple):
     scaling: Array  # [scale, shift][channel]
 
 
-# An argument for a kernel that can read the pixels from host memory as they arrive: their address there,
-# or zero if they are on the device. See staging.py.
-STREAM = np.zeros((), np.uint64)
+class Export(NamedTuple):
+    """How the network's output becomes the result."""
+
+    source: Tensor
+    window: Window
+    sigmoid: bool
+    threshold: float | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """N×H×W×C, or N×H×W for a mask."""
+        batch, channels = self.source.shape[:2]
+        return batch, self.window.height, self.window.width, *([channels] if self.threshold is None else [])
+
+
+# Arguments for a kernel that can read the pixels from host memory as they arrive, and write the result there
+# as it is finished: the addresses, or zero. See streaming.py.
+STREAM, OUTBOX = np.zeros((), np.uint64), np.zeros((), np.uint64)
 
 
 class Launch(NamedTuple):
@@ -89,6 +104,8 @@ class Plan:
         self.inputs: list[Memory] = []  # filled by the host before the launches
         self.pixels: Pixels | None = None  # on the tuned path, the one input
         self.result: Memory | None = None  # read by the host after them
+        self.export: Export | None = None  # what the last launch does
+        self.parcel = 0  # pixels in each, if the first launch can deliver the result to an OUTBOX itself
         self.layer = self.family = ""  # what the next launches are credited to
         # Called for a tensor that no step writes, the network's input, in each layout that is asked for.
         self.importer: Callable[[str, Layout], Tensor] | None = None

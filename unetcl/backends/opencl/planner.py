@@ -10,7 +10,7 @@ from unetcl.backends.opencl import plain
 from unetcl.backends.opencl.family import Family
 from unetcl.backends.opencl.hardware import Hardware
 from unetcl.backends.opencl.layout import Layout, pad_axis
-from unetcl.backends.opencl.plan import Memory, Pixels, Plan, Program, Table, Tensor
+from unetcl.backends.opencl.plan import Export, Memory, Pixels, Plan, Program, Table, Tensor
 from unetcl.graph import Graph, Node, Shape, Window, ops
 from unetcl.graph.fusion import ConvBlock, Step, fuse
 from unetcl.graph.passes import simplify
@@ -60,7 +60,8 @@ class Planner:
         for step, family in steps:
             _emit(plan, step, family)
         plan.layer, plan.family = last.name, "plain"
-        _export(plan, plan.input(last.inputs[0] if sigmoid else last.name), sigmoid, window, job)
+        source = plan.input(last.inputs[0] if sigmoid else last.name)
+        _export(plan, Export(source, window, sigmoid, job.threshold))
         for family in self.families:
             family.finish(plan, stepwise)
         return plan
@@ -135,8 +136,9 @@ def _mask_in_bits(plan: Plan, channels: int) -> bool:
     return channels == 1 and plan.hardware.kind == "gpu"
 
 
-def _export(plan: Plan, source: Tensor, sigmoid: bool, window: Window, job: Job) -> None:
+def _export(plan: Plan, export: Export) -> None:
+    source, window, sigmoid, threshold = plan.export = export
     count = source.shape.batch * window.height * window.width
-    mask = 0 if job.threshold is None else 1 + _mask_in_bits(plan, source.shape.channels)  # see export.cl
-    args = source, source.shape, window, int(sigmoid), mask, float(job.threshold or 0), plan.result
+    mask = 0 if threshold is None else 1 + _mask_in_bits(plan, source.shape.channels)  # see export.cl
+    args = source, source.shape, window, int(sigmoid), mask, float(threshold or 0), plan.result
     plan.launch_each(Program.of("layers/export.cl", **source.layout.defines), "export_result", count, *args)

@@ -5,7 +5,6 @@ the three calls that each image needs go straight to the OpenCL library.
 """
 
 import ctypes
-import platform
 import sys
 from functools import cache
 from typing import Any
@@ -13,17 +12,14 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from unetcl.backends.opencl.executable import Executable
-from unetcl.backends.opencl.plan import STREAM, Memory
+from unetcl.backends.opencl.executable import Executable, decoded
+from unetcl.backends.opencl.plan import Memory
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
 Call = tuple[Any, tuple[Any, ...]]
-PAGE = 4096  # STREAM_HEADER in the kernel
-# Bytes. One piece travels to the device, by a copy or as a stream, while the next enters pinned memory.
-PIECE = {False: 640 << 10, True: 128 << 10}
-# Where NVIDIA's kernels see pinned memory at its host address, and the host's writes in their order.
-_CAN_STREAM = sys.platform == "linux" and platform.machine() == "x86_64"
+PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
+PIECE = 640 << 10  # bytes; one piece travels to the device while the next enters pinned memory
 MOST_PINNED = 1 << 28  # larger transfers are left to the driver
 
 
@@ -55,10 +51,16 @@ class Staging:
         return self._memory[:nbytes]
 
 
+def pieces(nbytes: int, least: int) -> list[slice]:
+    """Nearly equal pieces of whole pages."""
+    step = ceil_div(nbytes, PAGE * max(1, nbytes // least)) * PAGE
+    return [slice(at, min(at + step, nbytes)) for at in range(0, nbytes, step)]
+
+
 class StagedRun:
     """`Executable.run`, with every argument of every call worked out in advance.
 
-    The bytes that it returns are good until the engine's next run.
+    Its pinned memory is a page, the pixels, the result, and `extra` bytes. Each part starts a page.
     """
 
     @staticmethod
@@ -66,92 +68,49 @@ class StagedRun:
         plan = executable.plan
         return bool(plan.result and plan.inputs[0].nbytes + plan.result.nbytes <= MOST_PINNED and _library())
 
-    def __init__(self, executable: Executable, staging: Staging, pixels: Array) -> None:
+    def __init__(self, executable: Executable, staging: Staging, pixels: Array, extra: int = 0) -> None:
         plan, library = executable.plan, _library()
         assert plan.result
         self._executable = executable
-        end = PAGE + ceil_div(pixels.nbytes, PAGE) * PAGE
-        pinned = staging.take(end + plan.result.nbytes)
-        self._arrived = pinned[:4].data.cast("I")
-        self._bytes, self._result = pinned[PAGE : PAGE + pixels.nbytes], pinned[end:]
-        self._queue, size = ctypes.c_void_p(executable.queue.int_ptr), ctypes.c_size_t
+        start = PAGE + ceil_div(pixels.nbytes, PAGE) * PAGE
+        stop = start + ceil_div(plan.result.nbytes, PAGE) * PAGE
+        self._pinned = pinned = staging.take(stop + extra)
+        self._bytes, self._extra = pinned[PAGE : PAGE + pixels.nbytes], pinned[stop:]
+        self._result = pinned[start : start + plan.result.nbytes]
+        queue, size = ctypes.c_void_p(executable.queue.int_ptr), ctypes.c_size_t
+        no_events = 0, None, None
 
         def copy(function: Any, memory: Memory, blocking: int, host: Array, offset: int = 0) -> Call:
-            buffer, address = (
-                ctypes.c_void_p(executable.buffers[memory].int_ptr),
-                ctypes.c_void_p(host.ctypes.data),
-            )
-            return function, (
-                self._queue,
-                buffer,
-                blocking,
-                size(offset),
-                size(len(host)),
-                address,
-                0,
-                None,
-                None,
-            )
+            buffer = ctypes.c_void_p(executable.buffers[memory].int_ptr)
+            address = ctypes.c_void_p(host.ctypes.data)
+            return function, (queue, buffer, blocking, size(offset), size(len(host)), address, *no_events)
 
         def launch(kernel: Any, *sizes: tuple[int, ...]) -> Call:
-            shape, handle = (
-                [(size * len(values))(*values) for values in sizes],
-                ctypes.c_void_p(kernel.int_ptr),
-            )
-            return library.clEnqueueNDRangeKernel, (
-                self._queue,
-                handle,
-                len(sizes[0]),
-                None,
-                *shape,
-                0,
-                None,
-                None,
-            )
+            shape = [(size * len(values))(*values) for values in sizes]
+            handle = ctypes.c_void_p(kernel.int_ptr)
+            return library.clEnqueueNDRangeKernel, (queue, handle, len(sizes[0]), None, *shape, *no_events)
 
-        self._streams = _CAN_STREAM and any(arg is STREAM for arg in plan.launches[0].args)
-        self._stream_from(pinned.ctypes.data)
-        step = ceil_div(pixels.nbytes, PAGE * max(1, pixels.nbytes // PIECE[self._streams])) * PAGE
-        self._pieces = [slice(at, min(at + step, pixels.nbytes)) for at in range(0, pixels.nbytes, step)]
-        write = library.clEnqueueWriteBuffer
-        self._uploads = [copy(write, plan.inputs[0], 0, self._bytes[at], at.start) for at in self._pieces]
+        self._uploads = [
+            (at, copy(library.clEnqueueWriteBuffer, plan.inputs[0], 0, self._bytes[at], at.start))
+            for at in pieces(pixels.nbytes, PIECE)
+        ]
         self._calls = [launch(*kernel) for kernel in executable.kernels]
         self._calls.append(copy(library.clEnqueueReadBuffer, plan.result, 1, self._result))
-        self._first = self._calls.pop(0) if self._streams else None
 
-    def _stream_from(self, address: int) -> None:
-        for index, arg in enumerate(self._executable.plan.launches[0].args):
-            if arg is STREAM and self._streams:
-                self._executable.kernels[0][0].set_arg(index, np.uint64(address))
-
-    def __call__(self, pixels: Array) -> Array:
-        status = self._stream(pixels, self._first) if self._first else self._upload(pixels)
+    def __call__(self, pixels: Array) -> Array | None:
+        self._start(pixels)
         for function, arguments in self._calls:
-            status = status or function(*arguments)
-        if not status:
-            return self._result
-        self._stream_from(0)  # once more through pyopencl, which raises the error properly
-        self._executable.run(pixels)
-        raise DeviceError(f"The OpenCL driver failed with error {status}. Run `unetcl selftest`.")
+            if status := function(*arguments):
+                self._fail(status, pixels)
+        return decoded(self._result, self._executable.plan, borrowed=True)
 
-    def _upload(self, pixels: Array) -> int:
-        status, source = 0, np.ascontiguousarray(pixels).reshape(-1).view(np.uint8)
-        for piece, (function, arguments) in zip(self._pieces, self._uploads, strict=True):
+    def _start(self, pixels: Array) -> None:
+        source = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8)
+        for piece, (function, arguments) in self._uploads:
             self._bytes[piece] = source[piece]
-            status = status or function(*arguments)
-        return status
+            if status := function(*arguments):
+                self._fail(status, pixels)
 
-    def _stream(self, pixels: Array, launch: Call) -> int:
-        """Start the first kernel, which reads each piece from pinned memory once told that it is there."""
-        source, arrived = pixels.reshape(-1), self._arrived
-        arrived[0] = 0
-        try:
-            status = launch[0](*launch[1])
-            for piece in self._pieces:
-                self._bytes[piece] = source[piece]
-                arrived[0] = piece.stop
-        except BaseException:  # such as Ctrl-C: the kernel must not be left waiting
-            arrived[0] = len(source)
-            self._executable.queue.finish()
-            raise
-        return status
+    def _fail(self, status: int, pixels: Array) -> None:
+        self._executable.run(pixels)  # once more through pyopencl, which raises the error properly
+        raise DeviceError(f"The OpenCL driver failed with error {status}. Run `unetcl selftest`.")

@@ -1,12 +1,13 @@
 """The wgmma and mma families: 3×3 convolutions, with neighbours merged into one launch."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from unetcl.backends.opencl.family import Family
 from unetcl.backends.opencl.layout import PLANAR, Layout
-from unetcl.backends.opencl.plan import STREAM, Launch, Memory, Plan, Program, Table, Tensor
+from unetcl.backends.opencl.plan import OUTBOX, STREAM, Export, Launch, Memory, Plan, Program, Table, Tensor
 from unetcl.backends.opencl.settings import Setting
 from unetcl.backends.opencl.tensor import packing
 from unetcl.backends.opencl.tensor.schedule import MAX_LAYERS, Conv, schedule, slope_of
@@ -118,8 +119,9 @@ class _TensorFamily(Family):
                 addresses[memory] = 1 << 56 | arena
                 arena += ceil_div(memory.nbytes, 1024) * 1024
         pixels = importing.pixels if importing else None
-        layers, jobs, record, state_words = schedule(
-            convs, self.build, addresses, pixels, self.hardware.compute_units
+        export = _deliverable(importing, convs[-1]) if importing else None
+        layers, jobs, record, delivery, state_words = schedule(
+            convs, self.build, addresses, pixels, export, self.hardware.compute_units
         )
         weights = packing.constant([conv.block for conv in convs], self.build)
         tables = Table(np.concatenate([layers.view(np.uint8), jobs.view(np.uint8)]))
@@ -132,12 +134,20 @@ class _TensorFamily(Family):
             weights,
             *buffers,
         )
-        args += (
-            (record, pixels.memory, STREAM, importing.result)
-            if pixels and importing
-            else (record, None, np.uint64(0), None)
-        )
+        if pixels and importing:
+            importing.parcel = int(delivery["parcel"])
+            args += record, pixels.memory, STREAM, importing.result, delivery, OUTBOX
+        else:
+            args += record, None, np.uint64(0), None, delivery, np.uint64(0)
         return first._replace(size=(GROUP_SIZE * min(len(jobs), self.hardware.compute_units),), args=args)
+
+
+def _deliverable(plan: Plan, last: Conv) -> Export | None:
+    """The plan's export, if it is all that follows this convolution and deliver.cl can do it."""
+    export, head = plan.export, last.block.head
+    if not (export and head and export.source.memory is last.output.memory and head.shape.channels == 1):
+        return None
+    return export if plan.launches[-2].args[0] is last and math.prod(head.shape) % 4 == 0 else None
 
 
 def _memories(launch: Launch) -> list[Memory]:

@@ -26,9 +26,18 @@ class Part(NamedTuple):
     short: bool  # cut into short jobs: they cost more in all, but others wait less for them
 
 
-def running_order(layers: Sequence[Work], image_bands: int, image_bytes: int) -> Iterator[Part]:
+TAIL = 2
+SLACK = 2.0
+STREAM_SLACK = 2.0
+AFTER = 1.3
+
+
+def running_order(
+    layers: Sequence[Work], image_bands: int, image_bytes: int, delivers: bool
+) -> Iterator[Part]:
     """While the host is still copying the image, the GPU takes whichever band is ready
-    of the earliest layer, by a simulation. What is left then goes layer by layer."""
+    of the earliest layer, by a simulation. What is left then goes layer by layer. But if the launch
+    delivers the result, the last layers go down the image together, so that the host has time to copy it."""
     copied = image_bytes * HOST_CYCLES_PER_BYTE
     finished: list[list[float]] = [[] for _ in layers]
     finished.append([copied * (band + 1) / image_bands for band in range(image_bands)])
@@ -40,16 +49,21 @@ def running_order(layers: Sequence[Work], image_bands: int, image_bytes: int) ->
         needed = [(finished[other], last[band]) for other, last in layers[layer].needs]
         return max((times[last] if last < len(times) else math.inf for times, last in needed), default=0)
 
-    now = 0.0
-    while now < copied * 1.3:
-        times = [max(ready(layer), now) for layer in range(len(layers))]
-        if (now := min(times)) == math.inf:
-            break
-        layer = times.index(now)
-        yield Part(layer, slice(len(finished[layer]), len(finished[layer]) + 1), short=True)
-        now += layers[layer].band_cycles
-        finished[layer].append(now + 2 * layers[layer].job_cycles + HANDOVER_CYCLES)
-    for layer, work in enumerate(layers):
+    def simulate(preferred: Sequence[int], now: float, stop: float, slack: float) -> Iterator[Part]:
+        while now < stop:
+            times = [max(ready(layer), now) for layer in preferred]
+            if (now := min(times, default=math.inf)) == math.inf:
+                break
+            layer = preferred[times.index(now)]
+            yield Part(layer, slice(len(finished[layer]), len(finished[layer]) + 1), short=True)
+            now += layers[layer].band_cycles
+            finished[layer].append(now + slack * layers[layer].job_cycles + HANDOVER_CYCLES)
+
+    yield from simulate(range(len(layers)), 0, copied * AFTER, STREAM_SLACK)
+    tail = max(len(layers) - TAIL, 0) if delivers else len(layers)
+    for layer, work in enumerate(layers[:tail]):
         end = max(len(finished[layer]), work.bands - math.ceil(LONG_JOB_CYCLES / work.band_cycles))
         yield Part(layer, slice(len(finished[layer]), end), short=False)
         yield Part(layer, slice(end, None), short=True)
+        finished[layer] = [0] * work.bands
+    yield from simulate(range(len(layers))[tail:][::-1], 2 * copied, math.inf, SLACK)

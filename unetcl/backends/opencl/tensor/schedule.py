@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unetcl.backends.opencl.plan import Memory, Pixels, Tensor
+from unetcl.backends.opencl.plan import Export, Memory, Pixels, Tensor
 from unetcl.backends.opencl.tensor import packing
 from unetcl.backends.opencl.tensor.order import LONG_JOB_CYCLES, SHORT_JOB_CYCLES, Work, running_order
 from unetcl.backends.opencl.tensor.tiling import (
@@ -22,9 +22,10 @@ from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import Array, Shape, ceil_div
 
 MAX_LAYERS = 32
-FIRST_COUNTER = 96  # words of the state before it count jobs taken, segments taken and bytes arrived
+FIRST_COUNTER = 128  # words of the state before it count jobs, segments and parcels taken, and bytes arrived
 SEGMENT = 256  # pixels that are imported together
 IMPORT_ROWS = 8  # that share a counter
+PARCEL_STEP, MOST_PARCELS = 512, 1000  # pixels; parcels
 COUNTER_WORDS = 2  # one for even runs and one for odd
 
 
@@ -64,6 +65,7 @@ PIXELS = np.dtype(
         ("scaling", "f4", (2, 4)),
     ]
 )
+DELIVERY = np.dtype([*_words("pixels parcel first_counter expected band sigmoid mask"), ("threshold", "f4")])
 
 
 class Conv(NamedTuple):
@@ -90,6 +92,7 @@ class Schedule(NamedTuple):
     layers: Array
     jobs: Array
     pixels: Array
+    delivery: Array
     state_words: int
 
 
@@ -122,9 +125,11 @@ def schedule(
     build: Build,
     addresses: Mapping[Memory | None, int],
     pixels: Pixels | None,
+    export: Export | None,
     units: int,
 ) -> Schedule:
-    """With `pixels`, the launch also imports the first layer's first source."""
+    """With `pixels`, the launch also imports the first layer's first source. With `export` it can
+    deliver the last layer's output."""
     layers, jobs, work = np.zeros(len(convs), LAYER), [], []
     writers: dict[Memory | None, _Writer] = {}
     record, words, weights = np.zeros((), PIXELS), FIRST_COUNTER, 0
@@ -165,9 +170,17 @@ def schedule(
                 writers[tensor.memory] = _Writer(
                     first_counter, across * deep, period(block), tiling.height, scale, number
                 )
-    order = running_order(work, import_bands, pixels.memory.nbytes if pixels else 0)
+    order = running_order(work, import_bands, pixels.memory.nbytes if pixels else 0, bool(export))
     listed = np.concatenate([jobs[layer][short][bands].ravel() for layer, bands, short in order])
-    return Schedule(layers, listed, record, words)
+    delivery = _delivery(export, writers[export.source.memory]) if export else np.zeros((), DELIVERY)
+    return Schedule(layers, listed, record, delivery, words)
+
+
+def _delivery(export: Export, writer: _Writer) -> Array:
+    pixels = math.prod(export.source.shape)
+    parcel = ceil_div(pixels, PARCEL_STEP * MOST_PARCELS) * PARCEL_STEP
+    form = export.sigmoid, export.threshold is not None, export.threshold or 0
+    return np.array((pixels, parcel, writer.first_counter, writer.expected, writer.band, *form), DELIVERY)
 
 
 def _import(record: Array, pixels: Pixels, shape: Shape) -> _Writer:
