@@ -79,3 +79,10 @@ def test_only_axes_of_length_one_are_broadcast():
 def test_random_unet_has_the_parameters_of_zf_unet_224():
     arrays = [value for node in random_unet() for value in vars(node.op).values() if hasattr(value, "size")]
     assert sum(array.size for array in arrays) == 31_466_753
+
+
+def test_op_cannot_be_changed_and_shows_its_fields():
+    op = ops.Activation("clip", beta=6.0)
+    with pytest.raises(AttributeError):
+        op.beta = 1.0
+    assert repr(op) == "Activation(kind='clip', alpha=0.0, beta=6.0)"

@@ -1,6 +1,7 @@
 """Backends run a graph: NumPy is the oracle, PyTorch a second opinion, OpenCL the product."""
 
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from unetcl.errors import DeviceError, InputError
@@ -10,6 +11,14 @@ if TYPE_CHECKING:
     from unetcl.graph import Graph
 
 log = logging.getLogger("unetcl")
+
+
+def expect_engines(devices: Sequence[str]) -> None:
+    """Let OpenCL's drivers load meanwhile, if these devices, or the fastest, are going to need them."""
+    if not devices or {device.lower() for device in devices} - {"numpy", "torch"}:
+        from unetcl.backends.opencl.devices import start_drivers
+
+        start_drivers()
 
 
 def open_engine(

@@ -114,6 +114,7 @@ def command(
       unetcl infer slide.tif --no-dump --max-memory 3G
       unetcl infer photos/ --scheduler tcp://head-node:8786
     """
+    from unetcl.backends import expect_engines
     from unetcl.formats.open import find_model
     from unetcl.images.preprocess import describe
     from unetcl.jobs.infer import infer
@@ -121,6 +122,8 @@ def command(
     from unetcl.jobs.options import Options
 
     options = Options(**flags)
+    if options.scheduler is None:
+        expect_engines(options.devices)
     found = find_inputs(inputs, options.recursive)
     source = find_model(weights, read_options)
     source = replace(source, preprocessing=replace(source.preprocessing, **preprocessing))

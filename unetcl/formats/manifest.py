@@ -199,7 +199,7 @@ def _get(table: dict[str, Any], key: str, kind: Any) -> Any:
 
 def _typed(value: Any, kind: Any) -> Any:
     """A JSON value as the annotated type. Raises TypeError."""
-    if type(value) is kind and kind in (str, bool, dict, NoneType):
+    if type(value) is kind and (kind in (str, bool, dict, NoneType) or (kind is int and abs(value) < 2**31)):
         return value
     origin, parts = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):

@@ -37,9 +37,9 @@ _REMEDY = "Run `unetcl extract-weights` on the model file again."
 
 def _open(folder: Path, name: str) -> BinaryIO:
     try:
-        return open(os.path.join(folder, _WORK, "new", name), "rb")
+        return open(os.path.join(folder, _WORK, "new", name), "rb", buffering=0)
     except (FileNotFoundError, NotADirectoryError):
-        return open(os.path.join(folder, name), "rb")
+        return open(os.path.join(folder, name), "rb", buffering=0)
 
 
 def _manifest_bytes(folder: Path) -> bytes:

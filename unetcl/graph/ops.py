@@ -6,7 +6,7 @@ Class and field names are part of the stored manifest: add to them, never rename
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import FrozenInstanceError, dataclass
 from typing import Literal
 
 import numpy as np
@@ -44,12 +44,23 @@ def _expect_channels(inputs: tuple[Shape, ...], channels: int) -> Shape:
 
 
 class Op:
+    """Frozen and printed here, since generating those methods for each dataclass slows every start."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self):
+            raise FrozenInstanceError(f"cannot assign to field {name!r}")
+        vars(self)[name] = value
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({', '.join(fields)})"
+
     def output_shape(self, *inputs: Shape) -> Shape:
         (shape,) = inputs
         return shape
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Input(Op):
     channels: int
 
@@ -95,7 +106,7 @@ def _span(weights: Array, dilation: Pair) -> Pair:
     return (weights.shape[2] - 1) * dilation[0] + 1, (weights.shape[3] - 1) * dilation[1] + 1
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Conv(Sliding):
     """Cross-correlation. weights: [out][in / groups][rows][columns]; bias: [out]."""
 
@@ -115,7 +126,7 @@ class Conv(Sliding):
         return Shape(shape.batch, len(self.weights), *self._positions(shape))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class ConvTranspose(Op):
     """out[y * stride + row * dilation - crop top] += in[y] * weights[row], and so for columns.
 
@@ -143,12 +154,12 @@ class ConvTranspose(Op):
         return Shape(shape.batch, len(self.weights), height, width)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Identity(Op):
     """Dropout, noise and other layers that do nothing at inference."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Affine(Op):
     """x * scale + shift, with one value of each for every channel."""
 
@@ -159,7 +170,7 @@ class Affine(Op):
         return _expect_channels(inputs, len(self.scale))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class BatchNorm(Op):
     gamma: Array
     beta: Array
@@ -175,7 +186,7 @@ class BatchNorm(Op):
         return Affine(scale.astype(np.float32), (self.beta - self.rmean * scale).astype(np.float32))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class GroupNorm(Op):
     """Normalises each image's groups of channels. Instance norm has one channel a group."""
 
@@ -190,14 +201,14 @@ class GroupNorm(Op):
         return _expect_channels(inputs, len(self.gamma))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Activation(Op):
     kind: ActivationKind
     alpha: float = 0.0
     beta: float = 0.0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class PRelu(Op):
     """A leaky ReLU with one slope for every channel."""
 
@@ -207,12 +218,12 @@ class PRelu(Op):
         return _expect_channels(inputs, len(self.slope))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Softmax(Op):
     """Over the channels."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Pool(Sliding):
     """Padding never wins a maximum. With `count_padding` an average takes it in as zeros."""
 
@@ -232,7 +243,7 @@ class Pool(Sliding):
         return Shape(shape.batch, shape.channels, *self._positions(shape, self.ceil_mode))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class GlobalPool(Op):
     kind: Literal["max", "average"]
 
@@ -241,7 +252,7 @@ class GlobalPool(Op):
         return shape._replace(height=1, width=1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Resize(Op):
     """To the size of a second input if there is one, else to `size`, else by `scale`, rounded down.
 
@@ -281,7 +292,7 @@ class Resize(Op):
         return np.floor(at).astype(np.int32), np.ceil(at).astype(np.int32), (at % 1).astype(np.float32)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Pad(Op):
     """Pads, or crops where an amount is negative.
 
@@ -307,7 +318,7 @@ class Pad(Op):
         return shape._replace(height=shape.height + top + bottom, width=shape.width + left + right)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Concat(Op):
     """Along the channels."""
 
@@ -317,7 +328,7 @@ class Concat(Op):
         return inputs[0]._replace(channels=sum(shape.channels for shape in inputs))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Channels(Op):
     """Picks channels by index, in the order given."""
 
@@ -330,7 +341,7 @@ class Channels(Op):
         return shape._replace(channels=len(self.indices))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, repr=False)
 class Binary(Op):
     """Two inputs, value by value. An axis of length 1 is repeated to match the other input."""
 

@@ -16,7 +16,7 @@ class Place(NamedTuple):
     whole: Pair  # the size of that input
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class PlacedResize(ops.Resize):
     """A part of a larger resize. It lives for one tile's run, and is never stored."""
 

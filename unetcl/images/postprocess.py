@@ -3,7 +3,6 @@
 Both functions take whole frames, H×W or frames×H×W, and need about 6 bytes for each pixel of one frame.
 """
 
-import csv
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -34,6 +33,8 @@ def write_objects(path: Path, mask: Array | Iterable[Array], image: str = "") ->
 
     `mask` holds class numbers, and may be an iterator of frames. `image` is the name in the first column.
     """
+    import csv
+
     frames = mask.reshape(-1, *mask.shape[-2:]) if isinstance(mask, np.ndarray) else mask
     if image.lstrip().startswith(("=", "+", "-", "@")) or image.startswith(("\t", "\r", "\n")):
         image = "'" + image  # or a spreadsheet would run it as a formula

@@ -1,7 +1,11 @@
 """Finds the OpenCL devices and chooses among them."""
 
+import ctypes
 import os
 import re
+import sys
+import threading
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,6 +19,7 @@ _DRIVERS = {
     "cpu": "Install PoCL (pocl-opencl-icd, or pocl from conda-forge) or Intel's intel-opencl-rt.",
 }
 _owner: int | None = None  # the process that started OpenCL
+_discovering = threading.Lock()
 
 
 class NoDeviceError(DeviceError):
@@ -48,7 +53,29 @@ def check_not_forked() -> None:
 def list_devices() -> list[Device]:
     """Every device once, the preferred first: GPUs by size, then CPUs, a system driver before the wheel."""
     check_not_forked()
-    return list(_discover())
+    with _discovering:
+        return list(_discover())
+
+
+def start_drivers() -> None:
+    """List the devices on another thread, for a caller that has other things to do first."""
+
+    def discover() -> None:
+        with suppress(Exception):  # the caller's own listing meets the same error
+            list_devices()
+
+    import_pyopencl()  # here, since it cannot overlap with other Python
+    threading.Thread(target=discover, name="unetcl-drivers").start()
+
+
+@cache
+def opencl_library() -> Any:
+    """The OpenCL library that pyopencl is linked to, or None."""
+    try:
+        library = ctypes.CDLL("OpenCL" if sys.platform == "win32" else import_pyopencl()._cl.__file__)
+        return library if library.clGetPlatformIDs else None
+    except (OSError, AttributeError):
+        return None
 
 
 @cache
@@ -56,6 +83,8 @@ def list_devices() -> list[Device]:
 def _discover() -> list[Device]:
     global _owner
     cl, _owner = import_pyopencl(), os.getpid()
+    if library := opencl_library():  # this loads the drivers, which pyopencl would do holding the interpreter
+        library.clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # no driver at all

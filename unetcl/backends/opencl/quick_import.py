@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,6 +24,7 @@ class _Metadata:
         return getattr(importlib.import_module("importlib.metadata"), name)
 
 
+@cache
 def import_pyopencl() -> Any:
     """It and pytools each ask importlib.metadata for their own version, which is soon told."""
     stand_in, names = _Metadata(), vars(importlib)

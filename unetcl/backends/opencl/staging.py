@@ -5,13 +5,12 @@ the three calls that each image needs go straight to the OpenCL library.
 """
 
 import ctypes
-import sys
-from functools import cache
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from unetcl.backends.opencl.devices import opencl_library
 from unetcl.backends.opencl.executable import Executable, decoded
 from unetcl.backends.opencl.plan import Memory
 from unetcl.errors import DeviceError
@@ -21,16 +20,6 @@ Call = tuple[Any, tuple[Any, ...]]
 PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
 PIECE = 640 << 10  # bytes; one piece travels to the device while the next enters pinned memory
 MOST_PINNED = 1 << 28  # larger transfers are left to the driver
-
-
-@cache
-def _library() -> Any:
-    """The OpenCL library that pyopencl is linked to, or None."""
-    try:
-        library = ctypes.CDLL("OpenCL" if sys.platform == "win32" else cl._cl.__file__)
-        return library if library.clEnqueueNDRangeKernel else None
-    except (OSError, AttributeError):
-        return None
 
 
 class Staging:
@@ -66,10 +55,12 @@ class StagedRun:
     @staticmethod
     def suits(executable: Executable) -> bool:
         plan = executable.plan
-        return bool(plan.result and plan.inputs[0].nbytes + plan.result.nbytes <= MOST_PINNED and _library())
+        return bool(
+            plan.result and plan.inputs[0].nbytes + plan.result.nbytes <= MOST_PINNED and opencl_library()
+        )
 
     def __init__(self, executable: Executable, staging: Staging, pixels: Array, extra: int = 0) -> None:
-        plan, library = executable.plan, _library()
+        plan, library = executable.plan, opencl_library()
         assert plan.result
         self._executable = executable
         start = PAGE + ceil_div(pixels.nbytes, PAGE) * PAGE
