@@ -6,6 +6,8 @@ import os
 import sys
 import threading
 
+from unetcl.heap import share_one_heap
+
 # Defaults for this process's libraries. The user's own settings win.
 _SETTINGS = {
     "PYOPENCL_NO_CACHE": "1",  # unetcl keeps its own binaries, and opening pyopencl's database takes time
@@ -16,6 +18,7 @@ _SETTINGS = {
 def run() -> None:
     status: list[int] = []
     atexit.register(_skip_teardown, status)  # the first registered is the last to run
+    share_one_heap()
     _delay_collector()
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
@@ -28,6 +31,11 @@ def run() -> None:
         if isinstance(done.code, int):
             status.append(done.code)
         raise
+
+
+# CPython keeps frames in blocks of 16 kB, and maps and unmaps one at each call that crosses a block's end.
+# Importing NumPy from within a command does that 2,000 times. One large frame brings a block that holds all.
+run.__code__ = run.__code__.replace(co_stacksize=1 << 15)
 
 
 def _delay_collector() -> None:

@@ -28,6 +28,7 @@ def assert_agrees_with_numpy(engine, pixels=PIXELS):
 def forget_programs(monkeypatch, device, unless=lambda program: False):
     """Until the test ends, this process builds programs anew, or loads them from the disk."""
     built = programs.programs_for(select_device(device))
+    built._read.clear()
     monkeypatch.setattr(built, "_built", {key: value for key, value in built._built.items() if unless(key)})
 
 

@@ -1,11 +1,17 @@
+import os
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from tests.backends.opencl.helpers import assert_agrees_with_numpy, forget_programs
+from tests.backends.opencl.helpers import PIXELS, assert_agrees_with_numpy, forget_programs
+from unetcl.backends.engine import Job
 from unetcl.backends.opencl import cache
 from unetcl.backends.opencl.devices import select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.formats.source import Source
+from unetcl.formats.store import read_store, write_store
 from unetcl.graph.builder import RandomGraph
 
 DAMAGE = {
@@ -63,3 +69,21 @@ def test_cache_that_cannot_be_written_is_done_without(device, monkeypatch, folde
     folder.write_text("a file in the way")
     run(monkeypatch, device)
     assert folder.read_text() == "a file in the way"
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="needs Linux")
+def test_mapped_weights_do_not_stay_resident_once_packed(device, folder, tmp_path):
+    net = RandomGraph(3)
+    net.conv(net.conv(net.input, 128), 128)
+    write_store(Source("wide", net.graph(), ""), tmp_path / "model")
+    engine = OpenCLEngine(read_store(tmp_path / "model").graph, select_device(device), families=["plain"])
+
+    def resident():
+        maps = Path("/proc/self/smaps").read_text()
+        (size,) = re.findall(rf"{re.escape(str(tmp_path))}/model/.*?\nRss: *(\d+)", maps, re.DOTALL)
+        return int(size)
+
+    engine.run(PIXELS, Job())
+    assert resident() == 0
+    assert_agrees_with_numpy(engine)
+    assert resident() >= 128 * 128 * 9 * 4 // 1024

@@ -53,3 +53,22 @@ def test_processor_that_the_compiler_does_not_know_is_renamed(tmp_path):
     """
     printed = in_child(code, UNETCL_CACHE_DIR=str(tmp_path), POCL_CACHE_DIR=str(tmp_path))
     assert printed.splitlines() == ["refused", "[0.0, 2.0]"]
+
+
+def test_first_run_does_not_keep_the_compilers_memory(tmp_path):
+    code = f"""
+        import re, numpy as np
+        from unetcl.backends.engine import Job
+        from unetcl.backends.opencl.devices import select_device
+        from unetcl.backends.opencl.engine import OpenCLEngine
+        from unetcl.graph.builder import RandomGraph
+
+        held = lambda: int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+        engine = OpenCLEngine(RandomGraph(1).graph(), select_device({WHEELS[0].id!r}), families=[])
+        before = held()
+        print(int(engine.run(np.full((1, 1, 1, 1), 7, np.uint8), Job()).item()), held() - before)
+    """
+    value, megabytes = map(
+        int, in_child(code, UNETCL_CACHE_DIR=str(tmp_path), POCL_CACHE_DIR=str(tmp_path)).split()
+    )
+    assert value == 7 and megabytes < 40  # the compiler holds 90

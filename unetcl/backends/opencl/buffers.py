@@ -15,10 +15,14 @@ from unetcl.backends.opencl import cache, pocl
 from unetcl.backends.opencl.hardware import Hardware
 from unetcl.backends.opencl.plan import Constant, Plan
 from unetcl.errors import DeviceError
+from unetcl.graph import Graph
 from unetcl.graph.shape import Array
+from unetcl.heap import return_free_memory
 
 _WORTH_CACHING = 1 << 16  # bytes
 _HUGE_PAGE = 2 << 20
+_FAULTED_AHEAD = 16 << 20  # bytes of a buffer: about as many as there is time for while kernels are loaded
+_MADV_POPULATE_WRITE = 23  # Linux 5.14; an older one refuses it, and faults pages in as they are used
 
 
 def upload(queue: Any, values: Array) -> Any:
@@ -27,9 +31,9 @@ def upload(queue: Any, values: Array) -> Any:
 
 
 class Constants:
-    def __init__(self, queue: Any, hardware: Hardware, fingerprint: str) -> None:
-        self._queue, self._hardware = queue, hardware
-        self._folder = cache.weights_folder(fingerprint) if fingerprint else None
+    def __init__(self, graph: Graph, hardware: Hardware) -> None:
+        self._graph, self._hardware = graph, hardware
+        self._folder = cache.weights_folder(graph.fingerprint) if graph.fingerprint else None
         self._buffers: dict[tuple[Any, ...], Any] = {}
         self._packer: threading.Thread | None = None
 
@@ -45,21 +49,22 @@ class Constants:
                 for arg in (arg for launch in plan.launches for arg in launch.args):
                     if isinstance(arg, Constant):
                         self._load(arg)
+            return_free_memory()
 
         if self._folder and not (self._packer or self._folder.exists()):
             self._packer = threading.Thread(target=pack, name="unetcl-packer")
             self._packer.start()
 
-    def get(self, constant: Constant) -> Any:
+    def get(self, constant: Constant, queue: Any) -> Any:
         if self._packer:
             self._packer.join()
         if constant.key not in self._buffers:
             data = self._load(constant)
             if isinstance(data, mmap.mmap) and self._hardware.kind == "cpu":  # used in place, never copied
                 flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
-                self._buffers[constant.key] = cl.Buffer(self._queue.context, flags, hostbuf=data)
+                self._buffers[constant.key] = cl.Buffer(queue.context, flags, hostbuf=data)
             else:
-                self._buffers[constant.key] = upload(self._queue, np.frombuffer(data, np.uint8))
+                self._buffers[constant.key] = upload(queue, np.frombuffer(data, np.uint8))
         return self._buffers[constant.key]
 
     def _load(self, constant: Constant) -> Any:
@@ -70,18 +75,42 @@ class Constants:
         if stored := cache.read(path):
             return stored
         values = np.ascontiguousarray(constant.make())
-        if values.nbytes >= _WORTH_CACHING:
-            cache.write(path, values.data)
+        if values.nbytes < _WORTH_CACHING:
+            return values
+        _release_weights(self._graph)
+        cache.write(path, values.data)
         return cache.read(path) or values
 
 
-def _ask_for_huge_pages(queue: Any, buffer: Any) -> None:
-    """They are quicker to fault in and to look up."""
-    view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, (buffer.size,), np.uint8)
-    with view.base:  # on PoCL, the buffer's own memory
-        skipped = -view.ctypes.data % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(view.ctypes.data + skipped), (buffer.size - skipped) & -mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+def _release_weights(graph: Graph) -> None:
+    """Weights that are mapped from files need not stay resident once they are packed."""
+    for node in graph:
+        owner = getattr(node.op, "weights", None)
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap):
+            with suppress(AttributeError, OSError):  # Windows has no such call
+                owner.obj.madvise(mmap.MADV_DONTNEED)
+
+
+def _prepare_pages(queue: Any, buffers: list[Any]) -> None:
+    """Ask for huge pages, which are quicker to look up, and fault the first ones in on another core."""
+    madvise, spans = ctypes.CDLL(None).madvise, []
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    for buffer in (buffer for buffer in buffers if buffer.size > _HUGE_PAGE):
+        view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, (buffer.size,), np.uint8)
+        with view.base:  # on PoCL, the buffer's own memory
+            skipped = -view.ctypes.data % mmap.PAGESIZE
+            start, length = view.ctypes.data + skipped, (buffer.size - skipped) & -mmap.PAGESIZE
+        madvise(start, length, mmap.MADV_HUGEPAGE)
+        spans.append((buffer, start, min(length, _FAULTED_AHEAD)))
+
+    def fault_in() -> None:
+        for _kept_alive, start, length in spans:
+            madvise(start, length, _MADV_POPULATE_WRITE)
+
+    if spans:
+        threading.Thread(target=fault_in, name="unetcl-pages").start()
 
 
 class Pool:
@@ -106,12 +135,11 @@ class Pool:
         ]
         self.buffers = []
         self.buffers = [self._allocate(size) for size in (grown if sum(grown) <= limit else sizes)]
+        if hasattr(mmap, "MADV_HUGEPAGE") and pocl.is_cpu(self.queue.device):
+            _prepare_pages(self.queue, self.buffers)
 
     def _allocate(self, size: int) -> Any:
-        buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
-        if size > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") and pocl.is_cpu(self.queue.device):
-            _ask_for_huge_pages(self.queue, buffer)
-        return buffer
+        return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
 
     def before_run(self) -> None:
         pass

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,12 +68,19 @@ class OpenCLEngine(Engine):
         self._lock = threading.RLock()
         self._pool_type = GuardedPool if guarded else Pool
         self._prepared: dict[Any, Callable[[Array], Array | None]] = {}
+        self._programs, self._threads = programs_for(device), threads
+        self._constants = Constants(graph, hardware)
         with self._device():
-            self._programs = programs_for(device)
-            self._queue = self._programs.queue(threads)
-        self._constants = Constants(self._queue, hardware, graph.fingerprint)
-        self._pool = self._pool_type(self._queue)
-        self._staging = Staging(self._queue) if device.kind == "gpu" and not guarded else None
+            self._staging = Staging(self._queue) if device.kind == "gpu" and not guarded else None
+
+    @cached_property
+    def _queue(self) -> Any:
+        """Made at first use, so that `Programs.precompile` comes before the device's context."""
+        return self._programs.queue(self._threads)
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return self._pool_type(self._queue)
 
     @contextmanager
     def _device(self) -> Iterator[None]:
@@ -83,7 +91,7 @@ class OpenCLEngine(Engine):
                 yield
             except cl.Error as error:
                 self._prepared.clear()
-                if hasattr(self, "_pool"):  # drivers allocate at first use, so a buffer may be a dud
+                if "_pool" in vars(self):  # drivers allocate at first use, so a buffer may be a dud
                     self._pool.buffers = []
                 if any(code in str(error) for code in _OUT_OF_MEMORY):
                     raise self._out_of_memory() from error
@@ -117,14 +125,15 @@ class OpenCLEngine(Engine):
             )
         return Executable(plan, self._programs, self._constants, pool)
 
-    def _bind_tuned(self, make_plan: Callable[[], Plan], pool: Pool) -> Executable:
+    def _bind_tuned(self, make_plan: Callable[[], Plan], pool: Pool | None = None) -> Executable:
         """Bind a plan of the tuned path, without any family that proves faulty here."""
         while True:
             plan, families = make_plan(), self.planner.families
             self._constants.start_packing(plan)
+            self._programs.precompile(launch.program for launch in plan.launches)
             if not (doubt := self._trust and self._trust.doubt(self, plan)):
                 try:
-                    return self._bind(plan, pool)
+                    return self._bind(plan, pool or self._pool)
                 except BuildError as error:
                     if not self._trust or all(family.name != error.family for family in families):
                         raise
@@ -140,7 +149,7 @@ class OpenCLEngine(Engine):
 
     def _prepare(self, pixels: Array, job: Job) -> Callable[[Array], Array | None]:
         """The quickest way to run this job."""
-        executable = self._bind_tuned(lambda: self.planner.tuned(pixels.shape, pixels.dtype, job), self._pool)
+        executable = self._bind_tuned(lambda: self.planner.tuned(pixels.shape, pixels.dtype, job))
         if len(self._prepared) >= _PLANS_KEPT:
             del self._prepared[next(iter(self._prepared))]
         for way in DeliveredRun, StreamedRun, StagedRun:

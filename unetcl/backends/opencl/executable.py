@@ -62,7 +62,7 @@ class Executable:
         if isinstance(arg, Memory | Table):
             return self.buffers[arg]
         if isinstance(arg, Constant):
-            return self._constants.get(arg)
+            return self._constants.get(arg, self.queue)
         return None if arg is None else argument_bytes(arg)
 
     def write(self, inputs: Sequence[Array]) -> None:

@@ -1,10 +1,14 @@
 """Builds programs from kernels/, once for each device, and keeps their binaries on disk."""
 
+import os
 import re
 import threading
 import warnings
+from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -16,6 +20,7 @@ from unetcl.backends.opencl.plan import Program
 from unetcl.backends.opencl.tensor import ptx
 from unetcl.errors import DeviceError
 from unetcl.files import resource
+from unetcl.heap import return_free_memory
 
 
 class BuildError(DeviceError):
@@ -46,10 +51,17 @@ class Programs:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.context = cl.Context([device.handle])
+        self._context: Any = None
+        self._read: dict[Program, tuple[str, Path]] = {}  # by `precompile`, for the build that follows
         self._built: dict[Program, Any] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._parts: dict[int, Any] = {}
+
+    @property
+    def context(self) -> Any:
+        with self._lock:
+            self._context = self._context or cl.Context([self.device.handle])
+            return self._context
 
     def queue(self, threads: int | None = None) -> Any:
         """A new queue. On PoCL it leaves all but `threads` of the driver's threads idle."""
@@ -68,11 +80,31 @@ class Programs:
                 self._built[program] = self._build(program)
             return self._built[program]
 
-    def _build(self, program: Program) -> Any:
+    def precompile(self, programs: Iterable[Program]) -> None:
+        """Fill the disk cache, in a context that is then released.
+
+        PoCL's compiler holds some 90 MB while any context lives, so this helps only before the first.
+        """
+        with self._lock:
+            if self._context or self._read or not pocl.is_cpu(self.device.handle):
+                return
+            self._read = {program: self._source(program) for program in dict.fromkeys(programs)}
+            if missing := [program for program, (_, path) in self._read.items() if not os.path.exists(path)]:
+                with suppress(BuildError):  # `get` meets the same error, and reports it
+                    deque(map(Programs(self.device).get, missing), 0)
+                return_free_memory()
+
+    def _source(self, program: Program) -> tuple[str, Path]:
+        """The program's text, and where its binary is kept."""
         text, hardware = source_text(program), self.device.hardware
         # Processors of one name can differ, and machines can share a cache.
         target = (self.device.handle.version, *pocl.processor_flags()) if hardware.kind == "cpu" else ()
-        path = disk.entry("programs", hardware.name, hardware.driver, self.device.platform, text, *target)
+        return text, disk.entry(
+            "programs", hardware.name, hardware.driver, self.device.platform, text, *target
+        )
+
+    def _build(self, program: Program) -> Any:
+        text, path = self._read.pop(program) if program in self._read else self._source(program)
         if stored := disk.read(path):
             try:
                 return self._compile(program, [self.device.handle], [stored[:]])
