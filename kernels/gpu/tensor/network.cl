@@ -172,10 +172,12 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         REGISTERS("inc.sync.aligned.u32 192");
         compute_jobs(&shared, state, warp, lane);
     } else if (warp < 12) {
-        REGISTERS("dec.sync.aligned.u32 88");
+        if (HALF) REGISTERS("dec.sync.aligned.u32 72");
+        else REGISTERS("dec.sync.aligned.u32 88");
         load_halos(&shared, id - 2 * TEAM);
     } else {
-        REGISTERS("dec.sync.aligned.u32 40");
+        if (HALF) REGISTERS("dec.sync.aligned.u32 56");
+        else REGISTERS("dec.sync.aligned.u32 40");
         if (warp == 12)
             fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state, ticket, lane);
         else if (warp == 13) load_weights(&shared, weights, lane);

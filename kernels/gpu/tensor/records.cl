@@ -8,7 +8,7 @@
 #define ROLLED _Pragma("unroll 1")
 #define MAX_LAYERS 32
 #define PARAMETER_BYTES 2048  // a job's biases, scales, shifts and head weights
-#define SEGMENT 256           // pixels that are imported together
+#define IMPORT_BYTES 4096     // of pixels that are imported together
 
 enum { JOB_TICKET = 0, PIXEL_TICKET = 32, ARRIVED = 64, PARCEL_TICKET = 96 };  // words of the state, a cache line apart
 

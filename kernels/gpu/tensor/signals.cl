@@ -13,7 +13,7 @@
 typedef struct {
     uint4 ring[RING_BYTES / 16];
     float4 parameters[QUEUE][PARAMETER_BYTES / 16];
-    uint4 segment[2 * SEGMENT * 4 / 16 + 1];
+    uint4 imported[IMPORT_BYTES / 16];
     Job jobs[QUEUE];
     Layer layers[MAX_LAYERS];
     ulong full[SLOTS], empty[SLOTS];  // a stage is loaded; it has been multiplied

@@ -16,7 +16,7 @@ from unetcl.backends.opencl.staging import PAGE, StagedRun, Staging, pieces
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
-PIECE = 128 << 10  # bytes that the host copies before it tells the kernel
+PIECES, LEAST_PIECE = 16, 32 << 10  # the host tells the kernel after each; bytes
 LEAST_COPY = 16 << 10  # pixels of the result
 NOT_FINITE = 2  # a parcel's receipt
 LONGEST_WATCH = 0.02  # seconds; after that the driver does the waiting, and reports any fault
@@ -33,7 +33,9 @@ class StreamedRun(StagedRun):
     def __init__(self, executable: Executable, staging: Staging, pixels: Array, extra: int = 0) -> None:
         super().__init__(executable, staging, pixels, extra)
         self._arrived = self._pinned[:4].data.cast("I")
-        self._pieces = [(at, self._bytes[at]) for at in pieces(pixels.nbytes, PIECE)]
+        self._pieces = [
+            (at, self._bytes[at]) for at in pieces(pixels.nbytes, max(pixels.nbytes // PIECES, LEAST_PIECE))
+        ]
         self._first = self._calls.pop(0)
         self._point(STREAM, self._pinned.ctypes.data)
 

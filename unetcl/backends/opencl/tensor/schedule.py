@@ -23,7 +23,9 @@ from unetcl.graph.shape import Array, Shape, ceil_div
 
 MAX_LAYERS = 32
 FIRST_COUNTER = 128  # words of the state before it count jobs, segments and parcels taken, and bytes arrived
-SEGMENT = 256  # pixels that are imported together
+IMPORT_BYTES = 4096  # of pixels that are imported together
+IMPORT_TASKS = 400  # an image is cut into about this many, within that limit and down to:
+LEAST_IMPORT = 448  # pixels
 IMPORT_ROWS = 8  # that share a counter
 PARCEL_STEP, MOST_PARCELS = 512, 1000  # pixels; parcels
 COUNTER_WORDS = 2  # one for even runs and one for odd
@@ -61,7 +63,7 @@ PIXELS = np.dtype(
     [
         ("pixels", "i4", 4),
         ("to", "i4", 4),
-        *_words("segments segment_width rows first_counter"),
+        *_words("segments segment_width task_rows rows first_counter"),
         ("scaling", "f4", (2, 4)),
     ]
 )
@@ -184,7 +186,15 @@ def _delivery(export: Export, writer: _Writer) -> Array:
 
 
 def _import(record: Array, pixels: Pixels, shape: Shape) -> _Writer:
-    segments = ceil_div(shape.width, SEGMENT)
+    reflected = 1 + (shape.width != pixels.shape[2])  # a segment then needs up to twice its width
+    wanted = max(shape.batch * shape.height * shape.width // IMPORT_TASKS, LEAST_IMPORT)
+
+    def room(rows: int) -> int:
+        """Pixels in each row; 15 bytes may go to alignment at either end."""
+        return min((IMPORT_BYTES // rows - 32) // (shape.channels * reflected), wanted // rows)
+
+    record["task_rows"] = rows = next((rows for rows in (8, 4, 2) if shape.width <= room(rows)), 1)
+    segments = ceil_div(shape.width, room(rows))
     record["pixels"], record["to"] = (*pixels.shape[1:3], *pixels.pads[:2]), shape
     record["segments"], record["segment_width"] = segments, ceil_div(shape.width, segments)
     record["rows"] = ceil_div(shape.batch * shape.height, IMPORT_ROWS) * IMPORT_ROWS
