@@ -1,9 +1,12 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.jobs import zoo
+from unetcl.backends.numpy import NumpyEngine
 from unetcl.graph import Window, ops
 from unetcl.graph.builder import random_unet
 from unetcl.graph.geometry import Geometry
@@ -21,6 +24,31 @@ def test_tiles_equal_the_whole_image(make, height, width, tile, tta):
     whole = model.predict(image, tta=tta)
     tiled = model.predict(image, tile=tile, tta=tta)
     np.testing.assert_allclose(tiled, whole, atol=1e-5 * np.abs(whole).max(), rtol=0)
+
+
+@pytest.mark.parametrize("make", zoo.LOCAL)
+@settings(max_examples=10)
+@given(height=st.integers(1, 130), width=st.integers(60, 130), tile=st.integers(20, 50), tta=st.booleans())
+def test_tiles_that_are_made_alike_equal_the_whole_image(make, height, width, tile, tta):
+    image, source = zoo.noise(height, width), zoo.source_of(make())
+    with mock.patch.object(NumpyEngine, "ignores_windows", True):
+        model = Model(source, device="numpy", activation="none")
+        whole, tiled = (model.predict(image, tile=side, tta=tta) for side in (None, tile))
+    np.testing.assert_allclose(tiled, whole, atol=1e-5 * np.abs(whole).max(), rtol=0)
+
+
+def test_an_engine_that_ignores_windows_gets_one_job_for_all_tiles(monkeypatch):
+    jobs, run, image = set(), NumpyEngine.run, zoo.noise(96, 128)
+    monkeypatch.setattr(NumpyEngine, "ignores_windows", True)
+    monkeypatch.setattr(
+        NumpyEngine, "run", lambda self, x, job: jobs.add((x.shape, job)) or run(self, x, job)
+    )
+    weights = np.zeros((1, 1, 5, 5), np.float32)
+    weights[0, 0, 2, 2] = 1
+    one = ops.Conv(weights, np.zeros(1, np.float32), padding="same")
+    mask = Model(zoo.source_of(zoo.passing(one)), device="numpy").segment(image, tile=32)
+    np.testing.assert_array_equal(mask, image > 127)
+    assert [shape for shape, _ in jobs] == [(1, 36, 36, 1)]
 
 
 @pytest.mark.parametrize("make", [zoo.plain, zoo.valid, zoo.aligned_corners, zoo.aligned_to_skip])

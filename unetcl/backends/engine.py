@@ -50,6 +50,7 @@ class Engine(ABC):
     kind: str  # "cpu", "gpu", "numpy" or "torch"
     description: str  # the device, in words
     precision: Precision = "fp32"
+    ignores_windows = False  # a job's window saves it no work, but each new window costs it a plan
 
     @abstractmethod
     def run(self, pixels: Array, job: Job) -> Array:

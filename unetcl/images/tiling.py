@@ -15,6 +15,7 @@ from unetcl.graph.placement import Place
 from unetcl.graph.shape import Array, Window, ceil_div
 
 OVERLAP = 0.25  # of a blended tile's side
+_NEARLY = 0.75  # of the common length, from which a tile grows to it
 _SIGMA = 0.125  # of a blended tile's side
 
 
@@ -54,10 +55,13 @@ def grid(height: int, width: int, side: int) -> Iterator[Window]:
 class Tiling:
     """The tiles of one image. Each gives a target: a window of the output, of `side` image pixels.
 
-    Without a side the image is one tile, unless the model takes only one size.
+    Without a side the image is one tile, unless the model takes only one size. With `alike`, tiles at the
+    edges take in more of the image, where little more gives them the size of those in the middle.
     """
 
-    def __init__(self, geometry: Geometry, height: int, width: int, side: int | None = None) -> None:
+    def __init__(
+        self, geometry: Geometry, height: int, width: int, side: int | None = None, alike: bool = False
+    ) -> None:
         self.geometry, self.size = geometry, (height, width)
         self.output_size = geometry.output_size(height, width)
         sides = geometry.fixed_size or (side or height, side or width)
@@ -69,6 +73,10 @@ class Tiling:
         self._shapes = geometry.shapes(*(geometry.fixed_size or self.padded_size))
         self._drifts = not (self.is_whole or self.blended) and geometry.drifts(self._shapes)
         self._cuts: dict[tuple[int, int, int], _Cut] = {}
+        self._common = 0, 0  # the lengths that tiles grow to
+        self.alike = alike and not (self.is_whole or self.blended or self._drifts)
+        if self.alike:
+            self._common, self._cuts = self.largest_input(), {}
 
     @cached_property
     def spans(self) -> tuple[list[Pair], list[Pair]]:
@@ -149,12 +157,19 @@ class Tiling:
         def aligned(begin: int, end: int) -> Pair:
             return max(begin - begin % stride, 0), min(end + (padded - end) % stride, padded)
 
+        def mirrored(begin: int, end: int) -> Pair:
+            """With the pixels that the padding mirrors."""
+            return aligned(min(begin, 2 * last - 1 - end), max(end, 2 * first + 1 - begin))
+
         smallest = self.geometry.smallest[axis]
         begin, end = aligned(begin, end)
         begin, end = aligned(begin, max(end, begin + smallest))
         begin, end = aligned(min(begin, end - smallest), end)
-        # Hold the pixels that the padding mirrors.
-        return aligned(min(begin, 2 * last - 1 - end), max(end, 2 * first + 1 - begin))
+        begin, end = mirrored(begin, end)
+        if _NEARLY * (common := self._common[axis]) <= end - begin < common:
+            begin = min(begin, padded - common)
+            return mirrored(begin, begin + common)
+        return begin, end
 
     def blend(self, outputs: Iterable[Array]) -> Iterator[tuple[Window, Array]]:
         """From each target's N×H×W×C output, in order, to windows that no longer overlap."""

@@ -70,6 +70,7 @@ def _run(plugin: str, pixels: Array, job: Job) -> Array:
 
 class Cluster:
     kind = "cluster"
+    ignores_windows = False
 
     def __init__(self, client: Any, plugin: str, address: str, precision: Precision) -> None:
         self._client, self._plugin, self.precision = client, plugin, precision

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from unetcl.errors import DeviceMemoryError, InputError
@@ -31,6 +32,8 @@ class Limits:
 
     def __init__(self, network: Network, worker: Worker, max_memory: int | None, lanes: int = 1) -> None:
         self.network, self.worker, self.lanes, self.max_memory = network, worker, lanes, max_memory
+        # Beside those that run, one is read. A GPU is so quick that another must be, while one is written.
+        self.tiles_under_way = lanes + 1 + (worker.kind == "gpu")
         weights = sum(node.op.weights.nbytes for node in network.graph if hasattr(node.op, "weights"))
         self._fixed = resident_bytes() + _LIBRARIES + int(_PACKED * weights)
         spare = (max_memory or default_limit()) - self._fixed
@@ -49,7 +52,7 @@ class Limits:
 
     def bytes_under_way(self, size: Pair) -> int:
         """What an image's inputs and outputs take on their way to and from the worker, at most."""
-        pixels = min(math.prod(size), _WHOLE_PIXELS * (self.lanes + 1))
+        pixels = min(math.prod(size), _WHOLE_PIXELS * self.tiles_under_way)
         return 8 * pixels * (self.network.graph.input_channels + self.network.classes)
 
     def refused(self, shape: Shape) -> None:
@@ -75,10 +78,11 @@ class Limits:
         geometry = self.network.geometry
         stride = math.lcm(*geometry.stride)
         room = self._spare - max(held, self.image_bytes)
-        tiling = Tiling(geometry, height, width, tile)
+        tiled = partial(Tiling, geometry, height, width, alike=self.worker.ignores_windows)
+        tiling = tiled(tile)
         large = tile is None and height * width > _WHOLE_PIXELS
         if large and not geometry.is_global:
-            tiling = Tiling(geometry, height, width, ceil_div(SIDES[0], stride) * stride)
+            tiling = tiled(ceil_div(SIDES[0], stride) * stride)
         below = min(tile or math.inf, max(height, width))
         sides = sorted({side for wanted in SIDES if (side := ceil_div(wanted, stride) * stride) < below})
         while True:
@@ -88,7 +92,7 @@ class Limits:
                 return tiling
             if not sides or geometry.fixed_size:
                 break
-            tiling = Tiling(geometry, height, width, sides.pop())
+            tiling = tiled(sides.pop())
         if not self._device_takes(shape):
             raise DeviceMemoryError(
                 f"{self.worker.description} has too little memory for {self.network.source.name}, even in "
@@ -129,4 +133,5 @@ class Limits:
         """Resident bytes: the inputs and outputs under way, and the buffers that no GPU holds."""
         values = shape.batch * shape.height * shape.width * (shape.channels + self.network.classes)
         on_host = self.worker.kind not in ("gpu", "cluster")
-        return 8 * values * (self.lanes + 1) + (int(1.1 * self.worker.bytes_needed(shape)) if on_host else 0)
+        buffers = int(1.1 * self.worker.bytes_needed(shape)) if on_host else 0
+        return 8 * values * self.tiles_under_way + buffers

@@ -32,6 +32,9 @@ class Worker(Protocol):
     description: str
     precision: Precision
 
+    @property
+    def ignores_windows(self) -> bool: ...
+
     def run(self, pixels: Array, job: Job) -> Array: ...
 
     def bytes_needed(self, shape: Shape) -> int: ...

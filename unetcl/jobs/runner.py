@@ -15,7 +15,7 @@ from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.graph import Window
 from unetcl.graph.ops import Pair
 from unetcl.graph.shape import Array
-from unetcl.images.tiling import Tiling
+from unetcl.images.tiling import Tiling, crop
 from unetcl.jobs.frames import Frames, resized
 from unetcl.jobs.limits import Limits
 from unetcl.jobs.network import Network, Worker
@@ -130,8 +130,7 @@ class Runner:
             tile_done()
             return values
 
-        # One tile more than the worker runs is read meanwhile.
-        outputs = ordered_map(compute, tiling.targets(), min(self.lanes + 1, len(tiling)))
+        outputs = ordered_map(compute, tiling.targets(), min(self.limits.tiles_under_way, len(tiling)))
         scaled_back = request.mask and frames.size != frames.mask_size
         kept = []
         for window, values in tiling.blend(outputs):
@@ -155,9 +154,11 @@ class Runner:
         tile = tiling.tile(_mirrored(target, tiling.output_size, flip))
         axes = tuple(axis + 1 for axis in flip)
         pixels = np.flip(frames.read(_mirrored(tile.source, frames.size, flip)), axes)
-        job = Job(frames.scale, frames.shift, tile.pads, tile.window, threshold, tile.place)
+        window = None if tiling.alike else tile.window  # without one, the tiles share a plan
+        job = Job(frames.scale, frames.shift, tile.pads, window, threshold, tile.place)
         try:
-            return np.flip(self.worker.run(pixels, job), axes)
+            values = self.worker.run(pixels, job)
+            return np.flip(crop(values, tile.window) if tile.window and not window else values, axes)
         except DeviceMemoryError as error:
             self.limits.refused(job.input_shape(pixels.shape))
             raise _Refused(str(error)) from error

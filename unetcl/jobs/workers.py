@@ -25,6 +25,7 @@ class Team:
         self.description, self.precision = engines[0].description, engines[0].precision
         self._on_host = [engine for engine in engines if engine.kind != "gpu"]
         self.kind = min(engine.kind for engine in self._on_host or engines)
+        self.ignores_windows = all(engine.ignores_windows for engine in engines)
         self._spares, self._lock = list(spares), threading.Lock()
         self._idle: SimpleQueue[Engine] = SimpleQueue()
         for engine in engines:

@@ -64,6 +64,7 @@ class OpenCLEngine(Engine):
                 precision = "fp32"
         self.precision = precision
         self.planner = Planner(graph, hardware, precision, choose_families(hardware, precision, families))
+        self.ignores_windows = any(family.ignores_windows for family in self.planner.families[:1])
         self._trust = Trust() if families is None else None
         self._lock = threading.RLock()
         self._pool_type = GuardedPool if guarded else Pool

@@ -26,6 +26,7 @@ FAMILIES: dict[str, tuple[str, str, str]] = {
 
 class Family(ABC):
     name: str
+    ignores_windows = False  # its kernels compute whole tensors
 
     def __init__(self, hardware: Hardware, precision: Precision) -> None:
         self.hardware, self.precision = hardware, precision

@@ -22,6 +22,8 @@ MAX_WEIGHT_BYTES = 1 << 30  # in one launch
 
 
 class _TensorFamily(Family):
+    ignores_windows = True
+
     @property
     def build(self) -> Build:
         return Build(self.name == "wgmma", self.precision == "fp16")
