@@ -133,6 +133,7 @@ def flags(chosen: dict[str, Any]) -> list[str]:
 @click.option("-w", "--weights", help="The model for tiles and folder.  [default: as for unetcl infer]")
 @click.option("--device", help="[default: the fastest]")
 @click.option("--precision", type=click.Choice(["fp32", "fp16"]), default="fp32", show_default=True)
+@click.option("--threads", type=int, help="[default: all that are allowed]")
 @click.option("--side", default=8192, show_default=True, help="tiles: the large image's side.")
 @click.option("--whole", default=1024, show_default=True, help="tiles: the side of the whole-image run.")
 @click.option("--max-memory", default="3G", show_default=True, help="tiles: the memory limit.")

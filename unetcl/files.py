@@ -4,7 +4,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from io import FileIO
 from pathlib import Path
+
+TEMPORARY = ".unetcl-"  # how the name of an unfinished file starts
 
 
 @cache
@@ -23,11 +26,23 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("unetcl", appauthor=False)
 
 
+def write_all(file: FileIO, data: bytes) -> None:
+    """To an unbuffered file, which needs fewer system calls. A disk that fills takes a part, then raises."""
+    while data:
+        data = data[file.write(data) :]
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a hidden temporary name, with the same suffix, that becomes `path` if the block succeeds."""
+    """Yield a hidden temporary name, with the same suffix, that becomes `path` if the block succeeds.
+
+    A path that has such a name already is yielded as it is: whoever chose it moves or removes the file.
+    """
+    if path.name.startswith(TEMPORARY):
+        yield path
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".unetcl-{os.getpid()}-{os.urandom(4).hex()}{path.suffix}")
+    temporary = path.with_name(f"{TEMPORARY}{os.getpid()}-{os.urandom(4).hex()}{path.suffix}")
     try:
         yield temporary
         os.replace(temporary, path)

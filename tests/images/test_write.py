@@ -11,8 +11,16 @@ from hypothesis import strategies as st
 from tests.images.files import GEOTAGS, Pillow, noise, save_geotiff
 from unetcl.images.overlay import write_overlay
 from unetcl.images.postprocess import remove_small, write_objects
+from unetcl.images.raster import Metadata
 from unetcl.images.read import open_image
-from unetcl.images.write import mask_suffix, mask_writer, probability_writer, write_mask, write_probabilities
+from unetcl.images.write import (
+    mask_png,
+    mask_suffix,
+    mask_writer,
+    probability_writer,
+    write_mask,
+    write_probabilities,
+)
 
 
 def mask_of(source, classes=1):
@@ -73,6 +81,16 @@ def test_pieces_in_any_order_make_the_whole(tmp_path_factory, size, tile, name, 
     with Pillow.open(folder / name) as image:
         assert np.array_equal(image, mask)
     assert np.array_equal(np.load(folder / "a.npy"), values)
+
+
+@pytest.mark.parametrize("classes", [1, 5])
+def test_a_mask_made_in_memory_is_the_same_picture(tmp_path, classes):
+    mask, metadata = noise(300, 70) % max(classes, 2), Metadata(pixel_size=(2.0, 3.0))
+    write_mask(tmp_path / "a.png", mask, classes, metadata)
+    (tmp_path / "b.png").write_bytes(mask_png(mask, classes, metadata))
+    with Pillow.open(tmp_path / "a.png") as expected, Pillow.open(tmp_path / "b.png") as found:
+        assert np.array_equal(found, expected) and found.getpalette() == expected.getpalette()
+        assert found.info["dpi"] == expected.info["dpi"]
 
 
 def test_a_stack_of_probabilities(tmp_path):

@@ -147,6 +147,19 @@ def test_a_disk_that_fills_during_the_dumps_leaves_the_earlier_ones_whole(limit)
     assert {name: Path("results", name).read_bytes() for name in listing()} == before
 
 
+@posix
+@pytest.mark.parametrize("limit", [80, 1000])  # within each mask, and within a line of the record
+def test_a_disk_that_fills_during_a_folder_leaves_whole_masks(limit):
+    expected = draw_folder(12)
+    process = start(
+        "in", before=f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, {limit, limit})"
+    )
+    assert "no room left" in process.communicate()[1] and process.returncode == 2
+    finished = len(listing())
+    assert bool(finished) == (limit == 1000) and counts("in") == (12 - finished, finished, 0)
+    assert_masks(expected)
+
+
 @pytest.mark.parametrize(
     ("fault", "status"), [(OSError(errno.ENOSPC, "No space"), 2), (KeyboardInterrupt(), 1)]
 )
@@ -181,8 +194,8 @@ def test_a_kill_before_any_move_leaves_whole_files_and_the_next_run_goes_on():
     draw("a.png")
     infer("a.png")
     names = listing()
-    for move in range(1, 6):  # the mask, a mask in the dumps, the old dumps, the new ones, run.json
-        old, new = read("results/a_mask.png"), draw("a.png", seed=move)
+    for move in range(5):  # the mask, a mask in the dumps, the old dumps, the new ones, run.json
+        old, new = read("results/a_mask.png"), draw("a.png", seed=move + 1)
         process = start("a.png", "--no-overlay", before=KILL_AT_MOVE.format(move))
         process.communicate()
         assert process.returncode == -9
@@ -196,7 +209,7 @@ def test_a_kill_before_any_move_leaves_whole_files_and_the_next_run_goes_on():
 @posix
 def test_a_folder_that_was_killed_midway_is_finished():
     expected = draw_folder(12)
-    process = start("in", before=KILL_AT_MOVE.format(16))
+    process = start("in", before=KILL_AT_MOVE.format(8))
     process.communicate()
     finished = len(listing())
     assert process.returncode == -9 and 0 < finished < 12

@@ -56,6 +56,8 @@ class Raster:
     metadata: Metadata = field(default_factory=Metadata)
 
     def size(self, letter: str) -> int:
+        if self.axes.count(letter) == 1:
+            return self.shape[self.axes.index(letter)]
         return math.prod(size for size, axis in zip(self.shape, self.axes, strict=True) if axis == letter)
 
     def check(self) -> None:

@@ -1,6 +1,7 @@
 """Opening any image file: by its content, upright, in a model's channels, and a window at a time."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,11 +18,12 @@ from unetcl.images.raster import Raster, Unreadable, damaged
 
 _SUFFIXES = "png apng jpg jpeg jpe jfif bmp dib webp gif jp2 j2k pbm pgm ppm pnm tif tiff btf tf8 svs npy"
 _PIECE_VALUES = 1 << 22
+_SMALL_FILE = 120 << 10  # bytes
 
 
 def is_image_name(path: Path | str) -> bool:
     """Whether a file met in a folder is meant to be an image. Its content decides how it is read."""
-    return Path(path).suffix[1:].lower() in _SUFFIXES.split()
+    return os.path.splitext(path)[1][1:].lower() in _SUFFIXES.split()
 
 
 class Image:
@@ -75,6 +77,8 @@ class Image:
 
     def _stored(self, frame: int, rows: slice, columns: slice) -> Array:
         raster = self.raster
+        if raster.axes == "YXC":
+            return raster.read((rows, columns, slice(0, raster.shape[2])))
         box = []
         for axis, size in zip(raster.axes[::-1], raster.shape[::-1], strict=True):
             if axis == "F":
@@ -105,9 +109,9 @@ def open_image(
     `pick` chooses among the file's bands, counted from 0; three stand for red, green and blue. A .npy is
     never reordered. PNG, JPEG and the like are decoded here, TIFF and .npy at each `read`.
     """
-    path = Path(path)
+    path = path if isinstance(path, Path) else Path(path)
     with _explained(path), ExitStack() as on_failure:
-        file = on_failure.enter_context(path.open("rb"))
+        file = on_failure.enter_context(path.open("rb", buffering=8192))  # spares a system call
         raster = _read_raster(file, str(path), channels if pick is None else None)
         image = Image(path, file, raster, Converter(raster, str(path), channels, order, pick))
         if image.dtype.kind == "f" and not _has_finite_pixel(image):
@@ -129,7 +133,7 @@ def _read_raster(file: BinaryIO, name: str, channels: int | None) -> Raster:
     start = file.read(32)
     file.seek(0)
     if read_picture.SIGNATURES.match(start):
-        raster = read_picture.read_picture(file.read(), name)
+        raster = read_picture.read_picture(_contents(file), name)
     elif start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
         from unetcl.images.read_tiff import read_tiff
 
@@ -145,6 +149,14 @@ def _read_raster(file: BinaryIO, name: str, channels: int | None) -> Raster:
         raise Unreadable(f"{found}. Save it as PNG, JPEG, TIFF, BMP, WebP, GIF, JPEG 2000, PNM or .npy.")
     raster.check()
     return raster
+
+
+def _contents(file: BinaryIO) -> bytes:
+    """Of a small file, with fewer system calls than a plain `read`."""
+    if len(data := file.read(_SMALL_FILE)) < _SMALL_FILE:
+        return data
+    file.seek(0)
+    return file.read()
 
 
 def _has_finite_pixel(image: Image) -> bool:

@@ -7,6 +7,7 @@ Pieces may have any size, must cover each pixel once, and may come from several 
 memory stays bounded, and with corners on multiples of BLOCK a large TIFF holds nothing back.
 """
 
+import io
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -50,6 +51,15 @@ def write_mask(path: Path, mask: Array, classes: int, metadata: Metadata | None 
     with mask_writer(path, frames.shape, classes, metadata) as write:
         for frame, piece in enumerate(frames):
             write(piece, frame=frame)
+
+
+def mask_png(mask: Array, classes: int, metadata: Metadata) -> bytes:
+    """A whole H×W mask of class numbers, as the PNG file that `mask_writer` would make of it."""
+    palette = class_colours()[:classes] if classes > 1 else None
+    encoder = PngEncoder(file := io.BytesIO(), mask.shape, palette, metadata.pixel_size)
+    encoder.add(mask if classes > 1 else mask * np.uint8(255))
+    encoder.finish()
+    return file.getvalue()
 
 
 @contextmanager

@@ -128,7 +128,8 @@ class _Run:
             "blended": tiling.blended,
             "foreground": written.foreground,
         }
-        self._details["files"] = [{"path": str(path), "bytes": path.stat().st_size} for path in written.files]
+        paths = [outputs.results.folder / file for file in written.files]
+        self._details["files"] = [{"path": str(path), "bytes": path.stat().st_size} for path in paths]
         if written.only_class is not None:
             log.warning("The mask is all class %d. %s", written.only_class, outputs.one_class_advice(picture))
 

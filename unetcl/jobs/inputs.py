@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
@@ -55,6 +55,7 @@ class _Search:
         self.problems: dict[str, str] = {}
         self.others: set[str] = set()  # suffixes
         self._results_in = cache(self._own_names)
+        self._results_above = cache(self._folders_above)
 
     def find(self, argument: str) -> list[Found]:
         path = Path(os.path.expanduser(argument))
@@ -95,28 +96,34 @@ class _Search:
         for entry in entries:
             if entry.name.startswith("."):
                 continue
-            if not os.path.isdir(entry):
-                yield from filter(self._wanted, [folder / entry.name])
+            if not _is(entry.is_dir):
+                if self._wanted(path := folder / entry.name, _is(entry.is_file)):
+                    yield path
             elif self.recursive:
                 yield from self._walk(folder / entry.name, above | {real})
 
-    def _wanted(self, path: Path) -> bool:
+    def _wanted(self, path: Path, known_file: bool = False) -> bool:
         if self._is_own(path):
             return False
-        if is_image_name(path) and (os.path.isfile(path) or not os.path.exists(path)):  # no pipes
+        if is_image_name(path) and (
+            known_file or os.path.isfile(path) or not os.path.exists(path)
+        ):  # no pipes
             return True
         self.others.add(f"*{path.suffix}" if path.suffix else path.name)
         return False
 
     def _is_own(self, path: Path) -> bool:
-        absolute = Path(os.path.abspath(path))
-        for folder in absolute.parents:
-            names = self._results_in(folder)
-            if names is None:
-                return True
-            if names and _unedited(absolute.relative_to(folder).as_posix()) in names:
-                return True
-        return False
+        folder, name = os.path.split(path)
+        above = self._results_above(folder)
+        return any(names is None or _unedited(prefix + name) in names for prefix, names in above)
+
+    def _folders_above(self, folder: str) -> list[tuple[str, set[str] | None]]:
+        """The results folders that hold this one: its path within each, and their `_own_names`."""
+        absolute, found = Path(os.path.abspath(folder)), []
+        for above in absolute, *absolute.parents:
+            if (names := self._results_in(above)) != set():
+                found.append(("".join(f"{part}/" for part in absolute.relative_to(above).parts), names))
+        return found
 
     @staticmethod
     def _own_names(folder: Path) -> set[str] | None:
@@ -127,6 +134,13 @@ class _Search:
             with suppress(OSError, InputError):
                 return {RUN, *Record(folder).written}
         return set()
+
+
+def _is(test: Callable[[], bool]) -> bool:
+    """An entry's kind, which the listing mostly holds already."""
+    with suppress(OSError):
+        return test()
+    return False
 
 
 def _unedited(name: str) -> str:

@@ -17,7 +17,7 @@ from unetcl.graph.shape import Array
 from unetcl.images.overlay import overlay_step, write_overlay
 from unetcl.images.postprocess import MAX_PIXELS, remove_small, write_objects
 from unetcl.images.tiling import Tiling
-from unetcl.images.write import Write, mask_suffix, mask_writer, probability_writer
+from unetcl.images.write import Write, mask_png, mask_suffix, mask_writer, probability_writer
 from unetcl.jobs.options import NEUTRAL, Options
 from unetcl.jobs.picture import Picture, paste_thinned
 from unetcl.jobs.record import Entry
@@ -28,7 +28,7 @@ _RANGE_SIDE = 512  # of the window that the output's range is taken from, in a l
 
 
 class Written(NamedTuple):
-    files: list[Path]
+    files: list[str]  # within the results folder
     only_class: int | None  # where the mask holds no other
     foreground: float  # the share of pixels that are not class 0
 
@@ -129,8 +129,19 @@ class Outputs:
                 write_overlay(staged["overlay"], picture.thinned(), order, mask.thinned, classes)
             entry = Entry(name, picture.absolute, picture.stamp, self.settings, {})
             self.results.publish(entry, {names[kind]: path for kind, path in staged.items()})
-        files = [self.results.folder / file for file in names.values()]
-        return Written(files, mask.low if mask.low == mask.high else None, mask.foreground / math.prod(shape))
+        return Written([*names.values()], mask.tally.only_class, mask.tally.foreground / math.prod(shape))
+
+    def write_whole(self, picture: Picture, name: str, tiling: Tiling, pieces: list[Piece]) -> Written:
+        """`write`, for a small image in one piece. A mask alone is soon made, in memory."""
+        options, image = self.options, picture.image
+        more = options.probabilities or options.objects or options.overlay or options.min_size > 1
+        if more or mask_suffix(image) != ".png":
+            return self.write(picture, name, tiling, [pieces])
+        ((_, _, (values,)),) = pieces
+        file, data = f"{name}_mask.png", mask_png(values, self.runner.network.classes, image.metadata)
+        self.results.publish(Entry(name, picture.absolute, picture.stamp, self.settings, {}), {file: data})
+        (tally := _Tally()).add(values)
+        return Written([file], tally.only_class, tally.foreground / values.size)
 
     def one_class_advice(self, picture: Picture) -> str:
         """The range of the output, and what to try, for an image whose mask is all one class."""
@@ -162,6 +173,25 @@ def middle(size: tuple[int, int], most: tuple[int, int]) -> Window:
     return Window(top, left, min(top + most[0], size[0]), min(left + most[1], size[1]))
 
 
+class _Tally:
+    """What a mask holds, from its pieces."""
+
+    def __init__(self) -> None:
+        self.foreground = 0
+        self._classes: set[int] = set()  # not all that were seen, but two if there were two
+
+    def add(self, values: Array) -> None:
+        self.foreground += (count := int(np.count_nonzero(values)))
+        if 0 < count < values.size:
+            self._classes |= {0, -1}  # -1 stands for whichever other class it is
+        elif len(self._classes) < 2:
+            self._classes |= {int(values.min()), int(values.max())}
+
+    @property
+    def only_class(self) -> int | None:
+        return min(self._classes) if len(self._classes) == 1 else None
+
+
 class _Mask:
     """Passes pieces to the writers, and keeps of the mask only what the other results need."""
 
@@ -172,7 +202,7 @@ class _Mask:
         self._size, self._options, self._step = picture.size, options, overlay_step(*picture.size)
         shown = [len(range(0, side, self._step)) if options.overlay else 0 for side in self._size]
         self.thinned = np.empty(shown, np.uint8)
-        self.low, self.high, self.foreground = 255, 0, 0
+        self.tally = _Tally()
 
     def take(self, frame: int, pieces: Iterable[Piece]) -> Array:
         """Write a frame. Returns its whole mask where objects are looked for, and else an empty one."""
@@ -192,7 +222,6 @@ class _Mask:
 
     def _add(self, values: Array, window: Window, frame: int) -> None:
         self.write(values, window.top, window.left, frame)
-        self.low, self.high = min(self.low, int(values.min())), max(self.high, int(values.max()))
-        self.foreground += int(np.count_nonzero(values))
+        self.tally.add(values)
         if self._options.overlay and frame == 0:
             paste_thinned(self.thinned, values, window, self._step)

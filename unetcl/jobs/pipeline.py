@@ -11,6 +11,7 @@ from unetcl.jobs.frames import Frames, joined
 from unetcl.jobs.outputs import Outputs, Written
 from unetcl.jobs.picture import Picture
 from unetcl.jobs.progress import Progress
+from unetcl.jobs.runner import Piece
 from unetcl.jobs.threads import ordered_map
 
 _MOST_THREADS = 8  # that decode, and that encode; more only wait for the interpreter
@@ -108,8 +109,10 @@ class Pipeline:
                     if pieces is None:
                         written = self._outputs.segment(picture, item.name, self._progress.advance)
                     else:
-                        own = [piece._replace(values=piece.values[index : index + 1]) for piece in pieces]
-                        written = self._outputs.write(picture, item.name, tiling, [own])
+                        own = [
+                            Piece(kind, window, values[index : index + 1]) for kind, window, values in pieces
+                        ]
+                        written = self._outputs.write_whole(picture, item.name, tiling, own)
                         self._progress.advance(1)
                 outcomes.append(Outcome(item, written))
             except InputError as error:

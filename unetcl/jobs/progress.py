@@ -16,7 +16,7 @@ class Progress:
         self._total, self._done, self._lock = total, 0.0, threading.Lock()
         self._start = self._shown = time.monotonic()
         self._bar: Any = None
-        self._ended = False
+        self._terminal, self._ended = sys.stderr.isatty(), False
 
     def advance(self, amount: float) -> None:
         with self._lock:
@@ -28,7 +28,7 @@ class Progress:
                 self._bar.update(self._bar.task_ids[0], completed=self._done, description=self._count())
             elif self._done > self._total - 1e-6:
                 return
-            elif sys.stderr.isatty() and now - self._start > _BAR_AFTER:
+            elif self._terminal and now - self._start > _BAR_AFTER:
                 self._show_bar()
             elif now - self._shown > _LINE_EVERY:
                 self._shown = now

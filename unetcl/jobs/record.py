@@ -9,11 +9,12 @@ import os
 import zlib
 from collections import Counter
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
 from unetcl.errors import InputError
-from unetcl.files import replacing
+from unetcl.files import replacing, write_all
 
 FORMAT_VERSION = 1
 STATE = ".unetcl"  # the hidden folder, in a results folder, that holds the record
@@ -28,8 +29,11 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, path: Path) -> "Signature":
         with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            return cls(status.st_size, status.st_mtime_ns, zlib.crc32(file.read(_SAMPLE)))
+            return cls.holding(file.read(_SAMPLE), os.fstat(file.fileno()))
+
+    @classmethod
+    def holding(cls, data: bytes, status: os.stat_result) -> "Signature":
+        return cls(status.st_size, status.st_mtime_ns, zlib.crc32(data[:_SAMPLE]))
 
     def matches(self, path: Path) -> bool:
         """Whether the file is the one that was written, or a copy of it."""
@@ -61,6 +65,7 @@ class Record:
         self.written: dict[str, list[Signature]] = {}  # the last two versions of each file
         self._entries: list[Entry] = []
         self._appendable = False
+        self._file: FileIO | None = None
         with suppress(FileNotFoundError, NotADirectoryError):
             self._load(self.path.read_bytes())
 
@@ -103,9 +108,12 @@ class Record:
         self._appendable = True
 
     def add(self, entry: Entry) -> None:
-        line = ("" if self._appendable else "\n") + json.dumps(entry._asdict()) + "\n"
-        self._appendable = False
-        with self.path.open("ab") as file:
-            file.write(line.encode())
+        line = (("" if self._appendable else "\n") + json.dumps(entry._asdict()) + "\n").encode()
+        self._appendable, self._file = False, self._file or FileIO(self.path, "a")
+        write_all(self._file, line)
         self._appendable = True
         self._remember(entry)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

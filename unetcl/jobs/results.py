@@ -9,12 +9,14 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from unetcl.errors import InputError, UnetclError
+from unetcl.files import TEMPORARY, write_all
 from unetcl.jobs.record import STATE, Entry, Record, Signature
 
 log = logging.getLogger("unetcl")
@@ -94,20 +96,24 @@ class Results:
         self._staging = folder / STATE / f"unetcl-{os.getpid()}-{os.urandom(4).hex()}"
         self._staging.mkdir()
         self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._subfolders = {""}  # that are known to exist
         self.closed = False
 
     def close(self) -> None:
         with self._lock:
             self.closed = True
+            self.record.close()
         _remove(self._staging)
 
     @contextmanager
     def staged(self, suffix: str = "") -> Iterator[Path]:
-        path = self._staging / f"{next(self._numbers)}{suffix}"
+        """A name for something that the block moves away. If the block fails, it is removed."""
+        path = self._staging / f"{TEMPORARY}{next(self._numbers)}{suffix}"
         try:
             yield path
-        finally:
+        except BaseException:
             _remove(self._staging if self.closed else path)  # a thread may outlast the command
+            raise
 
     def is_done(self, name: str, image: Path, stamp: str, settings: str) -> bool:
         entry = self.record.latest.get(name)
@@ -124,35 +130,46 @@ class Results:
                 f"Free some space, or {advice}."
             )
 
-    def check_file(self, name: str) -> None:
-        """Refuse a name that something of the user's holds, or that cannot be used."""
-        path = self.folder / name
+    def check_file(self, name: str) -> bool:
+        """Refuse a name that something of the user's holds, or that cannot be used. True if ours holds it."""
         try:
-            path.lstat()
+            os.lstat(os.path.join(self.folder, name))
         except FileNotFoundError:
-            return
+            return False
         except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}.") from None
-        if name not in self.record.written or not path.is_file():
-            raise _in_the_way(path)
+            raise InputError(f"{self.folder / name} cannot be written: {error.strerror}.") from None
+        if name not in self.record.written or not (self.folder / name).is_file():
+            raise _in_the_way(self.folder / name)
+        return True
 
-    def publish(self, entry: Entry, staged: dict[str, Path]) -> None:
-        """Record the files, by their names in the folder, and move them there."""
-        signatures = {name: Signature.of(path) for name, path in staged.items()}
+    def publish(self, entry: Entry, staged: Mapping[str, Path | bytes]) -> None:
+        """Record the files, by their names in the folder, and move them there. Bytes are staged here."""
+        files = {
+            name: self._stage(file) if isinstance(file, bytes) else (file, Signature.of(file))
+            for name, file in staged.items()
+        }
         with self._lock:
             if self.closed:
                 raise OutputError("The command has ended.")
             for name in staged:
-                self.check_file(name)
-                self._keep_if_edited(name)
-                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            self.record.add(entry._replace(files=signatures))
-            for name, path in staged.items():
-                os.replace(path, self.folder / name)
+                if self.check_file(name):
+                    self._keep_if_edited(name)
+                if (subfolder := os.path.dirname(name)) not in self._subfolders:
+                    (self.folder / subfolder).mkdir(parents=True, exist_ok=True)
+                    self._subfolders.add(subfolder)
+            self.record.add(entry._replace(files={name: file[1] for name, file in files.items()}))
+            for name, (path, _) in files.items():
+                os.replace(path, os.path.join(self.folder, name))
+
+    def _stage(self, data: bytes) -> tuple[str, Signature]:
+        """What is not moved away goes with the staging folder."""
+        with FileIO(path := f"{self._staging}/{next(self._numbers)}", "x") as file:
+            write_all(file, data)
+            return path, Signature.holding(data, os.fstat(file.fileno()))
 
     def _keep_if_edited(self, name: str) -> None:
         path = self.folder / name
-        if not path.exists() or not path.stat().st_size:
+        if not path.stat().st_size:
             return
         if not any(signature.matches(path) for signature in self.record.written[name]):
             names = (path.with_stem(f"{path.stem}.edited-{number}") for number in itertools.count(1))
@@ -183,6 +200,7 @@ class Results:
             with suppress(FileNotFoundError):
                 folder.rename(old)
             staged.rename(folder)
+            _remove(old)
 
     def _check_run_file(self) -> None:
         path = self.folder / RUN
