@@ -38,8 +38,8 @@ INLINE void deliver(local Shared *shared, const local Layer *last, Delivery d, u
         if (parcel >= parcels) return;
         if (!outbox) continue;  // the ticket counter keeps step with the others
         const uint start = parcel * d.parcel, stop = min(start + d.parcel, d.pixels);
-        const uint last_band = band_of(last->rows, d.band, stop - 1);
-        for (uint band = band_of(last->rows, d.band, start) + lane; band <= last_band; band += 32)
+        const uint last_band = band_of(last->grid.rows, d.band, stop - 1);
+        for (uint band = band_of(last->grid.rows, d.band, start) + lane; band <= last_band; band += 32)
             await_count(state + d.first_counter + 2 * band + set, d.expected);
         sync_warp();
         float check = 0.0f;

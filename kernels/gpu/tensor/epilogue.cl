@@ -52,9 +52,12 @@ INLINE uint larger_word(uint a, uint b) { return as_uint(max_or_nan(as_float(a),
 INLINE float8 load_pixel(ulong address) { return (float8)(load_fresh(address), load_fresh(address + 16)); }
 #endif
 
-INLINE void store_pixel(ulong address, const uint *words) {
+// With no branch, so that the work on several pixels can overlap.
+INLINE void store_pixel_if(bool wanted, ulong address, const uint *words) {
     EACH(j, WORDS / 4)
-        ((global uint4 *)address)[j] = (uint4)(words[4 * j], words[4 * j + 1], words[4 * j + 2], words[4 * j + 3]);
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5}; }"
+                     ::"r"((uint)wanted), "l"(address + 16 * j), "r"(words[4 * j]), "r"(words[4 * j + 1]),
+                       "r"(words[4 * j + 2]), "r"(words[4 * j + 3]));
 }
 
 // Where several jobs share a tile, all but the last park their sums, and the last adds them in a fixed order,
@@ -100,64 +103,71 @@ INLINE bool gather_splits(float *sums, uint splits, const Job *job, global uint 
     return true;
 }
 
-// What the epilogue needs of the layer. It is read in one go: the products keep local memory busy.
+// Where this lane's sums go.
 typedef struct {
-    ulong residual, out, pooled;
-    Rows rows;
-    Patches patches;
-    uint top, spacing, batch, planes, parameter_rows, after, heads, per_half_period;
-    float slope;
-} Output;
+    int pixel[MAX_PATCHES][2], pooled[MAX_PATCHES];  // -1 for nowhere
+    ulong out, pooled_out;
+    uint pixels;       // of a plane
+    uint plane;        // this lane's first
+    int planes_left;   // from there on
+    bool only_relu;
+} Targets;
 
-INLINE Output output_of(const local Layer *layer, const Job *job, uint warp) {
-    const uint spacing = 1 + layer->interleaved;
-    const Output o = {
-        layer->address[RESIDUAL], layer->address[OUTPUT], layer->address[POOLED],
-        layer->rows,
-        patches_of(layer, spacing),
-        job->top + team_offset(layer, warp / 4) + warp % 4 * 2 * spacing,
-        spacing, layer->batch, layer->planes, layer->parameter_rows, layer->after, layer->heads, layer->per_half_period,
-        layer->slope,
-    };
-    return o;
+// It goes by the work-item's id, which the compiler does not know to be alike in a warp: the arithmetic
+// units for such values are slower.
+INLINE Targets targets_of(const local Layer *layer, const Job *job, uint tile, const int patches) {
+    const Grid grid = layer->grid;
+    const uint id = get_local_id(0), plane = job->first_output / 8 + id % 4;
+    const uint2 first = (uint2)(job->left + tile * (layer->source[0].steps.pitch - 2) + id / 4 % 8,
+                                job->top + id / TEAM * grid.team_rows + id / 32 % 4 * 2 * grid.spacing);
+    Targets t = {.out = layer->address[OUTPUT], .pooled_out = layer->address[POOLED], .pixels = grid.pixels,
+                 .plane = plane, .planes_left = grid.planes - plane, .only_relu = HALF && grid.only_relu};
+    EACH_PATCH(i) EACH(r, 2) {
+        const uint2 at = first + OFFSET_OF(i, grid.patch);
+        const int line = line_at(grid.rows, grid.batch, at.y + r * grid.spacing);
+        t.pixel[i][r] = pixel_at(line, at.x, grid.rows.width);
+        if (r == 0) t.pooled[i] = pixel_at(id & 4 ? -1 : line >> 1, at.x / 2, grid.rows.width / 2);
+        asm volatile("" : "+r"(t.pixel[i][r]), "+r"(t.pooled[i]));  // now, not where they are used
+    }
+    return t;
 }
 
-INLINE void finish_tile(float *sums, Output o, const local float4 *parameters, uint left, uint first_output,
-                        uint lane, const int patches, const int outputs) {
-    const Rows rows = o.rows;
-    const uint plane = first_output / 8 + lane % 4, planes = o.planes, parameter_rows = o.parameter_rows;
-    const ulong plane_bytes = (ulong)(o.batch * rows.height * rows.width) * PIXEL_BYTES;
-    uint2 origin[MAX_PATCHES];
-    int pixel[MAX_PATCHES][2];
-    EACH_PATCH(i) {
-        origin[i] = (uint2)(left + lane / 4, o.top) + OFFSET_OF(i, o.patches.step);
-        EACH(r, 2) pixel[i][r] = pixel_at(rows, o.batch, origin[i].y + r * o.spacing, origin[i].x);
-    }
-#define REAL(i, r, g) (pixel[i][r] >= 0 && plane + 4 * (g) < planes)
-#define PLACE(which, i, r, g) (which + (plane + 4 * (g)) * plane_bytes + (ulong)(uint)pixel[i][r] * PIXEL_BYTES)
+#define REAL(pixel, g) ((pixel) >= 0 && 4 * (g) < t.planes_left)
+INLINE ulong place_in(ulong tensor, uint pixels, uint plane, int pixel) {
+    ulong place = tensor + (ulong)plane * pixels * PIXEL_BYTES;
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(place) : "r"(pixel), "n"(PIXEL_BYTES));
+    return place;
+}
+#define PLACE(tensor, pixels, pixel, g) place_in(tensor, pixels, t.plane + 4 * (g), pixel)
 
-    const ulong residual = o.residual, out = o.out, pooled = o.pooled;
-    if (residual)
-        EACH_PATCH(i) EACH(r, 2) EACH_GROUP(g) if (REAL(i, r, g)) {
-            const Lanes other = {load_pixel(PLACE(residual, i, r, g))};
+// Residual, activation, scale and shift.
+INLINE void activate(float *sums, Targets t, const local Layer *layer, const local float4 *parameters, uint lane,
+                     const int patches, const int outputs) {
+    const ulong residual = layer->address[RESIDUAL];
+    const uint rows = layer->parameter_rows, after = layer->after;
+    const float slope = layer->slope;  // an infinity times 0 is NaN, so ReLU hides no overflow
+    if (RARELY(residual))
+        EACH_PATCH(i) EACH(r, 2) EACH_GROUP(g) if (REAL(t.pixel[i][r], g)) {
+            const Lanes other = {load_pixel(PLACE(residual, t.pixels, t.pixel[i][r], g))};
             EACH(c, 8) SUM(i, r, g, c) += other.lane[c];
         }
-    const float slope = o.slope;  // an infinity times 0 is NaN, so ReLU hides no overflow
     EACH(s, MAX_SUMS) if (s < patches * outputs / 2) sums[s] = max_or_nan(sums[s], sums[s] * slope);
-    if (o.after)
+    if (RARELY(after))
         EACH_GROUP(g) {
-            const Lanes scale = parameter(parameters, parameter_rows, g, 1, lane);
-            const Lanes shift = parameter(parameters, parameter_rows, g, 2, lane);
+            const Lanes scale = parameter(parameters, rows, g, 1, lane), shift = parameter(parameters, rows, g, 2, lane);
             EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = SUM(i, r, g, c) * scale.lane[c] + shift.lane[c];
         }
+}
 
-    const uint heads = outputs <= 64 ? o.heads : 0;
-    ROLLED for (uint head = 0; head < heads; head++) {  // the output is planes of single floats
-        const float bias = ((const local float *)parameters)[(parameter_rows - 1) * 32 + head];
+// The output is planes of single floats.
+INLINE void store_heads(const float *sums, Targets t, const local float4 *parameters, uint rows, uint heads,
+                        uint lane, const int patches, const int outputs) {
+    ROLLED for (uint head = 0; head < heads; head++) {
+        const float bias = ((const local float *)parameters)[(rows - 1) * 32 + head];
         float total[MAX_PATCHES][2];
         EACH_PATCH(i) EACH(r, 2) total[i][r] = 0.0f;
         EACH_GROUP(g) {
-            const Lanes weight = parameter(parameters, parameter_rows, g, parameter_rows - 1 - heads + head, lane);
+            const Lanes weight = parameter(parameters, rows, g, rows - 1 - heads + head, lane);
             EACH_PATCH(i) EACH(r, 2) EACH(c, 8) total[i][r] += SUM(i, r, g, c) * weight.lane[c];
         }
         EACH_PATCH(i) {  // even lanes end with the upper row's total, odd lanes with the lower's
@@ -165,29 +175,42 @@ INLINE void finish_tile(float *sums, Output o, const local float4 *parameters, u
             float mine = odd ? total[i][1] : total[i][0];
             mine += as_float(swap_lanes(as_uint(odd ? total[i][0] : total[i][1]), 1));
             mine += as_float(swap_lanes(as_uint(mine), 2));
-            const int at = odd ? pixel[i][1] : pixel[i][0];
-            if (at >= 0 && lane % 4 < 2) ((global float *)out)[head * (plane_bytes / PIXEL_BYTES) + at] = mine + bias;
+            const int at = odd ? t.pixel[i][1] : t.pixel[i][0];
+            asm volatile("{ .reg .pred p; setp.ge.s32 p, %0, 0; @p st.global.f32 [%1], %2; }"
+                         ::"r"(lane & 2 ? -1 : at), "l"(t.out + 4 * ((ulong)head * t.pixels + (uint)at)), "f"(mine + bias));
         }
     }
-    if (heads) return;
+}
 
-    const Rows halved = {rows.height / 2, rows.width / 2, rows.period / 2, o.per_half_period};
+// ReLU on two halves at once. An infinity times 0 is NaN here too.
+INLINE uint relu_pair(uint word) {
+    asm("fma.rn.relu.f16x2 %0, %0, %1, %0;" : "+r"(word) : "r"(0));
+    return word;
+}
+
+INLINE void store_tile(const float *sums, Targets t, const bool relu, const int patches, const int outputs) {
     uint words[MAX_PATCHES][4][2][WORDS];
-    EACH_PATCH(i) EACH_GROUP(g) EACH(r, 2) {
+    EACH_GROUP(g) EACH_PATCH(i) EACH(r, 2) {
         encode(words[i][g][r], PLANE_OF(i, r, g));
-        if (REAL(i, r, g)) store_pixel(PLACE(out, i, r, g), words[i][g][r]);
+        if (relu) EACH(j, WORDS) words[i][g][r][j] = relu_pair(words[i][g][r][j]);
+        store_pixel_if(REAL(t.pixel[i][r], g), PLACE(t.out, t.pixels, t.pixel[i][r], g), words[i][g][r]);
     }
-    if (pooled)
-        EACH_PATCH(i) {
-            const int at = lane & 4 ? -1 : pixel_at(halved, o.batch, origin[i].y / 2, origin[i].x / 2);
-            EACH_GROUP(g) {
-                uint best[WORDS];
-                EACH(j, WORDS) {
-                    best[j] = larger_word(words[i][g][0][j], words[i][g][1][j]);
-                    best[j] = larger_word(best[j], swap_lanes(best[j], 4));
-                }
-                if (at >= 0 && plane + 4 * g < planes)
-                    store_pixel(pooled + (plane + 4 * g) * (plane_bytes / 4) + (ulong)(uint)at * PIXEL_BYTES, best);
+    if (t.pooled_out)
+        EACH_GROUP(g) EACH_PATCH(i) {
+            uint best[WORDS];
+            EACH(j, WORDS) {
+                best[j] = larger_word(words[i][g][0][j], words[i][g][1][j]);
+                best[j] = larger_word(best[j], swap_lanes(best[j], 4));
             }
+            store_pixel_if(REAL(t.pooled[i], g), PLACE(t.pooled_out, t.pixels / 4, t.pooled[i], g), best);
         }
+}
+
+INLINE void finish_tile(float *sums, Targets t, const local Layer *layer, const local float4 *parameters, uint lane,
+                        const int patches, const int outputs) {
+    if (t.only_relu) return store_tile(sums, t, true, patches, outputs);
+    const uint heads = outputs <= 64 ? layer->heads : 0, rows = layer->parameter_rows;
+    activate(sums, t, layer, parameters, lane, patches, outputs);
+    if (heads) store_heads(sums, t, parameters, rows, heads, lane, patches, outputs);
+    else store_tile(sums, t, false, patches, outputs);
 }

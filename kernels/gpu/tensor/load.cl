@@ -44,8 +44,8 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
             const local Source *source = layer->source + part % 2;
             const uint2 chunks = chunks_of(&job, layer, part % 2);
-            const uint bytes = stage_bytes(layer, part % 2), halo = source->halo_bytes;
-            const uint group = source->group_bytes / 16, stride = layer->groups * group;
+            const uint bytes = stage_bytes(layer, part % 2), halo = 16 * source->start[0].weights;
+            const uint group = source->steps.group, stride = layer->groups * group;
             const global uint4 *from = weights + source->weights + job.first_output / 8 * group;
             ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++) {
                 const uint stage = claim_stage(shared, &ring, bytes, lane);
@@ -56,7 +56,7 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
                                4 * rows * layer->outputs, full, lane);
                 copy_block(stage + halo, from + chunk * stride, bytes - halo, full, lane);
                 if (!WGMMA) arrive_after_copies(full);
-                else if (lane == 0) arrive(ADDRESS(full));
+                else arrive(ADDRESS(full), lane);
             }
         }
     }
@@ -109,7 +109,7 @@ INLINE void load_chunk(uint to, uint halo_pixels, ulong from, ulong plane_bytes,
             store_local(to + 48 * halo_pixels, high.hi);
         }
     fence_for_tensor_cores();
-    arrive(ADDRESS(full));
+    arrive(ADDRESS(full), 0);
 }
 #endif
 
@@ -118,28 +118,28 @@ INLINE void load_halos(local Shared *shared, uint loader) {
     Job job;
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
         const local Layer *layer = shared->layers + job.layer;
-        const uint pitch = 8 * layer->across + 2, steps = job.tiles * (job.stop_chunk - job.first_chunk);
+        const uint pitch = layer->source[0].steps.pitch, steps = job.tiles * job.steps;
         const uint first_step = ring.step, late_step = first_step + steps - min(steps, layer->lead);
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
             const uint2 chunks = chunks_of(&job, layer, part % 2);
             if (chunks.x == chunks.y) continue;
             const Source source = layer->source[part % 2];
             const uint bytes = stage_bytes(layer, part % 2), left = job.left + part / 2 * (pitch - 2);
-            const ulong from = layer->address[part % 2];
-            const ulong plane_bytes = (ulong)(layer->batch * source.rows.height * source.rows.width) * (HALF ? 16 : 32);
+            const uint batch = layer->grid.batch, halo_pixels = source.steps.plane;
+            const ulong from = layer->address[FIRST_SOURCE + part % 2];
+            const ulong plane_bytes = (ulong)(batch * source.rows.height * source.rows.width) * (HALF ? 16 : 32);
             int pixels[HALO_SHARE];
             UNROLL for (int i = 0; i < HALO_SHARE; i++) {
                 const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16;
                 const uint x = left + at - row * pitch - 1;
-                pixels[i] = at >= source.halo_pixels ? -1
-                    : pixel_at(source.rows, layer->batch, (job.top >> source.upsampled) + row - 1,
-                               x >> source.upsampled);
+                const int line = line_at(source.rows, batch, (job.top >> source.upsampled) + row - 1);
+                pixels[i] = pixel_at(at < halo_pixels ? line : -1, x >> source.upsampled, source.rows.width);
             }
             if (ring.step == first_step) AWAIT(shared->ready, n);
             ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++) {
                 const uint stage = claim_stage(shared, &ring, bytes, loader % 32);
                 if (ring.step == late_step && loader == 0) ARRIVE(shared->loading_last, n);
-                load_chunk(stage + 16 * loader, source.halo_pixels, from, plane_bytes, chunk, source.planes, pixels,
+                load_chunk(stage + 16 * loader, halo_pixels, from, plane_bytes, chunk, source.planes, pixels,
                            loader, shared->full + ring.step % SLOTS);
             }
         }

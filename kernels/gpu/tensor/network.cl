@@ -61,37 +61,41 @@ INLINE void compute_job(local Shared *shared, uint n, const Job *job, Ring *ring
                         uint lane, const int patches, const int outputs) {
     const local Layer *layer = shared->layers + job->layer;
     const local float4 *parameters = shared->parameters[n % QUEUE];
-    const uint team = warp / 4, splits = layer->splits;
-    const uint steps = job->stop_chunk - job->first_chunk, width = 8 * layer->across;
-    const uint first_steps = chunks_of(job, layer, 0).y - chunks_of(job, layer, 0).x;
+    const uint team = warp / 4;
     const int count = patches * outputs / 2;
-    const bool roomy = count < MAX_SUMS;  // enough registers to keep this through the products
-    const Output output = output_of(layer, job, warp);
-    AWAIT(shared->ready, n);
-    AWAIT(shared->full, ring->step);  // the parameters come with the job's first stage
-    ROLLED for (uint tile = 0; tile < job->tiles; tile++) {
+    const bool small = WGMMA && count <= 32;
+    uint tile = 0;
+    ROLLED do {
+        Operands o = operands_of(layer->source + !job->first_steps, team);
+        const uint splits = count > 64 ? 1 : layer->splits, rows = layer->parameter_rows;
+        Targets targets;  // worked out while waiting: for a small tile's inputs, or for the first products
+        if (small) targets = targets_of(layer, job, tile, patches);
+        uint stage = next_stage(ring, o.start.bytes);
+        AWAIT(shared->full, ring->step);  // the parameters come with the job's first stage
         float sums[MAX_SUMS];
         EACH_GROUP(g) {
-            const Lanes bias = parameter(parameters, output.parameter_rows, g, 0, lane);
-            EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = job->split ? 0.0f : bias.lane[c];
+            const Lanes bias = parameter(parameters, rows, g, 0, lane);
+            EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = count <= 64 && job->split ? 0.0f : bias.lane[c];
         }
-        Operands o = operands_of(layer, 0, team);
-        uint step = 0;
         if (STAGES_RUNNING) settle(sums, count);
-        ROLLED do {
-            if (step == first_steps) o = operands_of(layer, 1, team);
-            const uint stage = (ADDRESS(shared->ring) + next_stage(ring, o.bytes)) / 16;
+        multiply_stage(sums, o, (ADDRESS(shared->ring) + stage) / 16, patches, outputs);
+        if (!STAGES_RUNNING) WARP_ARRIVES(shared->empty, ring->step, lane);
+        if (!small && STAGES_RUNNING) targets = targets_of(layer, job, tile, patches);
+        ring->step++;
+        ROLLED for (uint step = 1; step < job->steps; step++, ring->step++) {
+            if (step == job->first_steps) o = operands_of(layer->source + 1, team);
+            stage = next_stage(ring, o.start.bytes);
             AWAIT(shared->full, ring->step);
-            multiply_stage(sums, o, stage, patches, outputs);
-            if (step >= STAGES_RUNNING && lane == 0) ARRIVE(shared->empty, ring->step - STAGES_RUNNING);
-            ring->step++;
-        } while (++step < steps);
+            multiply_stage(sums, o, (ADDRESS(shared->ring) + stage) / 16, patches, outputs);
+            await_previous_stage();
+            WARP_ARRIVES(shared->empty, ring->step - STAGES_RUNNING, lane);
+        }
+        if (!small && !STAGES_RUNNING) targets = targets_of(layer, job, tile, patches);
         if (STAGES_RUNNING) settle(sums, count);
-        if (STAGES_RUNNING && lane == 0) ARRIVE(shared->empty, ring->step - 1);
-        if (count > 64 || splits == 1 || gather_splits(sums, splits, job, state, warp, lane, count))
-            finish_tile(sums, roomy ? output : output_of(layer, job, warp), parameters, job->left + tile * width,
-                        job->first_output, lane, patches, outputs);
-    }
+        if (STAGES_RUNNING) WARP_ARRIVES(shared->empty, ring->step - 1, lane);
+        if (!RARELY(splits > 1) || gather_splits(sums, splits, job, state, warp, lane, count))
+            finish_tile(sums, targets, layer, parameters, lane, patches, outputs);
+    } while (++tile < job->tiles);
 }
 
 // For a team whose rows lie below the last image.
@@ -104,7 +108,7 @@ INLINE void skip_job(local Shared *shared, const Job *job, Ring *ring, uint lane
             next_stage(ring, bytes);
             AWAIT(shared->full, ring->step);
             sync_warp();
-            if (lane == 0) ARRIVE(shared->empty, ring->step);
+            WARP_ARRIVES(shared->empty, ring->step, lane);
         }
     }
 }
@@ -113,26 +117,25 @@ INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, ui
     Ring ring = {0};
     Job job;
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
-        const local Layer *layer = shared->layers + job.layer;
-        const uint rows = (layer->batch - 1) * layer->rows.period + layer->rows.height;
-        if (job.top + team_offset(layer, warp / 4) >= rows) skip_job(shared, &job, &ring, lane);
-        else switch (layer->patches + layer->outputs) {  // TILE_SHAPES on the host
-#define SHAPE(patches, outputs) \
-    case patches + outputs: compute_job(shared, n, &job, &ring, state, warp, lane, patches, outputs); break
-            SHAPE(1, 32); SHAPE(2, 32); SHAPE(4, 32); SHAPE(1, 64); SHAPE(2, 64);
+        switch (warp / 4 < job.teams ? job.shape : 7) {
+#define SHAPE(index, patches, outputs) \
+    case index: compute_job(shared, n, &job, &ring, state, warp, lane, patches, outputs); break
+            SHAPE(0, 1, 32); SHAPE(1, 2, 32); SHAPE(2, 4, 32); SHAPE(3, 1, 64); SHAPE(4, 2, 64);
 #if MAX_SUMS == 128
-            SHAPE(4, 64); SHAPE(2, 128);
+            SHAPE(5, 4, 64); SHAPE(6, 2, 128);
 #endif
+            case 7: skip_job(shared, &job, &ring, lane); break;
+            default: __builtin_unreachable();
         }
         sync_warp();
-        if (lane == 0) ARRIVE(shared->done, n);
+        WARP_ARRIVES(shared->done, n, lane);
     }
 }
 
 #if WGMMA  // The teams take the registers that the others do not need.
-#define REGISTERS(change) asm volatile(SM90A "setmaxnreg." change ";")
+#define REGISTERS(change, fp16, fp32) asm volatile(SM90A "setmaxnreg." change ".sync.aligned.u32 %0;" ::"n"(HALF ? fp16 : fp32))
 #else
-#define REGISTERS(change)
+#define REGISTERS(change, fp16, fp32)
 #endif
 
 // tables: the layers, then the jobs. `arena` holds the tensors that only this launch uses.
@@ -169,15 +172,13 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
     barrier(CLK_LOCAL_MEM_FENCE);
 
     if (warp < 8) {
-        REGISTERS("inc.sync.aligned.u32 192");
+        REGISTERS("inc", 200, 192);
         compute_jobs(&shared, state, warp, lane);
     } else if (warp < 12) {
-        if (HALF) REGISTERS("dec.sync.aligned.u32 72");
-        else REGISTERS("dec.sync.aligned.u32 88");
+        REGISTERS("dec", 64, 88);
         load_halos(&shared, id - 2 * TEAM);
     } else {
-        if (HALF) REGISTERS("dec.sync.aligned.u32 56");
-        else REGISTERS("dec.sync.aligned.u32 40");
+        REGISTERS("dec", 48, 40);
         if (warp == 12)
             fetch_jobs(&shared, (const global uint *)(tables + layer_count * words), job_count, state, ticket, lane);
         else if (warp == 13) load_weights(&shared, weights, lane);

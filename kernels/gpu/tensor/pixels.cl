@@ -66,7 +66,7 @@ INLINE void import_pixel(Pixels p, const local uchar *from, ulong to) {
     EACH(c, 4) if (c < p.to.channels) value.lane[c] = from[c] * p.scale[c] + p.shift[c];
     uint words[WORDS];
     encode(words, value.all);
-    store_pixel(to, words);
+    store_pixel_if(true, to, words);
 }
 
 // The first task is to relay.

@@ -3,9 +3,12 @@
 // A batch is tiled as one tall image, `period` rows to an image, with zero rows in between, so that small
 // maps still fill their tiles. A plane is one block of 8 channels. A chunk is the input channels of one
 // matrix product: 16 in fp16, 8 in fp32.
+//
+// The tensor cores rest while a team works out what to do next, so the host works out all that it can.
 #include "common.cl"
 
 #define ROLLED _Pragma("unroll 1")
+#define RARELY(condition) __builtin_expect(!!(condition), 0)
 #define MAX_LAYERS 32
 #define PARAMETER_BYTES 2048  // a job's biases, scales, shifts and head weights
 #define IMPORT_BYTES 4096     // of pixels that are imported together
@@ -17,58 +20,88 @@ typedef struct {
     uint per_period;  // 2^32 / period, rounded up
 } Rows;
 
+// Where a team finds its matrices in a stage, in units of 16 bytes. See operands.cl.
 typedef struct {
+    uint first, weights;  // the first tap's top left pixel, and its weights
+    uint bytes;           // of the stage
+    uint tap_rows;
+} __attribute__((aligned(16))) Start;
+
+typedef struct {
+    uint patch[2];  // see OFFSET_OF
+    uint row;       // of a patch
+    uint plane;     // also the pixels of the halo
+    uint pitch;     // from one row of taps to the next
+    uint group;     // from 8 outputs' weights to the next
+    uint unused[2];
+} __attribute__((aligned(16))) Steps;
+
+typedef struct {
+    Start start[2];  // of each team. The first's weights follow the halo.
+    Steps steps;
     Rows rows;
     uint upsampled, planes, chunks;
-    uint halo_pixels, halo_bytes;  // the tile's input; the weights follow it in a stage
-    uint weights;                  // where they start, in 16 bytes
-    uint group_bytes;              // one chunk's weights for 8 outputs
-    uint unused;
+    uint weights;  // where they start, in 16 bytes
 } Source;
 
-enum { FIRST_SOURCE, SECOND_SOURCE, RESIDUAL, OUTPUT, POOLED, ADDRESSES };
+// How the teams' sums lie in the output.
+typedef struct {
+    Rows rows;
+    uint batch, planes;
+    uint pixels;            // of a plane
+    uint only_relu;         // follows the sums, and perhaps a pool
+    uint team_rows;         // from the first team's first row to the second's
+    uint spacing;           // of a team's rows: 2 where the teams take alternate ones
+    uint unused[2];
+    uint2 patch[2];         // columns and rows; see OFFSET_OF
+} __attribute__((aligned(16))) Grid;
+
+enum { OUTPUT, POOLED, FIRST_SOURCE, SECOND_SOURCE, RESIDUAL, ADDRESSES };
 
 typedef struct {
     ulong address[ADDRESSES];  // from the host: a kernel argument's number << 56, plus an offset; or 0
-    uint lead;      // stages before a job's end at which the next job is sent for
-    uint unused;
+    uint lead;                 // stages before a job's end at which the next job is sent for
+    uint splits;               // jobs that share a tile's input channels
     Source source[2];
-    Rows rows;
-    uint per_half_period;          // for the pooled output
-    uint batch, planes;
-    uint groups;                   // of 8 outputs, padded to a multiple of 4
-    uint patches, across, outputs; // a tile: each team's 8x8 patches, how many lie side by side, and its channels
-    uint per_pitch;                // 2^16 / the halo's width, rounded up
-    uint interleaved;              // the teams take alternate rows, not the upper and lower half
-    uint splits;                   // jobs that share a tile's input channels
-    uint parameters;               // where they start, in 16 bytes: [32 outputs][parameter_rows][32]
-    uint parameter_rows;           // bias; scale and shift with `after`; each head's weights, then their biases
+    Grid grid;
+    uint groups;          // of 8 outputs, padded to a multiple of 4
+    uint outputs;         // of a tile
+    uint per_pitch;       // 2^16 / the halo's width, rounded up
+    uint parameters;      // where they start, in 16 bytes: [32 outputs][parameter_rows][32]
+    uint parameter_rows;  // bias; scale and shift with `after`; each head's weights, then their biases
     uint after, heads;
-    float slope;                   // below zero: 0 is ReLU, 1 is no activation
-    uint expected[3];              // a finished band's count, in the layers that write the sources and the residual
-} __attribute__((aligned(16))) Layer;
+    float slope;          // below zero: 0 is ReLU, 1 is no activation
+    uint expected[3];     // a finished band's count, in the layers that write the sources and the residual
+    uint unused;
+} Layer;
 
 typedef struct {
-    int layer;  // -1 when there are no more
-    uint left, top, tiles, first_output;
-    uint first_chunk, stop_chunk, split;
+    int layer;   // -1 when there are no more
+    uint shape;  // of its tiles: an index into TILE_SHAPES on the host
+    uint teams;  // 1 if the second's rows lie below the last image
+    uint tiles;
+    uint steps, first_steps;  // stages in a tile, and how many are of the first source
+    uint split;
+    uint unused;
+    uint left, top, first_output, first_chunk;
     uint parked;   // with splits: the word of the state where this tile's partial sums start
     uint counter;  // counts the finished tiles of its band: its row of tiles
     struct { uint first, count; } waits[3];
-} Job;
+} __attribute__((aligned(16))) Job;
 
 // The chunks of one source that a job multiplies.
 INLINE uint2 chunks_of(const Job *job, const local Layer *layer, int source) {
-    const uint before = source ? layer->source[0].chunks : 0, after = before + layer->source[source].chunks;
-    return (uint2)(clamp(job->first_chunk, before, after), clamp(job->stop_chunk, before, after)) - before;
+    const uint first = source ? job->first_chunk + job->first_steps - layer->source[0].chunks : job->first_chunk;
+    return (uint2)(first, first + (source ? job->steps - job->first_steps : job->first_steps));
 }
 
-INLINE uint stage_bytes(const local Layer *layer, int source) {
-    return layer->source[source].halo_bytes + layer->source[source].group_bytes * (layer->outputs / 8);
-}
+INLINE uint stage_bytes(const local Layer *layer, int source) { return layer->source[source].start[0].bytes; }
 
-// The pixel at a row of the tall image and a column, counted through the batch; or -1 in the padding.
-INLINE int pixel_at(Rows rows, uint batch, uint row, uint x) {
+// The row of the batch at a row of the tall image; or -1 in the padding.
+INLINE int line_at(Rows rows, uint batch, uint row) {
     const uint image = mul_hi(row, rows.per_period), y = row - image * rows.period;
-    return image < batch && y < rows.height && x < rows.width ? (image * rows.height + y) * rows.width + x : -1;
+    return (image < batch) & (y < rows.height) ? image * rows.height + y : -1;
 }
+
+// A pixel, counted through the batch; or -1 in the padding.
+INLINE int pixel_at(int line, uint x, uint width) { return (line >= 0) & (x < width) ? line * width + x : -1; }

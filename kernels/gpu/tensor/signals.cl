@@ -24,15 +24,18 @@ typedef struct {
 
 #define ADDRESS(pointer) ((uint)(size_t)(pointer))
 // The nth use of a cyclic array of barriers.
-#define ARRIVE(barriers, n) arrive(ADDRESS((barriers) + (n) % (sizeof(barriers) / 8)))
+#define ARRIVE(barriers, n) WARP_ARRIVES(barriers, n, 0)
+#define WARP_ARRIVES(barriers, n, lane) arrive(ADDRESS((barriers) + (n) % (sizeof(barriers) / 8)), lane)
 #define AWAIT(barriers, n) await(ADDRESS((barriers) + (n) % (sizeof(barriers) / 8)), (n) / (sizeof(barriers) / 8) % 2)
 
 INLINE void prepare(local ulong *barrier, uint arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(ADDRESS(barrier)), "r"(arrivals) : "memory");
 }
 
-INLINE void arrive(uint barrier) {
-    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
+// Lane 0 does. A branch here could cost the loops around it their uniform registers.
+INLINE void arrive(uint barrier, uint lane) {
+    asm volatile("{ .reg .b64 state; .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }"
+                 ::"r"(barrier), "r"(lane) : "memory");
 }
 
 #if WGMMA

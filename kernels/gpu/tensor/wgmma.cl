@@ -45,15 +45,15 @@ INLINE void all_taps(float *sums, Operands o, uint pixels, uint weights, const i
         UNROLL for (int column = 0; column < 3; column++)
             UNROLL for (int i = 0; i < MAX_PATCHES; i++) if (i < patches) {
                 float *d = sums + i * (outputs / 2);
-                const ulong a = descriptor(pixels + OFFSET_OF(i, o.step) + column, o.plane, o.row_step);
-                const ulong b = descriptor(weights + 16 * column, 8, o.group);
+                const ulong a = descriptor(pixels + OFFSET_OF(i, o.steps.patch) + column, o.steps.plane, o.steps.row);
+                const ulong b = descriptor(weights + 16 * column, 8, o.steps.group);
                 if (type == FP16) product_fp16(d, a, b, outputs);
                 if (type == BF16) product_bf16(d, a, b, outputs);
                 if (type == TF32) product_tf32(d, a, b, outputs);
             }
         asm volatile(SM90A "wgmma.commit_group.sync.aligned;" ::: "memory");
-        pixels += o.pitch, weights += 3 * 16;
-    } while (++row < o.tap_rows);
+        pixels += o.steps.pitch, weights += 3 * 16;
+    } while (++row < o.start.tap_rows);
 }
 
 // Tensor cores round their sums toward zero, which adds up over thousands of products. So in fp32 they sum
@@ -63,17 +63,20 @@ INLINE void all_taps(float *sums, Operands o, uint pixels, uint weights, const i
 INLINE void multiply_stage(float *sums, Operands o, uint stage, const int patches, const int outputs) {
 #if HALF
     fence_for_tensor_cores();
-    all_taps(sums, o, stage + o.first, stage + o.weights, FP16, patches, outputs);
-    asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;" ::: "memory");
+    all_taps(sums, o, stage + o.start.first, stage + o.start.weights, FP16, patches, outputs);
 #else
     const int count = patches * outputs / 2;
     float part[MAX_SUMS];
     UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) part[i] = 0.0f;
     settle(part, count);
-    all_taps(part, o, stage + o.first, stage + o.weights, BF16, patches, outputs);
-    all_taps(part, o, stage + o.first + 2 * o.plane, stage + o.weights + o.group / 2, TF32, patches, outputs);
+    all_taps(part, o, stage + o.start.first, stage + o.start.weights, BF16, patches, outputs);
+    all_taps(part, o, stage + o.start.first + 2 * o.steps.plane, stage + o.start.weights + o.steps.group / 2, TF32, patches, outputs);
     settle(part, count);
     UNROLL for (int i = 0; i < MAX_SUMS; i++) if (i < count) sums[i] += part[i];
 #endif
+}
+
+INLINE void await_previous_stage(void) {
+    if (HALF) asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
 #endif

@@ -81,8 +81,9 @@ class DeliveredRun(StreamedRun):
         self._window = self._values.reshape(batch, height, width)[:, top:bottom, left:right]
         self._parcels = ceil_div(count, self._parcel)
         self._receipts, self._blank = self._extra[: self._parcels + 1].data, bytes(self._parcels + 1)
-        # Counts the parcels that are there, up to the first gap. Other threads can run during each call.
-        self._count, self._address = ctypes.CDLL(None).strlen, ctypes.c_void_p(self._extra.ctypes.data)
+        # strlen counts the parcels up to the first gap. Other threads run during the pause.
+        self._count, self._pause = ctypes.PyDLL(None).strlen, ctypes.CDLL(None).sched_yield
+        self._address = ctypes.c_void_p(self._extra.ctypes.data)
 
     def __call__(self, pixels: Array) -> Array | None:
         self._receipts[:] = self._blank
@@ -111,9 +112,10 @@ class DeliveredRun(StreamedRun):
 
     def _await(self, parcels: int) -> int:
         """Wait for this many parcels, and return how many there are."""
-        count, address, clock = self._count, self._address, time.perf_counter
+        count, pause, address, clock = self._count, self._pause, self._address, time.perf_counter
         limit = clock() + LONGEST_WATCH
         while (there := count(address)) < parcels:
+            pause()
             if clock() > limit:
                 self._executable.queue.finish()
                 if count(address) < parcels:

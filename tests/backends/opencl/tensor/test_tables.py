@@ -87,6 +87,13 @@ def launch_of(graph, name, precision, shape, pick=0, hardware=HOPPER):
     return Planner(graph, hardware, precision, [family]).tuned((*shape, 3), np.uint8, Job()).launches
 
 
+def tile_of(layer):
+    """Rows and columns, by the halo."""
+    source = layer["source"][0]
+    rows, columns = int(source["steps"]["plane"] // source["steps"]["pitch"]), int(source["steps"]["pitch"])
+    return rows - 2 << int(source["upsampled"]), columns - 2
+
+
 @given(
     st.sampled_from([("wgmma", "fp16"), ("wgmma", "fp32"), ("mma", "fp16")]),
     st.tuples(st.integers(1, 5), st.integers(1, 40), st.integers(1, 70)),
@@ -108,10 +115,10 @@ def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size
     for row in range(record["rows"]):
         counter = int(record["first_counter"]) + row // IMPORT_ROWS * 2
         counts[counter] = counts.get(counter, 0) + int(record["segments"])
-        writers[layers[0]["address"][0], divmod(row, height)] = counter
+        writers[layers[0]["address"][2], divmod(row, height)] = counter
     for job in jobs:
         layer, top = layers[job["layer"]], int(job["top"])
-        tall, wide = 16 * int(layer["patches"]) // int(layer["across"]), 8 * int(layer["across"])
+        tall, wide = tile_of(layer)
         for index, source in enumerate(layer["source"]):
             first, number = map(int, job["waits"][index])
             watched = range(first, first + 2 * number, 2)
@@ -119,24 +126,24 @@ def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size
             if source["chunks"]:
                 shift = int(source["upsampled"])
                 needed = rows_of(source["rows"], (top >> shift) - 1, (top + tall >> shift) + 1)
-                assert {writers[layer["address"][index], row] for row in needed} <= set(watched)
+                assert {writers[layer["address"][2 + index], row] for row in needed} <= set(watched)
         counter = int(job["counter"])
         for tile in range(job["tiles"]):
             place = top, int(job["left"]) + tile * wide, int(job["first_output"])
-            assert covered[job["layer"]].get(place, 0) == job["first_chunk"] < job["stop_chunk"]
-            covered[job["layer"]][place] = job["stop_chunk"]
+            assert covered[job["layer"]].get(place, 0) == job["first_chunk"] and job["steps"]
+            covered[job["layer"]][place] = job["first_chunk"] + job["steps"]
         if job["split"] == layer["splits"] - 1:
             counts[counter] = counts.get(counter, 0) + int(job["tiles"])
-            for image, y in rows_of(layer["rows"], top, top + tall):
-                writers[layer["address"][3], (image, y)] = writers[layer["address"][4], (image, y // 2)] = (
+            for image, y in rows_of(layer["grid"]["rows"], top, top + tall):
+                writers[layer["address"][0], (image, y)] = writers[layer["address"][1], (image, y // 2)] = (
                     counter
                 )
 
     for layer, tiles in zip(layers, covered, strict=True):
-        rows, tall = layer["rows"], 16 * int(layer["patches"]) // int(layer["across"])
+        rows, (tall, wide) = layer["grid"]["rows"], tile_of(layer)
         tops = range(0, (batch - 1) * int(rows["period"]) + int(rows["height"]), tall)
         lefts, firsts = (
-            range(0, rows["width"], 8 * layer["across"]),
+            range(0, rows["width"], wide),
             range(0, 8 * layer["groups"], layer["outputs"]),
         )
         chunks = layer["source"]["chunks"].sum()

@@ -10,6 +10,7 @@ from unetcl.backends.opencl.plan import Export, Memory, Pixels, Tensor
 from unetcl.backends.opencl.tensor import packing
 from unetcl.backends.opencl.tensor.order import LONG_JOB_CYCLES, SHORT_JOB_CYCLES, Work, running_order
 from unetcl.backends.opencl.tensor.tiling import (
+    TILE_SHAPES,
     Build,
     Tiling,
     interleaved,
@@ -24,8 +25,8 @@ from unetcl.graph.shape import Array, Shape, ceil_div
 MAX_LAYERS = 32
 FIRST_COUNTER = 128  # words of the state before it count jobs, segments and parcels taken, and bytes arrived
 IMPORT_BYTES = 4096  # of pixels that are imported together
-IMPORT_TASKS = 400  # an image is cut into about this many, within that limit and down to:
-LEAST_IMPORT = 448  # pixels
+IMPORT_TASKS = 1500  # an image is cut into about this many, within that limit and down to:
+LEAST_IMPORT = 224  # pixels
 IMPORT_ROWS = 8  # that share a counter
 PARCEL_STEP, MOST_PARCELS = 512, 1000  # pixels; parcels
 COUNTER_WORDS = 2  # one for even runs and one for odd
@@ -36,26 +37,36 @@ def _words(names: str) -> list[tuple[str, str]]:
 
 
 ROWS = np.dtype(_words("height width period per_period"))
+START = np.dtype(_words("first weights bytes tap_rows"))
+STEPS = np.dtype([("patch", "u4", 2), *_words("row plane pitch group"), ("unused", "u4", 2)])
 SOURCE = np.dtype(
-    [("rows", ROWS), *_words("upsampled planes chunks halo_pixels halo_bytes weights group_bytes unused")]
+    [("start", START, 2), ("steps", STEPS), ("rows", ROWS), *_words("upsampled planes chunks weights")]
+)
+GRID = np.dtype(
+    [
+        ("rows", ROWS),
+        *_words("batch planes pixels only_relu team_rows spacing"),
+        ("unused", "u4", 2),
+        ("patch", "u4", (2, 2)),
+    ]
 )
 LAYER = np.dtype(
     [
         ("address", "u8", 5),
-        *_words("lead unused"),
+        *_words("lead splits"),
         ("source", SOURCE, 2),
-        ("rows", ROWS),
-        *_words("per_half_period batch planes groups patches across outputs per_pitch interleaved splits"),
-        *_words("parameters parameter_rows after heads"),
+        ("grid", GRID),
+        *_words("groups outputs per_pitch parameters parameter_rows after heads"),
         ("slope", "f4"),
         ("expected", "u4", 3),
-        ("padding", "u4", 2),
-    ],
-    align=True,
+        ("unused", "u4"),
+    ]
 )
 JOB = np.dtype(
     [
-        *_words("layer left top tiles first_output first_chunk stop_chunk split parked counter"),
+        *_words(
+            "layer shape teams tiles steps first_steps split unused left top first_output first_chunk parked counter"
+        ),
         ("waits", "u4", (3, 2)),
     ]
 )
@@ -146,7 +157,7 @@ def schedule(
         first_counter, parked = words, ceil_div(words + COUNTER_WORDS * down, 32) * 32
         words = parked + down * across * deep * _parked_words(tiling)
         weights = _describe(layer, conv, build, weights)
-        layer["address"] = [addresses[memory] for memory in (*conv.reads, *conv.writes)]
+        layer["address"] = [addresses[memory] for memory in (*conv.writes, *conv.reads)]
 
         cycles, count = tile_cycles(block, tiling, build), across * deep * tiling.splits
         one_wave = down * count <= units and sum(map(build.chunks, block.sources)) <= 16 * tiling.splits
@@ -207,34 +218,60 @@ def _rows(height: int, width: int, rows: int) -> tuple[int, ...]:
     return height, width, rows, ceil_div(1 << 32, rows)
 
 
+def _team_rows(block: ConvBlock, tiling: Tiling) -> int:
+    return 1 if interleaved(block) else tiling.height // 2
+
+
+def _patch_steps(tiling: Tiling, spacing: int) -> list[tuple[int, int]]:
+    """Columns and rows from a team's patch 0 to its patches 1 and 2."""
+    return [(8 * n, 0) if tiling.across > n else (0, 8 * spacing * n // tiling.across) for n in (1, 2)]
+
+
+def _operands(block: ConvBlock, source: Source, tiling: Tiling, build: Build) -> tuple[Any, Any]:
+    """Each team's start in a stage, and the steps from there."""
+    pitch, spacing = tiling.width + 2, 1 + (interleaved(block) and not source.upsampled)
+    weights, group = tiling.halo_bytes(source, build) // 16, build.group_bytes(source) // 16
+    rest = tiling.stage_bytes(source, build), 3 - source.upsampled
+    own_weights = 6 * 16 * source.upsampled
+    starts = [
+        (team * _team_rows(block, tiling) * pitch, weights + team * own_weights, *rest) for team in (0, 1)
+    ]
+    patches = [y * pitch + x for x, y in _patch_steps(tiling, spacing)]
+    return starts, (patches, spacing * pitch, tiling.halo_pixels(source), pitch, group, 0)
+
+
 def _describe(layer: np.void, conv: Conv, build: Build, offset: int) -> int:
     """Fill in a layer whose weights start at this offset, and return where they end."""
     block, tiling = conv.block, conv.tiling
     *sizes, parameter_bytes = packing.section_sizes(block, build)
     for index, (source, size) in enumerate(zip(block.sources, sizes, strict=True)):
         layer["source"][index] = (
+            *_operands(block, source, tiling, build),
             _rows(*source.shape[2:], period(block) >> source.upsampled),
             source.upsampled,
             ceil_div(source.shape.channels, 8),
             build.chunks(source),
-            tiling.halo_pixels(source),
-            tiling.halo_bytes(source, build),
             offset // 16,
-            build.group_bytes(source),
-            0,
         )
         offset += size
+    batch, channels, height, width = block.shape
+    spacing = 1 + interleaved(block)
+    only_relu = slope_of(block) == 0 and not (block.residual or block.after or block.head)
     fields: dict[str, Any] = {
-        "rows": _rows(block.shape.height, block.shape.width, period(block)),
-        "per_half_period": ceil_div(1 << 32, period(block) // 2) if block.pool else 0,
-        "batch": block.shape.batch,
-        "planes": ceil_div(block.shape.channels, 8),
+        "grid": (
+            _rows(height, width, period(block)),
+            batch,
+            ceil_div(channels, 8),
+            batch * height * width,
+            only_relu,
+            _team_rows(block, tiling),
+            spacing,
+            0,
+            _patch_steps(tiling, spacing),
+        ),
         "groups": padded_outputs(block) // 8,
-        "patches": tiling.patches,
-        "across": tiling.across,
         "outputs": tiling.outputs,
         "per_pitch": ceil_div(1 << 16, tiling.width + 2),
-        "interleaved": interleaved(block),
         "splits": tiling.splits,
         "parameters": offset // 16,
         "parameter_rows": parameter_rows(block),
@@ -249,16 +286,20 @@ def _describe(layer: np.void, conv: Conv, build: Build, offset: int) -> int:
 
 def _jobs(conv: Conv, build: Build, longest: int, first_counter: int, parked: int) -> Array:
     """[band][job], each of at most `longest` tiles."""
-    tiling = conv.tiling
-    down, across, deep = tiling.grid(conv.block)
-    runs, chunks = ceil_div(across, longest), sum(map(build.chunks, conv.block.sources))
+    block, tiling = conv.block, conv.tiling
+    down, across, deep = tiling.grid(block)
+    runs, chunks = ceil_div(across, longest), sum(map(build.chunks, block.sources))
     row, run, part, split = np.indices((down, runs, deep, tiling.splits)).reshape(4, -1)
     column = run * across // runs
     jobs = np.zeros(len(row), JOB)
     jobs["left"], jobs["top"] = column * tiling.width, row * tiling.height
     jobs["tiles"], jobs["first_output"] = (run + 1) * across // runs - column, part * tiling.outputs
-    jobs["first_chunk"], jobs["stop_chunk"] = (n * chunks // tiling.splits for n in (split, split + 1))
-    jobs["split"] = split
+    first, stop = (n * chunks // tiling.splits for n in (split, split + 1))
+    jobs["split"], jobs["first_chunk"], jobs["steps"] = split, first, stop - first
+    jobs["first_steps"] = np.clip(build.chunks(block.sources[0]), first, stop) - first
+    jobs["shape"] = TILE_SHAPES.index((tiling.patches, tiling.outputs))
+    rows = (block.shape.batch - 1) * period(block) + block.shape.height
+    jobs["teams"] = 1 + (jobs["top"] + _team_rows(block, tiling) < rows)
     jobs["parked"] = parked + _parked_words(tiling) * ((row * across + column) * deep + part)
     jobs["counter"] = first_counter + COUNTER_WORDS * row
     return jobs.reshape(down, -1)

@@ -29,8 +29,8 @@ class Build(NamedTuple):
 
     @property
     def ring_bytes(self) -> int:
-        """With 20 KB of tables, all of Hopper's local memory, or of the smallest Ampere's."""
-        return (206 if self.wgmma else 78) * 1024
+        """With 25 KB of tables, all of Hopper's local memory, or of the smallest Ampere's."""
+        return (202 if self.wgmma else 74) * 1024
 
     def chunks(self, source: Source) -> int:
         return ceil_div(source.shape.channels, self.chunk)
