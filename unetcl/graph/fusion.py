@@ -15,6 +15,7 @@ class Source(NamedTuple):
     name: str
     shape: Shape  # as stored, before any upsampling
     upsampled: bool  # read through a nearest 2× upsample
+    rectified: bool = False  # a ReLU's output, so that many of its values are zero
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,8 +138,14 @@ class _Fuser:
         if isinstance(node.op, ops.Concat):
             return tuple(source for part in node.inputs for source in self._sources(part, upsample))
         if upsample and isinstance(node.op, ops.Resize) and self._doubles(node.op, node):
-            return (Source(node.inputs[0], self.shapes[node.inputs[0]], True),)
-        return (Source(name, self.shapes[name], False),)
+            return (self._source(node.inputs[0], True),)
+        return (self._source(name, False),)
+
+    def _source(self, name: str, upsampled: bool) -> Source:
+        op = self.graph[name].op
+        return Source(
+            name, self.shapes[name], upsampled, isinstance(op, ops.Activation) and op.kind == "relu"
+        )
 
     def _doubles(self, op: ops.Resize, node: Node) -> bool:
         shapes = [self.shapes[name] for name in node.inputs]
@@ -156,7 +163,7 @@ class _Fuser:
     def _epilogues(self, node: Node) -> list[ConvBlock]:
         """The bare convolution, then the same with one more node each time."""
         assert isinstance(node.op, ops.Conv | ops.ConvTranspose)
-        source = Source(node.inputs[0], self.shapes[node.inputs[0]], False)
+        source = self._source(node.inputs[0], False)
         blocks = [ConvBlock((node.name,), node.op, (source,), source.shape, self.shapes[node.name])]
         while (reader := self._only_reader(blocks[-1].output)) and (
             block := self._extend(blocks[-1], reader)
