@@ -28,13 +28,14 @@ WORKER void import_pixels(const global uchar *pixels, int type, int height, int 
     const int image = get_global_id(0) / to.height, y = get_global_id(0) % to.height;
     if (get_global_id(0) == 0) *not_finite = 0;
     const size_t first = ((size_t)image * height + mirror(y - top, height, 0)) * width * to.channels;
-    ROLLED for (int c = 0; c < CEIL_DIV(to.channels, lanes) * lanes; c++) {
+    if (to.channels % lanes) {  // the padding lanes
+        global vec *last = (global vec *)out + index_of(to, to.channels / lanes, image, y, 0);
+        ROLLED for (int x = 0; x < to.width; x++) last[x] = 0.0f;
+    }
+    ROLLED for (int c = 0; c < to.channels; c++) {
         const global float *scale = scaling + c / lanes * 2 * lanes + c % lanes;
-        global float *row = out + row_start(to, lanes, c, image, y);
-        if (c < to.channels)
-            import_row(pixels, type, first + c, to.channels, width, left, scale[0], scale[lanes], row, lanes, to.width);
-        else
-            ROLLED for (int x = 0; x < to.width; x++) row[x * lanes] = 0.0f;
+        import_row(pixels, type, first + c, to.channels, width, left, scale[0], scale[lanes],
+                   out + row_start(to, lanes, c, image, y), lanes, to.width);
     }
 }
 

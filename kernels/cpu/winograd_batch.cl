@@ -6,8 +6,9 @@
 // As on the host.
 #define MAX_BATCH 96  // tiles
 #define MAX_RUN 4     // tiles
+#define MAX_CHUNK 128 // channels
 #define GAP 2         // vectors between the points of an array, which spread them over the cache's sets
-#define SPARE_ROWS 3  // that a register tile may reach past the last tile
+#define SPARE_ROWS 5  // that a register tile may reach past the last tile
 
 typedef struct { Shape shape; Window window; int upsampled, pad_top, pad_left; } Source;  // 1 each, if upsampled
 
@@ -15,20 +16,32 @@ typedef struct {
     Source sources[2];  // one that is not upsampled comes first; the second may have no channels
     Region output;      // the window starts on even positions
     int size, last_height, last_width;  // of a tile; and of those in the last row and column, which may be smaller
-    int batches, chunk, raw, rescale, head_channels;  // the chunk counts blocks
-    int inputs_at, weights_at, pixels_at, scratch_size;  // a worker's scratch, in vectors; products come first
+    int batches, chunk, raw, vectors, rescale, head_channels;  // the chunk counts blocks
+    int inputs_at, weights_at, live_at, pixels_at, scratch_size;  // a worker's scratch, in vectors; products come first
 } Layer;
+
+// Behind a ReLU, a channel is often zero all over a few neighbouring tiles. A register tile of half the height, a
+// "group", and twice the width leaves those channels out.
+#define GROUP (ROWS / 2)
+#define WIDE_VECTORS (2 * VECTORS)
+INLINE bool skips_zeros(const Layer *l) { return l->vectors == WIDE_VECTORS; }
+
+// A chunk's channels that are not zero in one group: where their inputs are, and their weights, in floats.
+typedef struct { int count; ushort inputs[MAX_CHUNK], weights[MAX_CHUNK]; } Live;
+
+// `room` holds seven vectors for each weight vector of a chunk, and `live` is [source][chunk][group].
+typedef struct { global vec *products, *inputs, *room; global Live *live; const global vec *zeros; } Scratch;
 
 // A batch holds its tiles in this order, so that those that need any one point are always consecutive.
 enum { NARROW, FULL, LOW, LOW_AND_NARROW, KINDS };
 
-// Tiles of one kind that lie side by side in the image. `tile` is the first one's place in the batch.
+// Tiles of one kind and group that lie side by side in the image. `tile` is the first one's place in the batch.
 typedef struct { int image, y, x, count, tile, height, width; } Run;
 typedef struct { int ends[KINDS], tiles, run_count; Run runs[MAX_BATCH]; } Batch;
 
 // Vectors from one block of transformed inputs to the next, and from one point of products to the next.
 INLINE int input_pitch(const Batch *batch) { return (batch->tiles + 1) & ~1; }
-INLINE int product_pitch(const Batch *batch) { return (batch->tiles + SPARE_ROWS) * VECTORS | GAP; }
+INLINE int product_pitch(const Layer *l, const Batch *batch) { return (batch->tiles + SPARE_ROWS) * l->vectors | GAP; }
 
 INLINE Shape halved(Shape s) {
     s.height /= 2, s.width /= 2;
@@ -51,35 +64,48 @@ RARELY void find_batch(const Layer *l, int index, Batch *batch) {
             if ((height < size) != (kind >= LOW)) continue;
             const int last = MIN(stop - row * across, narrow ? across : full_columns);
             const int first = MAX(start - row * across, narrow ? full_columns : 0);
-            ROLLED for (int column = first; column < last; column += MAX_RUN) {
-                const Run run = {row / down, w.top + row % down * size, w.left + column * size,
-                                 MIN(last - column, MAX_RUN), batch->tiles, height, narrow ? l->last_width : size};
+            ROLLED for (int column = first, count; column < last; column += count, batch->tiles += count) {
+                count = MIN(last - column, MAX_RUN);
+                if (skips_zeros(l)) count = MIN(count, GROUP - batch->tiles % GROUP);
+                const Run run = {row / down, w.top + row % down * size, w.left + column * size, count, batch->tiles,
+                                 height, narrow ? l->last_width : size};
                 batch->runs[batch->run_count++] = run;
-                batch->tiles += run.count;
             }
         }
 }
 
 // Rows of tensors, to be brought into the cache while the products keep the processor busy.
+// The one at `end` is empty.
 #define MAX_FETCHES 256
 typedef struct { const global char *start, *stop; } Fetch;
-typedef struct { int count; Fetch rows[MAX_FETCHES]; } Fetches;
+typedef struct { Fetch *next, *end, rows[MAX_FETCHES + 1]; } Fetches;
 
 // Adds what a batch's tiles cover in a range of blocks, with a `margin`. A prefetch may point outside the tensor.
 OUTLINED void list_fetches(Fetches *list, const global vec *tensor, const Shape *shape, const Batch *batch,
                            int first_block, int stop_block, int shift, int margin) {
     const Shape s = *shape;
-    int count = list->count;
+    const Run *stop_run = batch->runs + batch->run_count;
+    int count = list->end - list->rows;
     ROLLED for (int block = first_block; block < stop_block; block++)
-        ROLLED for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
+        ROLLED for (const Run *run = batch->runs, *after = run; run < stop_run; run = after) {
+            int right = run->x;
+            ROLLED for (; after < stop_run && after->x == right; after++) right += after->count * after->width;
             const int top = (run->y >> shift) - margin, left = (run->x >> shift) - margin;
             const global vec *row = tensor + index_of(s, block, run->image, top, left);
-            const int length = (run->count * run->width >> shift) + 2 * margin;
+            const int length = (right >> shift) + margin - left;
             const int stop = MIN(count + (run->height >> shift) + 2 * margin, MAX_FETCHES);
             ROLLED for (; count < stop; row += s.width) {
                 const Fetch fetch = {(const global char *)row, (const global char *)(row + length)};
                 list->rows[count++] = fetch;
             }
         }
-    list->count = count;
+    list->end = list->rows + count;
+}
+
+// Notes that so many bytes of the next row have been prefetched.
+INLINE void advance(Fetches *list, long bytes) {
+    Fetch *row = list->next;
+    if (row == list->end) return;
+    row->start += bytes;
+    list->next += row->start >= row->stop;
 }

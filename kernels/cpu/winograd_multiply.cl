@@ -1,121 +1,75 @@
 // Step 2 of winograd.cl: for each point, transformed inputs times transformed weights.
-#include "cpu/winograd_batch.cl"
+#include "cpu/winograd_dense.cl"
+#include "cpu/winograd_live.cl"
 
-#define PREFETCH_EVERY 4  // channels
+#define FETCHED_LINES 8  // after each register tile
 
-// One point and chunk. Each register tile moves the pointers on to the next one's.
-typedef struct {
-    const global vec *inputs;
-    global vec *products;
-    long pitch;  // of the inputs, from block to block
-    int blocks;
-    bool fresh;  // there are no products yet to add to
-    const global char *coming_inputs, *coming_weights;  // to prefetch
-    long step;                                          // bytes from one prefetch of weights to the next
-} Work;
-
-// Where a register tile's weights come from. Raw ones arrive as rows (a, b, c), transformed down the kernel but not
-// yet along it. The first register tile finishes them as a + p b + p^2 c, and keeps them for the others: writing
-// them all out beforehand would cost as much as the products of a small image.
-enum { FINISHED, PICKED, UNIT_POINT, ANY_POINT };
-
-INLINE vec weight_at(const global vec *weights, int index, float p, const int form) {
-    if (form == FINISHED) return weights[index];
-    const global vec *row = weights + 3 * index;
-    if (form == PICKED) return row[0];
-    return (form == UNIT_POINT ? row[0] + row[2] : row[0] + (p * p) * row[2]) + p * row[1];
+INLINE void fetch_some(Fetches *list) {
+    if (list->next == list->end) return;
+    UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH(list->next->start + i * CACHE_LINE);
+    advance(list, FETCHED_LINES * CACHE_LINE);
 }
 
-INLINE void multiply(Work *w, const global vec *weights, global vec *kept, float p, const int form, const int height) {
-    vec sums[ROWS][VECTORS];
-    if (w->fresh) {
-        EACH_SUM(t, v, height) sums[t][v] = 0.0f;
-    } else {
-        EACH_SUM(t, v, height) sums[t][v] = w->products[t * VECTORS + v];
-    }
-    const global vec *inputs = w->inputs;
-    int blocks = w->blocks;
-    ROLLED do {
-        UNROLL for (int k = 0; k < LANES; k++) {
-            vec u[VECTORS];
-            if (k % PREFETCH_EVERY == 0) PREFETCH(w->coming_weights), w->coming_weights += w->step;
-            if (k * CACHE_LINE < height * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
-            UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(weights, k * VECTORS + v, p, form);
-            EACH_SUM(t, v, height) sums[t][v] += ((const global float *)inputs)[t * LANES + k] * u[v];
-            if (form != FINISHED) UNROLL for (int v = 0; v < VECTORS; v++) kept[k * VECTORS + v] = u[v];
-        }
-        inputs += w->pitch, w->coming_inputs += height * sizeof(vec);
-        kept += LANES * VECTORS, weights += (form == FINISHED ? 1 : 3) * LANES * VECTORS;
-    } while (--blocks);
-    EACH_SUM(t, v, height) w->products[t * VECTORS + v] = sums[t][v];
-    w->inputs += height, w->products += height * VECTORS;
-}
-
-// The first register tile of point j of a row of raw weights. A low one leaves registers for the weights.
-INLINE void multiply_raw(Work *w, const global vec *rows, int j, global vec *kept) {
-    if (j == ZERO || j == INFINITE) multiply(w, rows + 2 * (j == INFINITE), kept, 0.0f, PICKED, FEWEST_ROWS);
-    else if (j <= ONE) multiply(w, rows, kept, point_value(j), UNIT_POINT, FEWEST_ROWS);
-    else multiply(w, rows, kept, point_value(j), ANY_POINT, FEWEST_ROWS);
-}
-
-// Transforms raw kernels, [3][count] vectors, down their columns: the rows for p, and then those for -p.
-OUTLINED void transform_weights(const global vec *raw, long count, float p, global vec *to) {
-    ROLLED for (long k = 0; k < count; k += 3)
-        UNROLL for (int x = 0; x < 3; x++) {
-            const vec even = raw[k + x] + (p * p) * raw[2 * count + k + x], middle = raw[count + k + x];
-            to[k + x] = even + p * middle;
-            to[count + k + x] = even - p * middle;
+// Finished weights hold the factors that an upsampled source's slots lack, but raw ones cannot. So the products are
+// divided by them before such a source is added, and multiplied after.
+RARELY void scale_products(global vec *products, int span, int pitch, bool divide) {
+    ROLLED for (int i = 1; i < span; i++)
+        ROLLED for (int j = 1; j < span; j++) {
+            const float product = upsampled_factor(i) * upsampled_factor(j), factor = divide ? 1.0f / product : product;
+            ROLLED for (int k = 0; k < pitch; k++) products[(i * span + j) * pitch + k] *= factor;
         }
 }
 
-// The rows for point i. Points are asked for in order, from `first` on.
-INLINE const global vec *weight_rows(const global vec *raw, long count, int i, int first, global vec *room) {
-    if (i == ZERO || i == INFINITE) return raw + 2 * (i == INFINITE) * count;
-    const bool opens_pair = i > ONE ? i % 2 == 0 : i == MINUS_ONE || first > MINUS_ONE;
-    if (opens_pair) transform_weights(raw, count, point_value(MAX(i, ONE)), room);
-    return point_value(i) > 0.0f ? room : room + count;
-}
-
-// All of one panel's products. `room` holds seven vectors for each weight vector of a chunk.
-OUTLINED void multiply_panel(const Layer *l, const Batch *batch, const global vec *inputs, const global vec *weights,
-                             global vec *room, global vec *products, const Fetches *fetches) {
-    const int span = l->size + 2, raw = l->raw, groups = CEIL_DIV(batch->tiles, ROWS);
-    const Fetch *fetch = fetches->rows, *last_fetch = fetch + fetches->count;
+// All of one panel's products.
+OUTLINED void multiply_panel(const Layer *l, const Batch *batch, const global vec *weights, const Scratch *scratch,
+                             Fetches *fetches) {
+    const int span = l->size + 2, raw = l->raw, pitch = product_pitch(l, batch);
+    const int register_tiles = CEIL_DIV(batch->tiles, ROWS), groups = CEIL_DIV(batch->tiles, GROUP);
+    const global vec *inputs = scratch->inputs;
+    const global Live *live = scratch->live;
+    global vec *products = scratch->products, *room = scratch->room;
     Work w;
     w.fresh = true, w.pitch = input_pitch(batch);
     if (l->sources[0].upsampled)  // nothing is added to the first row and column of points
-        ROLLED for (int i = 0; i < span * span * product_pitch(batch); i++) products[i] = 0.0f;
+        ROLLED for (int i = 0; i < span * span * pitch; i++) products[i] = 0.0f;
     ROLLED for (const Source *s = l->sources; s < l->sources + 2; s++) {
-        const int first = s->upsampled, points = (span - first) * (span - first);
+        const int up = s->upsampled, points = (span - up) * (span - up), side = (l->size >> up) + 2;
         // Spreads the prefetches evenly over the products.
         const int bytes = PREFETCH_EVERY * VECTORS * sizeof(vec);
-        w.step = raw ? CEIL_DIV(bytes * 10, points * groups) : CEIL_DIV(bytes, groups);
-        ROLLED for (int done = 0; done < blocks_of(s->shape); done += l->chunk, w.fresh = false) {
+        w.step = raw ? CEIL_DIV(bytes * 10, points * register_tiles) : CEIL_DIV(bytes, register_tiles);
+        if (raw && up) scale_products(products, span, pitch, true);
+        ROLLED for (int done = 0; done < blocks_of(s->shape); done += l->chunk, live += groups, w.fresh = false) {
             w.blocks = MIN(l->chunk, blocks_of(s->shape) - done);
-            const long count = w.blocks * LANES * VECTORS, stride = w.blocks * w.pitch + GAP;
+            const long count = w.blocks * LANES * l->vectors, stride = w.blocks * w.pitch + GAP;
             const global vec *u = raw ? room : weights;
             w.coming_weights = (const global char *)(weights + 9 * count);
-            ROLLED for (int i = first; i < span; i++) {
-                const global vec *rows = raw ? weight_rows(weights, 3 * count, i, first, room + count) : 0;
-                ROLLED for (int j = first; j < span; j++, inputs += stride, u += raw ? 0 : count) {
+            ROLLED for (int i = up; i < span; i++) {
+                const global vec *rows = raw ? weight_rows(weights, 3 * count, i, up, room + count) : 0;
+                ROLLED for (int j = up; j < span; j++, u += raw ? 0 : count) {
+                    // The tiles that need this point, from the start of a group if need be.
                     const bool no_low = i >= l->last_height + 2, no_narrow = j >= l->last_width + 2;
-                    const int start = no_narrow ? batch->ends[NARROW] : 0;
+                    uint start = no_narrow ? batch->ends[NARROW] : 0;
+                    if (skips_zeros(l)) start -= start % GROUP;
                     int left = batch->ends[no_low ? FULL : no_narrow ? LOW : LOW_AND_NARROW] - start;
-                    w.inputs = inputs + start, w.coming_inputs = (const global char *)(inputs + stride);
-                    w.products = products + (i * span + j) * product_pitch(batch) + start * VECTORS;
+                    const global vec *slot = inputs + (slot_of(i, up) * side + slot_of(j, up)) * stride;
+                    w.inputs = slot + start, w.coming_inputs = (const global char *)(slot + stride);
+                    w.products = products + (i * span + j) * pitch + start * l->vectors;
                     if (!raw) w.coming_weights = (const global char *)(u + MAX(count, 4096 / (long)sizeof(vec)));
+                    if (skips_zeros(l)) {
+                        const Work copy = w;  // leaves `w` in registers
+                        multiply_live(&copy, u, live + start / GROUP, CEIL_DIV(left, GROUP), scratch->zeros, fetches);
+                        continue;
+                    }
                     if (raw && left > 0) multiply_raw(&w, rows, j, room), left -= FEWEST_ROWS;
                     ROLLED for (int height; left > 0; left -= height) {
                         height = next_height(left);
                         WITH_HEIGHT(height, multiply, &w, u, room, 0.0f, FINISHED);
-                        if (fetch < last_fetch) {
-                            ROLLED for (const global char *p = fetch->start; p < fetch->stop; p += CACHE_LINE) PREFETCH(p);
-                            fetch++;
-                        }
+                        fetch_some(fetches);
                     }
                 }
             }
-            weights += count * (raw ? 9 : points);
+            weights += count * (raw ? 9 : points), inputs += side * side * stride;
         }
+        if (raw && up) scale_products(products, span, pitch, false);
     }
 }

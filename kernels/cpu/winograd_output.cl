@@ -4,14 +4,14 @@
 
 typedef vec HalfDone[MAX_SIZE][MAX_SPAN];  // of one tile
 
-// `stride` is from one point to the next, and `side` of them make a row.
-INLINE void restore_columns(const global vec *products, long stride, int side, const Run *run, HalfDone *tiles,
-                            const int size) {
+// `stride` is from one point to the next, and `side` of them make a row. `vectors` is from tile to tile.
+INLINE void restore_columns(const global vec *products, long stride, int side, long vectors, const Run *run,
+                            HalfDone *tiles, const int size) {
     const long count = run->count;
     ROLLED for (int j = 0; j < run->width + 2; j++, products += stride)
         ROLLED for (long t = 0; t < count; t++) {
             vec m[MAX_SPAN], r[MAX_SIZE];
-            REPEAT(i, MAX_SPAN, size + 2) m[i] = products[i * side * stride + t * VECTORS];
+            REPEAT(i, MAX_SPAN, size + 2) m[i] = products[i * side * stride + t * vectors];
             transform_output(m, -0.0f, r, size);
             REPEAT(y, MAX_SIZE, size) tiles[t][y][j] = r[y];
         }
@@ -43,7 +43,7 @@ OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, cons
     const bool simple = ACTIVATION == LEAKY_RELU && !e.residual && !e.rescale && columns == run->count * run->width;
     const vec bias = e.parameters[block].bias;
     HalfDone tiles[MAX_RUN];
-    WITH_SIZE(run->height, restore_columns, products, product_pitch(batch), l->size + 2, run, tiles);
+    WITH_SIZE(run->height, restore_columns, products, product_pitch(l, batch), l->size + 2, l->vectors, run, tiles);
     size_t at = index_of(shape, block, run->image, run->y, run->x);
     ROLLED for (int y = 0; y < rows; y++, at += shape.width) {
         global vec *to = l->head_channels ? head_row(l, batch, run, target->pixels, block, y) : target->out + at;

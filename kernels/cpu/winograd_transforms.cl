@@ -52,6 +52,31 @@ INLINE void transform_input(const vec *d, vec *r, const int size) {
     }
 }
 
+// The same for a signal that is upsampled from the size / 2 + 2 values in `x`. Its transform at p is 1 + p times a
+// value that it shares with -p. Only that value is kept, so there are as many "slots" as values in `x`.
+INLINE void transform_upsampled(const vec *x, vec *r, const int size) {
+    if (size == 2) {
+        r[0] = x[0] - x[1];
+        r[1] = x[2] - x[1];
+        r[2] = x[1];
+    } else if (size == 4) {
+        r[3] = x[2] - x[1];
+        r[0] = 4.0f * (x[0] - x[1]) + r[3];
+        r[1] = (x[3] - x[2]) - 4.0f * r[3];
+        r[2] = x[2] - 4.0f * x[1];
+    } else {
+        const vec high = x[3] - x[2], low = x[1] - x[2];
+        r[0] = (x[0] - x[3]) - 5.25f * low;
+        r[1] = (x[4] - x[1]) - 5.25f * high;
+        r[2] = (high + low) - 2.25f * x[2];
+        r[3] = high + 0.25f * low;
+        r[4] = high + 4.0f * low;
+    }
+}
+
+INLINE int slot_of(int point, int upsampled) { return !upsampled ? point : point <= ONE ? point - 1 : point / 2 + 1; }
+INLINE float upsampled_factor(int point) { return point < ONE ? 1.0f : 1.0f + point_value(point); }
+
 INLINE void transform_output(const vec *m, vec bias, vec *y, const int size) {
     const float scale1 = size == 2 ? 0.5f : size == 4 ? -1.0f / 6 : -2.0f / 9;
     const vec sum1 = (m[3] + m[0]) * scale1 + bias, difference1 = (m[3] - m[0]) * scale1 + bias;

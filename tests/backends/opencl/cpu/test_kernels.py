@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from unetcl.backends.engine import Job
 from unetcl.backends.numpy import NumpyEngine
-from unetcl.backends.opencl.cpu import winograd
+from unetcl.backends.opencl.cpu import scatter, winograd
 from unetcl.backends.opencl.devices import list_devices
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.errors import InputError
@@ -19,6 +19,11 @@ pytestmark = pytest.mark.skipif(not CPUS, reason="OpenCL offers no CPU")
 POOL = ops.Pool("max", (2, 2), (2, 2))
 
 
+@pytest.fixture
+def scatter_narrow(monkeypatch):
+    monkeypatch.setattr(scatter, "LEAST_CHANNELS", 1)
+
+
 def engine_for(graph, vector_width=None, threads=None):
     hardware = CPUS[0].hardware
     device = CPUS[0]._replace(hardware=hardware._replace(vector_width=vector_width or hardware.vector_width))
@@ -27,6 +32,12 @@ def engine_for(graph, vector_width=None, threads=None):
 
 def pixels_of(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def patchy(batch, height, width, channels):
+    """Flat squares, behind which a ReLU leaves whole tiles of some channels zero."""
+    squares = pixels_of(batch, height // 13 + 1, width // 13 + 1, channels)
+    return squares.repeat(13, 1).repeat(13, 2)[:, :height, :width]
 
 
 def assert_right(engine, pixels, job=Job(), tolerance=5e-5):  # noqa: B008
@@ -48,6 +59,8 @@ def every_kernel(width):
     net = RandomGraph(3)
     skip = net.relu(net.conv(net.relu(net.conv(net.input, width)), width))
     x = net.relu(net.conv(net.add(POOL, skip), 5 * width))
+    x = net.relu(net.conv(net.add(ops.Resize("nearest"), net.relu(net.add(POOL, x))), width))
+    x = net.relu(net.conv(x, 4 * width))
     x = net.relu(net.conv_transpose(net.conv(x, width, stride=(2, 2)), width))
     x = net.add(ops.Binary("add"), net.conv(net.conv(x, width, (3, 5), groups=width), width), x)
     x = net.add(ops.Concat(), net.add(ops.Resize("nearest"), x), skip)
@@ -66,15 +79,16 @@ def every_kernel(width):
         pytest.param(16, 14, (16, 1, 12), id="AVX-512 narrow"),
     ],
 )
-def test_every_register_tile_is_right(vector_width, width, tile):
+def test_every_register_tile_is_right(scatter_narrow, vector_width, width, tile):
     engine, pixels = engine_for(every_kernel(width), vector_width), pixels_of(2, 20, 52, 3)
     last = dict(engine.planner.tuned(pixels.shape, pixels.dtype, Job()).launches[-2].program.defines)
     assert (last["LANES"], last["VECTORS"], last["ROWS"]) == tile
+    assert "scatter" in kernels_of(engine, pixels)
     assert_right(engine, pixels)
 
 
-def test_bits_depend_on_neither_threads_nor_batch():
-    graph, pixels = every_kernel(30), pixels_of(3, 28, 76, 3)
+def test_bits_depend_on_neither_threads_nor_batch(scatter_narrow):
+    graph, pixels = every_kernel(30), patchy(3, 28, 76, 3)
     expected = np.concatenate([engine_for(graph, threads=1).run(image[None], Job()) for image in pixels])
     for threads in 1, 2, 3, 64:
         assert engine_for(graph, threads=threads).run(pixels, Job()).tobytes() == expected.tobytes()
@@ -102,6 +116,56 @@ def test_every_winograd_method_on_every_kind_of_edge(monkeypatch, size, raw, ups
     for height in range(step, 9, step):
         for width in range(26, 32, step):
             assert_right(engine, pixels_of(2, height, width, 3))
+
+
+@pytest.mark.parametrize("vector_width", [4, 8, 16])
+@pytest.mark.parametrize("upsampled", [False, True])
+def test_a_lone_value_among_zeros_is_never_skipped(vector_width, upsampled):
+    """Wherever it lies in a tile, a group or a chunk; and neither is a NaN."""
+    net = RandomGraph(140)
+    net.conv(net.add(ops.Resize("nearest"), net.input) if upsampled else net.input, 64)
+    engine, rng = engine_for(net.graph(), vector_width), np.random.default_rng(0)
+    for value in *rng.standard_normal(4), np.nan:
+        pixels = np.where(rng.random((2, 15, 41, 140)) < 0.5, np.float32(0), np.float32(-0.0))
+        pixels[(*(rng.integers(n, size=60) for n in pixels.shape[:3]), rng.permutation(140)[:60])] = value
+        if np.isnan(value):
+            with pytest.raises(InputError, match="NaN"):
+                engine.run(pixels, Job())
+        else:
+            assert_right(engine, pixels)
+
+
+@pytest.mark.parametrize("order", [(0,), (0, 1), (1, 0)])
+def test_scatter_adds_to_the_other_source_before_the_epilogue(scatter_narrow, monkeypatch, order):
+    monkeypatch.setattr(scatter, "_PATCH_PIXELS", 12)
+    monkeypatch.setattr(scatter, "_PATCH_COLUMNS", 4)
+    net = RandomGraph(3)
+    low = net.relu(net.add(POOL, net.conv(net.input, 109)))
+    sources = net.add(ops.Resize("nearest"), low), net.conv(net.input, 14)
+    x = net.add(ops.Concat(), *(sources[i] for i in order)) if order[1:] else sources[0]
+    x = net.add(ops.Binary("add"), net.relu(net.conv(net.input, 29)), net.batch_norm(net.conv(x, 29)))
+    net.batch_norm(net.relu(x))
+    engine = engine_for(net.graph())
+    for height, width in (2, 2), (6, 14), (18, 26):
+        pixels = patchy(2, height, width, 3)
+        assert kernels_of(engine, pixels)[-1 - len(order) : -1] == ["winograd", "scatter"][-len(order) :]
+        assert_right(engine, pixels)
+    for window in Window(3, 5, 4, 6), Window(1, 2, 18, 23), Window(4, 7, 15, 26):
+        assert_right(engine, pixels, Job(window=window))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 7), (2, 23)])
+def test_scatter_takes_a_small_image_and_lets_a_nan_through(size):
+    net = RandomGraph(515)
+    net.conv(net.relu(net.input), 29)
+    engine, pixels = engine_for(net.graph()), pixels_of(2, *size, 515)
+    assert kernels_of(engine, pixels)[-2] == "scatter"
+    assert_right(engine, pixels, tolerance=1e-5)
+    pixels = -np.abs(pixels)
+    assert_right(engine, pixels, tolerance=1e-5)
+    pixels[1, -1, -1, -1] = np.nan
+    with pytest.raises(InputError, match="NaN"):
+        engine.run(pixels, Job())
 
 
 @pytest.mark.parametrize("padding", [(0, 0, 0, 0), (2, 0, 1, 5)])

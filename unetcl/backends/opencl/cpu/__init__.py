@@ -1,13 +1,13 @@
 """The kernel family for processors: the launches of kernels/cpu."""
 
-from unetcl.backends.opencl.cpu import depthwise, direct, launch, pixels, separable, winograd
+from unetcl.backends.opencl.cpu import depthwise, direct, launch, pixels, scatter, separable, winograd
 from unetcl.backends.opencl.family import Family
 from unetcl.backends.opencl.layout import Layout
 from unetcl.backends.opencl.plan import Plan
 from unetcl.graph import Graph, ops
 from unetcl.graph.fusion import ConvBlock
 
-_KERNELS = (winograd, depthwise, direct)  # the preferred first
+_KERNELS = (scatter, winograd, depthwise, direct)  # the preferred first
 
 
 class CpuFamily(Family):
@@ -28,7 +28,8 @@ class CpuFamily(Family):
         return possible and any(kernel.accepts(block) for kernel in _KERNELS)
 
     def emit(self, block: ConvBlock, plan: Plan) -> None:
-        next(kernel for kernel in _KERNELS if kernel.accepts(block)).emit(block, plan)
+        kernel = next(kernel for kernel in _KERNELS if kernel.accepts(block))
+        (winograd if winograd.suits_colour_image(block, plan) else kernel).emit(block, plan)
 
     def finish(self, plan: Plan, stepwise: bool) -> None:
         plan.launches[:] = [pixels.by_rows(each, plan) for each in plan.launches]

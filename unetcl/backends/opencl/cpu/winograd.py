@@ -14,7 +14,8 @@ from unetcl.graph import Window
 from unetcl.graph.fusion import ConvBlock, is_dense
 from unetcl.graph.shape import Array, ceil_div
 
-MAX_BATCH, _RUN_PIXELS, _GAP, _SPARE_ROWS = 96, 4 * 6, 2, 3  # as in kernels/cpu/winograd_batch.cl
+# As in kernels/cpu/winograd_batch.cl.
+MAX_BATCH, _MAX_CHUNK, _RUN_PIXELS, _GAP, _SPARE_ROWS = 96, 128, 4 * 6, 2, 5
 _MAX_HEAD_CHANNELS = 4
 _INPUT_BYTES = 16 << 20  # of a batch's transformed inputs, at most
 _LEAST_TILES = 4  # fewer take no less time
@@ -37,6 +38,23 @@ def accepts(block: ConvBlock) -> bool:
     return suits and block.input_shape.channels > FEW_CHANNELS and small_head
 
 
+def panel_tile(tile: RegisterTile, outputs: int, raw: bool) -> RegisterTile:
+    """The tile whose panels are computed: the one that skips zeros, twice as wide, if that wastes nothing."""
+    return tile if raw or tile.panels(outputs) % 2 else tile._replace(vectors=2 * tile.vectors)
+
+
+def suits_colour_image(block: ConvBlock, plan: Plan) -> bool:
+    """Skipping its empty lanes, this kernel nearly matches the direct one there, and saves building that."""
+    tile = choose_tile(plan.hardware.vector_width, plan.layout.lanes, block.shape.channels)
+    skips = panel_tile(tile, block.shape.channels, _is_raw(block)) != tile
+    return skips and block.is_same_3x3 and block.input_shape.channels == FEW_CHANNELS
+
+
+def _is_raw(block: ConvBlock) -> bool:
+    """Transformed weights are 4 to 7 times as large: too much to keep, or to read, for a wide layer."""
+    return block.shape.channels > 128 or block.input_shape.channels > 512
+
+
 def last_tile(length: int, size: int) -> int:
     """The size of the last of the tiles that cover a length: 2, 4 or 6."""
     return ((length - 1) % size + 2) & ~1
@@ -49,9 +67,7 @@ def tiles_by_point(length: int, size: int) -> list[int]:
 
 def choose_method(block: ConvBlock, window: Window) -> Method:
     """It depends on neither threads nor batch size, so that they cannot change the result."""
-    inputs, outputs = block.input_shape.channels, block.shape.channels
-    # Transformed weights are 4 to 7 times as large: too much to keep, or to read, for a wide layer.
-    raw = outputs > 128 or inputs > 512
+    inputs, outputs, raw = block.input_shape.channels, block.shape.channels, _is_raw(block)
 
     def products(size: int) -> int:
         """For one image, in tiles and points."""
@@ -62,7 +78,7 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
     if raw:
         return Method(size, raw, chunk=64, batch=min(60, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2)))
     # Few weights need only a small batch to pay for reading them, and that stays in the core's cache.
-    return Method(size, raw, chunk=128, batch=24 if inputs * outputs < 16384 else 36)
+    return Method(size, raw, chunk=_MAX_CHUNK, batch=24 if inputs * outputs < 16384 else 36)
 
 
 def count_batches(tiles: int, most: int, parts: int, tile: RegisterTile, workers: int) -> int:
@@ -76,10 +92,15 @@ def _source_order(block: ConvBlock) -> list[int]:
     return sorted(range(len(block.sources)), key=lambda index: block.sources[index].upsampled)
 
 
-def _transformed(taps: Array, points: tuple[float, ...]) -> Array:
-    """Along the first axis, a + p b + p² c at each point."""
+def _transformed(taps: Array, size: int, upsampled: bool) -> Array:
+    """Along the first axis, a + p b + p² c at each point; for an upsampled source, times 1 + p."""
     a, b, c = taps
-    return np.array([c if p == math.inf else a + p * p * c + p * b for p in points])
+    points = _POINTS[upsampled : size + 2]
+    values = np.array([c if p == math.inf else a + p * p * c + p * b for p in points])
+    if upsampled:
+        for value, p in zip(values[2:], points[2:], strict=True):
+            value *= 1 + p
+    return values
 
 
 def pack_weights(block: ConvBlock, method: Method, tile: RegisterTile) -> Array:
@@ -87,14 +108,14 @@ def pack_weights(block: ConvBlock, method: Method, tile: RegisterTile) -> Array:
     kernels, parts = np.split(block.weights(), starts, axis=1), []
     for index in _source_order(block):
         weights = tile.split_outputs(pad_axis(kernels[index], 1, tile.lanes))
-        points = _POINTS[block.sources[index].upsampled : method.size + 2]
+        kind = method.size, block.sources[index].upsampled
         for first in range(0, weights.shape[3], method.chunk):
             chunk = weights[:, :, :, first : first + method.chunk]  # [panel][vector][lane][channel][3][3]
             if method.raw:
                 parts.append(chunk.transpose(0, 4, 3, 1, 5, 2))
             else:
-                along = _transformed(np.ascontiguousarray(chunk.transpose(5, 4, 0, 3, 1, 2)), points)
-                parts.append(np.moveaxis(_transformed(along.swapaxes(0, 1), points), 2, 0))
+                along = _transformed(np.ascontiguousarray(chunk.transpose(5, 4, 0, 3, 1, 2)), *kind)
+                parts.append(np.moveaxis(_transformed(along.swapaxes(0, 1), *kind), 2, 0))
     ends = np.cumsum([part[0].size for part in parts])
     packed = np.empty((len(parts[0]), ends[-1]), np.float32)
     for part, place in zip(parts, np.split(packed, ends[:-1], axis=1), strict=True):
@@ -103,17 +124,16 @@ def pack_weights(block: ConvBlock, method: Method, tile: RegisterTile) -> Array:
 
 
 def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles: int) -> list[int]:
-    """A worker's needs for a batch: products, inputs, a chunk of weights, and pixels on their way out."""
-    span, inputs = method.size + 2, _SPARE_ROWS
+    """A worker's needs for a batch: products, inputs, weights, live channels, and pixels on their way out."""
+    span, inputs, lists = method.size + 2, _SPARE_ROWS, 0
     for source in block.sources:
         blocks, chunks = (ceil_div(source.shape.channels, unit) for unit in (tile.lanes, method.chunk))
-        inputs += (span - source.upsampled) ** 2 * (blocks * tiles + chunks * _GAP)
+        inputs += ((method.size >> source.upsampled) + 2) ** 2 * (blocks * tiles + chunks * _GAP)
+        lists += 0 if method.raw else chunks * 2 * tiles // tile.rows
     for_head = tiles * method.size**2 * ceil_div(block.shape.channels, tile.lanes) if block.head else 0
     products = span**2 * ((tiles + _SPARE_ROWS) * tile.vectors + _GAP)
-    return [
-        (size + 1) & ~1
-        for size in (products, inputs, 7 * method.chunk * tile.vectors, _RUN_PIXELS + for_head)
-    ]
+    room, live = 7 * method.chunk * tile.vectors * method.raw, ceil_div(lists * (_MAX_CHUNK + 1), tile.lanes)
+    return [(size + 1) & ~1 for size in (products, inputs, room, live, _RUN_PIXELS + for_head)]
 
 
 def _head_weights(head: ConvBlock, lanes: int) -> Constant:
@@ -133,8 +153,9 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     pooled = plan.output(block.pool) if block.pool else None
     window = out.window._replace(top=out.window.top & ~1, left=out.window.left & ~1)
 
-    tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
+    register_tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
     method = choose_method(block, window)
+    tile = panel_tile(register_tile, block.shape.channels, method.raw)
     tiles = block.shape.batch * ceil_div(window.height, method.size) * ceil_div(window.width, method.size)
     parts = 1 if block.head else tile.panels(block.shape.channels)
     batches = count_batches(tiles, method.batch, parts, tile, plan.hardware.compute_units)
@@ -146,14 +167,14 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     first, second, *_ = *described, (0,) * len(described[0])
     tiling = method.size, last_tile(window.height, method.size), last_tile(window.width, method.size), batches
     head_channels = block.head.shape.channels if block.head else 0
-    options = *tiling, method.chunk // lanes, method.raw, epilogue.rescale, head_channels
+    options = *tiling, method.chunk // lanes, method.raw, tile.vectors, epilogue.rescale, head_channels
     packing = "raw" if method.raw else method.size, method.chunk
     key = block.nodes, "cpu winograd", tile[:2], packing, tuple(source.upsampled for source in block.sources)
     zeros = _RUN_PIXELS + 2  # a run's row in the padding
     launch.launch_workers(
         plan,
         "winograd",
-        {**tile.defines, "ACTIVATION": epilogue.kind},
+        {**register_tile.defines, "ACTIVATION": epilogue.kind},
         batches * parts,
         (*first, *second, *block.shape, *window, *options, *np.cumsum(sizes[:-1]), share // (lanes * 4)),
         sources[0],

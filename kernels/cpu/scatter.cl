@@ -1,0 +1,152 @@
+// 3x3 convolution, keeping the size, of a source in which a ReLU has left many zeros. It may be read through a nearest
+// 2x upsample. Each value that is not zero is multiplied by all nine taps, at the source's resolution, and each output
+// pixel then adds up nine of those sums. Leaving out a zero changes no sum.
+//
+// A task is one patch of the output and one panel. The source's pixels that the patch reads are numbered along rows,
+// and taken in pairs: a register tile is one pair by one row of taps.
+//
+// entries: [chunk][pair][each channel that is not zero in both pixels], in the worker's scratch
+// sums:    [3 rows][pixel][3 columns][VECTORS] vectors, likewise, and then two rows of pixels to work in
+// weights: [panel][chunk][3 rows][channel][3 columns][VECTORS] vectors
+#include "cpu/epilogue.cl"
+
+#define TAPS (3 * VECTORS)  // vectors of a row of taps
+#define EACH_SUM(t, v) UNROLL for (int v = 0; v < TAPS; v++) UNROLL for (int t = 0; t < 2; t++)
+
+typedef struct {
+    Region source, output;
+    int upsampled, patch_rows, patch_columns, chunk, rescale;  // the chunk counts blocks
+    int starts_at, entries_at, scratch_size;                   // a worker's scratch, in vectors; sums come first
+} Layer;
+
+typedef struct { float values[2]; uint offset; } Entry;  // the offset of its weights, in bytes
+
+typedef struct {
+    int image, width, pairs;  // the width in the source
+    Window output, source;
+    global vec *sums;
+    global int *starts;  // of each chunk's and pair's entries
+    global Entry *entries;
+} Patch;
+
+RARELY void find_patch(const Layer *l, int index, Patch *p) {
+    const Window w = l->output.window, limit = l->source.window;
+    const int across = CEIL_DIV(w.right - w.left, l->patch_columns), down = CEIL_DIV(w.bottom - w.top, l->patch_rows);
+    const int top = w.top + index / across % down * l->patch_rows, left = w.left + index % across * l->patch_columns;
+    const int bottom = MIN(top + l->patch_rows, w.bottom), right = MIN(left + l->patch_columns, w.right), up = l->upsampled;
+    const Window output = {top, left, bottom, right};
+    const Window source = {MAX((top - 1) >> up, limit.top), MAX((left - 1) >> up, limit.left),
+                           MIN((bottom >> up) + 1, limit.bottom), MIN((right >> up) + 1, limit.right)};
+    p->image = index / across / down, p->output = output, p->source = source, p->width = source.right - source.left;
+    p->pairs = CEIL_DIV((source.bottom - source.top) * p->width, 2);
+}
+
+OUTLINED void list_entries(const Layer *l, const Patch *p, const global vec *in) {
+    const Shape shape = l->source.shape;
+    const int last = (p->source.bottom - p->source.top) * p->width - 1;
+    global int *starts = p->starts;
+    global Entry *entry = p->entries;
+    *starts = 0;
+    ROLLED for (int done = 0; done < blocks_of(shape); done += l->chunk)
+        ROLLED for (int pair = 0; pair < p->pairs; pair++, *++starts = entry - p->entries) {
+            const global vec *from[2];
+            UNROLL for (int t = 0; t < 2; t++) {
+                const int i = MIN(2 * pair + t, last);
+                from[t] = in + index_of(shape, done, p->image, p->source.top + i / p->width, p->source.left + i % p->width);
+            }
+            const int blocks = MIN(l->chunk, blocks_of(shape) - done);
+            ROLLED for (int block = 0; block < blocks; block++, from[0] += pixels_of(shape), from[1] += pixels_of(shape))
+                UNROLL for (int k = 0; k < LANES; k++) {
+                    const uint a = ((const global uint *)from[0])[k], b = ((const global uint *)from[1])[k];
+                    entry->values[0] = as_float(a), entry->values[1] = as_float(b);
+                    entry->offset = (block * LANES + k) * TAPS * sizeof(vec);
+                    entry += (a | b) << 1 != 0;
+                }
+        }
+}
+
+// One chunk and one row of taps, whose weights have so many bytes. Meanwhile it prefetches the next ones.
+OUTLINED void multiply_pairs(const global Entry *entries, const global int *starts, int pairs,
+                             const global char *weights, int bytes, global vec *to) {
+    const global char *coming = weights + bytes;
+    const long step = bytes / (starts[pairs] - starts[0] + 1) + 1;
+    const global Entry *entry = entries + starts[0];
+    ROLLED for (int pair = 0; pair < pairs; pair++, to += 2 * TAPS) {
+        vec sums[2][TAPS];
+        EACH_SUM(t, v) sums[t][v] = to[t * TAPS + v];
+        ROLLED for (const global Entry *stop = entries + starts[pair + 1]; entry < stop; entry++, coming += step) {
+            PREFETCH(coming);
+            EACH_SUM(t, v) sums[t][v] += entry->values[t] * ((const global vec *)(weights + entry->offset))[v];
+        }
+        EACH_SUM(t, v) to[t * TAPS + v] = sums[t][v];
+    }
+}
+
+INLINE void multiply_patch(const Layer *l, const Patch *p, const global vec *weights) {
+    const int blocks = blocks_of(l->source.shape);
+    const global int *starts = p->starts;
+    ROLLED for (int done = 0; done < blocks; done += l->chunk, starts += p->pairs)
+        ROLLED for (int i = 0; i < 3; i++) {
+            // The pairs that this row of taps carries into the patch.
+            const int top = MAX((p->output.top + i - 1) >> l->upsampled, p->source.top) - p->source.top;
+            const int bottom = MIN(((p->output.bottom + i - 2) >> l->upsampled) + 1, p->source.bottom) - p->source.top;
+            const int first = top * p->width / 2, stop = CEIL_DIV(bottom * p->width, 2);
+            const int count = MIN(l->chunk, blocks - done) * LANES * TAPS;
+            multiply_pairs(p->entries, starts + first, stop - first, (const global char *)weights, count * sizeof(vec),
+                           p->sums + (i * p->pairs + first) * 2 * TAPS);
+            weights += count;
+        }
+}
+
+// One row of the output: the sums are added down the taps, and then along them.
+OUTLINED void write_row(const Layer *l, const Patch *p, int y, int first_block, const Epilogue *epilogue, global vec *out) {
+    const Epilogue e = *epilogue;
+    const int up = l->upsampled, count = p->width * TAPS, left = p->source.left;
+    // What follows the sums starts as zero, and the line's two neighbours stay so.
+    global vec *zeros = p->sums + 3 * p->pairs * 2 * TAPS, *line = zeros + count + TAPS;
+    const global vec *rows[3];
+    UNROLL for (int i = 0; i < 3; i++) {
+        const int row = (y + i - 1) >> up;
+        const bool exists = row >= p->source.top && row < p->source.bottom;
+        rows[i] = exists ? p->sums + i * p->pairs * 2 * TAPS + (row - p->source.top) * count : zeros;
+    }
+    ROLLED for (long k = 0; k < count; k++) line[k] = rows[0][k] + rows[1][k] + rows[2][k];
+    const int start = p->output.left, stop = p->output.right;
+    ROLLED for (int block = first_block; block < MIN(first_block + VECTORS, blocks_of(l->output.shape)); block++, line++) {
+        const size_t at = index_of(l->output.shape, block, p->image, y, 0);
+        ROLLED for (int x = start; x < stop; x++) {
+            vec sum = e.parameters[block].bias;
+            UNROLL for (int j = 0; j < 3; j++) sum += line[(((x + j - 1) >> up) - left) * TAPS + j * VECTORS];
+            out[at + x] = finish(sum, &e, block, at + x);
+        }
+    }
+}
+
+RARELY void run_tasks(const Layer *l, const global vec *in, const global vec *weights, const Epilogue *e, global vec *out,
+                      global vec *own, Queue *queue) {
+    const Window w = l->output.window;
+    const int patches = CEIL_DIV(w.right - w.left, l->patch_columns) * CEIL_DIV(w.bottom - w.top, l->patch_rows);
+    const int panels = CEIL_DIV(blocks_of(l->output.shape), VECTORS);
+    Patch p;
+    p.sums = own, p.starts = (global int *)(own + l->starts_at), p.entries = (global Entry *)(own + l->entries_at);
+    for (int task, held = -1; (task = next_task(queue, l->output.shape.batch * patches * panels)) >= 0;) {
+        const int panel = task % panels;
+        if (held != task / panels) {
+            held = task / panels;
+            find_patch(l, held, &p);
+            list_entries(l, &p, in);
+        }
+        ROLLED for (int i = 0; i < (3 * p.pairs + p.width + 1) * 2 * TAPS; i++) own[i] = 0.0f;
+        multiply_patch(l, &p, weights + (size_t)panel * blocks_of(l->source.shape) * LANES * 3 * TAPS);
+        ROLLED for (int y = p.output.top; y < p.output.bottom; y++) write_row(l, &p, y, panel * VECTORS, e, out);
+    }
+}
+
+WORKER void scatter(const Layer layer, const global vec *in, const global vec *weights,
+                    const global Parameters *parameters, const global vec *residual, Activation activation,
+                    global vec *out, global vec *scratch, volatile global Stretch *stretches) {
+    const Layer l = layer;
+    const Epilogue epilogue = {parameters, residual, activation, l.rescale};
+    Queue queue = open_queue(stretches);
+    run_tasks(&l, in, weights, &epilogue, out, scratch + get_global_id(0) * l.scratch_size, &queue);
+}
