@@ -83,7 +83,9 @@ typedef struct {
     uint steps, first_steps;  // stages in a tile, and how many are of the first source
     uint split;
     uint unused;
-    uint left, top, first_output, first_chunk;
+    uint left;
+    int top;  // the first band may start above the image
+    uint first_output, first_chunk;
     uint parked;   // with splits: the word of the state where this tile's partial sums start
     uint counter;  // counts the finished tiles of its band: its row of tiles
     struct { uint first, count; } waits[3];

@@ -98,10 +98,13 @@ def tile_of(layer):
     st.sampled_from([("wgmma", "fp16"), ("wgmma", "fp32"), ("mma", "fp16")]),
     st.tuples(st.integers(1, 5), st.integers(1, 40), st.integers(1, 70)),
     st.integers(0, 50),
+    st.sampled_from([2, 132]),
 )
-def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size, pick):
+def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size, pick, units):
     batch, height, width = size[0], 4 * size[1], 4 * size[2]
-    launch, _ = launch_of(random_unet(32, 2), *kind, (batch, height, width), pick)
+    launch, _ = launch_of(
+        random_unet(32, 2), *kind, (batch, height, width), pick, HOPPER._replace(compute_units=units)
+    )
     tables, count, record = launch.args[0].values, launch.args[1], launch.args[11]
     layers, jobs = tables[: count * LAYER.itemsize].view(LAYER), tables[count * LAYER.itemsize :].view(JOB)
 
@@ -124,8 +127,13 @@ def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size
             watched = range(first, first + 2 * number, 2)
             assert all(counts.get(counter) == layer["expected"][index] for counter in watched)
             if source["chunks"]:
-                shift = int(source["upsampled"])
-                needed = rows_of(source["rows"], (top >> shift) - 1, (top + tall >> shift) + 1)
+                shift, rows = int(source["upsampled"]), int(layer["grid"]["rows"]["height"])
+                needed = {
+                    (image, y + tap >> shift)
+                    for image, y in rows_of(layer["grid"]["rows"], top, top + tall)
+                    for tap in (-1, 0, 1)
+                    if 0 <= y + tap < rows
+                }
                 assert {writers[layer["address"][2 + index], row] for row in needed} <= set(watched)
         counter = int(job["counter"])
         for tile in range(job["tiles"]):
@@ -141,7 +149,10 @@ def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size
 
     for layer, tiles in zip(layers, covered, strict=True):
         rows, (tall, wide) = layer["grid"]["rows"], tile_of(layer)
-        tops = range(0, (batch - 1) * int(rows["period"]) + int(rows["height"]), tall)
+        first_top = min(top for top, _, _ in tiles)
+        assert -tall < first_top <= 0
+        assert first_top % 2 == 0 or not (layer["address"][1] or layer["source"]["upsampled"].any())
+        tops = range(first_top, (batch - 1) * int(rows["period"]) + int(rows["height"]), tall)
         lefts, firsts = (
             range(0, rows["width"], wide),
             range(0, 8 * layer["groups"], layer["outputs"]),

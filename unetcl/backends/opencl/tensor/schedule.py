@@ -17,12 +17,14 @@ from unetcl.backends.opencl.tensor.tiling import (
     padded_outputs,
     parameter_rows,
     period,
+    tall_rows,
     tile_cycles,
 )
 from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import Array, Shape, ceil_div
 
 MAX_LAYERS = 32
+MANY_BANDS = 20  # so that one more costs little
 FIRST_COUNTER = 128  # words of the state before it count jobs, segments and parcels taken, and bytes arrived
 IMPORT_BYTES = 4096  # of pixels that are imported together
 IMPORT_TASKS = 1500  # an image is cut into about this many, within that limit and down to:
@@ -64,9 +66,9 @@ LAYER = np.dtype(
 )
 JOB = np.dtype(
     [
-        *_words(
-            "layer shape teams tiles steps first_steps split unused left top first_output first_chunk parked counter"
-        ),
+        *_words("layer shape teams tiles steps first_steps split unused left"),
+        ("top", "i4"),
+        *_words("first_output first_chunk parked counter"),
         ("waits", "u4", (3, 2)),
     ]
 )
@@ -116,6 +118,7 @@ class _Writer(NamedTuple):
     expected: int  # a finished band's count
     period: int  # its rows from one image to the next
     band: int  # its rows in a band
+    lift: int  # rows of the first band that lie above the image
     scale: int  # its rows for each of the tensor's
     layer: int  # -1 for the import
 
@@ -153,7 +156,9 @@ def schedule(
     words += COUNTER_WORDS * import_bands
     for number, (conv, layer) in enumerate(zip(convs, layers, strict=True)):
         block, tiling = conv.block, conv.tiling
-        down, across, deep = tiling.grid(block)
+        _, across, deep = tiling.grid(block)
+        tops = _tops(conv, writers, units)
+        down = len(tops)
         first_counter, parked = words, ceil_div(words + COUNTER_WORDS * down, 32) * 32
         words = parked + down * across * deep * _parked_words(tiling)
         weights = _describe(layer, conv, build, weights)
@@ -165,7 +170,7 @@ def schedule(
         waits, needs = np.zeros((down, 3, 2)), []
         for index, memory in enumerate(conv.reads):
             if writer := writers.get(memory):
-                first, last = _bands_needed(conv, index, writer)
+                first, last = _bands_needed(conv, tops, index, writer)
                 waits[:, index] = np.stack(
                     [writer.first_counter + COUNTER_WORDS * first, last + 1 - first], 1
                 )
@@ -174,19 +179,37 @@ def schedule(
         runs = [1, 1]  # tiles side by side in a long job and in a short one
         if tiling.splits == 1 and down * count > units:
             runs = [max(1, int(LONG_JOB_CYCLES / cycles)), math.ceil(SHORT_JOB_CYCLES / cycles)]
-        jobs.append([_jobs(conv, build, run, first_counter, parked) for run in runs])
+        jobs.append([_jobs(conv, build, tops, run, first_counter, parked) for run in runs])
         for table in jobs[-1]:
             table["layer"], table["waits"] = number, waits[:, None]
-        work.append(Work(down, cycles * runs[1], cycles * count / units, needs))
+        work.append(Work(down, cycles * count, (jobs[-1][0].shape[1], jobs[-1][1].shape[1]), needs))
         for tensor, scale in (conv.output, 1), (conv.pooled, 2):
             if tensor:
                 writers[tensor.memory] = _Writer(
-                    first_counter, across * deep, period(block), tiling.height, scale, number
+                    first_counter, across * deep, period(block), tiling.height, -int(tops[0]), scale, number
                 )
-    order = running_order(work, import_bands, pixels.memory.nbytes if pixels else 0, bool(export))
-    listed = np.concatenate([jobs[layer][short][bands].ravel() for layer, bands, short in order])
+    order = running_order(work, import_bands, pixels.memory.nbytes if pixels else 0, bool(export), units)
+    listed = np.concatenate([jobs[layer][short][band] for layer, band, short in order])
     delivery = _delivery(export, writers[export.source.memory]) if export else np.zeros((), DELIVERY)
     return Schedule(layers, listed, record, delivery, words)
+
+
+SKEW = 1
+
+
+def _tops(conv: Conv, writers: Mapping[Memory | None, _Writer], units: int) -> Array:
+    """Each band's first row. Where it is cheap, bands are lifted to end just above those of the layer
+    before. A band then waits for one band less, so deep layers can start before the image is all there."""
+    block, tiling = conv.block, conv.tiling
+    rows, (down, across, deep) = tall_rows(block), tiling.grid(block)
+    inputs = [(writers[m], s) for m, s in zip(conv.reads, block.sources, strict=False) if m in writers]
+    lift = 0
+    if SKEW and inputs and not block.head and tiling.height % period(block) and down * across * deep > units:
+        writer, source = max(inputs, key=lambda each: each[0].layer)
+        lift = writer.lift // writer.scale + 1 << source.upsampled
+        lift = (lift + lift % 2 * bool(block.pool or interleaved(block))) % tiling.height
+    cheap = rows + lift <= down * tiling.height or down > MANY_BANDS
+    return np.arange(-lift if cheap else 0, rows, tiling.height)
 
 
 def _delivery(export: Export, writer: _Writer) -> Array:
@@ -211,7 +234,7 @@ def _import(record: Array, pixels: Pixels, shape: Shape) -> _Writer:
     record["rows"] = ceil_div(shape.batch * shape.height, IMPORT_ROWS) * IMPORT_ROWS
     record["first_counter"] = FIRST_COUNTER
     record["scaling"][:, : shape.channels] = pixels.scaling
-    return _Writer(FIRST_COUNTER, segments * IMPORT_ROWS, shape.height, IMPORT_ROWS, 1, -1)
+    return _Writer(FIRST_COUNTER, segments * IMPORT_ROWS, shape.height, IMPORT_ROWS, 0, 1, -1)
 
 
 def _rows(height: int, width: int, rows: int) -> tuple[int, ...]:
@@ -284,38 +307,40 @@ def _describe(layer: np.void, conv: Conv, build: Build, offset: int) -> int:
     return offset + parameter_bytes
 
 
-def _jobs(conv: Conv, build: Build, longest: int, first_counter: int, parked: int) -> Array:
+def _jobs(conv: Conv, build: Build, tops: Array, longest: int, first_counter: int, parked: int) -> Array:
     """[band][job], each of at most `longest` tiles."""
     block, tiling = conv.block, conv.tiling
-    down, across, deep = tiling.grid(block)
+    down, (_, across, deep) = len(tops), tiling.grid(block)
     runs, chunks = ceil_div(across, longest), sum(map(build.chunks, block.sources))
     row, run, part, split = np.indices((down, runs, deep, tiling.splits)).reshape(4, -1)
     column = run * across // runs
     jobs = np.zeros(len(row), JOB)
-    jobs["left"], jobs["top"] = column * tiling.width, row * tiling.height
+    jobs["left"], jobs["top"] = column * tiling.width, tops[row]
     jobs["tiles"], jobs["first_output"] = (run + 1) * across // runs - column, part * tiling.outputs
     first, stop = (n * chunks // tiling.splits for n in (split, split + 1))
     jobs["split"], jobs["first_chunk"], jobs["steps"] = split, first, stop - first
     jobs["first_steps"] = np.clip(build.chunks(block.sources[0]), first, stop) - first
     jobs["shape"] = TILE_SHAPES.index((tiling.patches, tiling.outputs))
-    rows = (block.shape.batch - 1) * period(block) + block.shape.height
-    jobs["teams"] = 1 + (jobs["top"] + _team_rows(block, tiling) < rows)
+    jobs["teams"] = 1 + (tops[row] + _team_rows(block, tiling) < tall_rows(block))
     jobs["parked"] = parked + _parked_words(tiling) * ((row * across + column) * deep + part)
     jobs["counter"] = first_counter + COUNTER_WORDS * row
     return jobs.reshape(down, -1)
 
 
-def _bands_needed(conv: Conv, index: int, writer: _Writer) -> tuple[Array, Array]:
-    """For each row of tiles: the first and the last of the writer's bands that it reads."""
+def _bands_needed(conv: Conv, tops: Array, index: int, writer: _Writer) -> tuple[Array, Array]:
+    """For each band: the first and the last of the writer's that its real rows read.
+
+    What the rows between two images read may be unfinished, since their sums are thrown away.
+    """
     block = conv.block
     source = block.sources[index] if index < 2 else Source("", block.shape, False)
-    halo, height, rows = int(index < 2), source.shape.height, period(block) >> source.upsampled
-    tile = conv.tiling.height >> source.upsampled
-    tops = np.arange(conv.tiling.grid(block)[0]) * tile
+    (batch, _, height, _), halo = block.shape, int(index < 2)
 
-    def band(row: Array) -> Array:
-        image, y = np.divmod(row.clip(0, block.shape.batch * rows - 1), rows)
-        there = image * writer.period + np.minimum(y, height - 1) * writer.scale
-        return there // writer.band
+    def band(image: Array, y: Array) -> Array:
+        there = image * writer.period + (y.clip(0, height - 1) >> source.upsampled) * writer.scale
+        return (there + writer.lift) // writer.band
 
-    return band(tops - halo), band(tops + tile - 1 + halo)
+    image, y = np.divmod(tops.clip(0), period(block))
+    first = np.where(y < height, band(image, y - halo), band(image + 1, 0 * y))
+    image, y = np.divmod(np.minimum(tops + conv.tiling.height, batch * period(block)) - 1, period(block))
+    return first, band(image, y + halo)

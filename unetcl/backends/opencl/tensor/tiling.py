@@ -65,9 +65,8 @@ class Tiling(NamedTuple):
 
     def grid(self, block: ConvBlock) -> tuple[int, int, int]:
         """Tiles down, across, and through the outputs."""
-        rows = (block.shape.batch - 1) * period(block) + block.shape.height
         return (
-            ceil_div(rows, self.height),
+            ceil_div(tall_rows(block), self.height),
             ceil_div(block.shape.width, self.width),
             padded_outputs(block) // self.outputs,
         )
@@ -80,6 +79,10 @@ def interleaved(block: ConvBlock) -> bool:
 def period(block: ConvBlock) -> int:
     """Rows from one image to the next in the tall image. Pooling and upsampling need an even number."""
     return block.shape.height + (2 if block.pool or interleaved(block) else 1)
+
+
+def tall_rows(block: ConvBlock) -> int:
+    return (block.shape.batch - 1) * period(block) + block.shape.height
 
 
 def padded_outputs(block: ConvBlock) -> int:
