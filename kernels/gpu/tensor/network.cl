@@ -10,8 +10,7 @@
 // state: the next job and the next pixels; then two sets of counters, and the partial sums of split tiles.
 // Runs use the sets in turn and clear the other, so nothing has to be reset between runs.
 #include "gpu/tensor/load.cl"
-#include "gpu/tensor/wgmma.cl"
-#include "gpu/tensor/mma.cl"
+#include "gpu/tensor/teams.cl"
 #include "gpu/tensor/deliver.cl"
 
 #define GROUP_SIZE 512
@@ -57,83 +56,9 @@ INLINE void publish_jobs(local Shared *shared, uint last_layer, global uint *sta
     }
 }
 
-INLINE void compute_job(local Shared *shared, uint n, const Job *job, Ring *ring, global uint *state, uint warp,
-                        uint lane, const int patches, const int outputs) {
-    const local Layer *layer = shared->layers + job->layer;
-    const local float4 *parameters = shared->parameters[n % QUEUE];
-    const uint team = warp / 4;
-    const int count = patches * outputs / 2;
-    const bool small = WGMMA && count <= 32;
-    uint tile = 0;
-    ROLLED do {
-        Operands o = operands_of(layer->source + !job->first_steps, team);
-        const uint splits = count > 64 ? 1 : layer->splits, rows = layer->parameter_rows;
-        Targets targets;  // worked out while waiting: for a small tile's inputs, or for the first products
-        if (small) targets = targets_of(layer, job, tile, patches);
-        uint stage = next_stage(ring, o.start.bytes);
-        AWAIT(shared->full, ring->step);  // the parameters come with the job's first stage
-        float sums[MAX_SUMS];
-        EACH_GROUP(g) {
-            const Lanes bias = parameter(parameters, rows, g, 0, lane);
-            EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = count <= 64 && job->split ? 0.0f : bias.lane[c];
-        }
-        if (STAGES_RUNNING) settle(sums, count);
-        multiply_stage(sums, o, (ADDRESS(shared->ring) + stage) / 16, patches, outputs);
-        if (!STAGES_RUNNING) WARP_ARRIVES(shared->empty, ring->step, lane);
-        if (!small && STAGES_RUNNING) targets = targets_of(layer, job, tile, patches);
-        ring->step++;
-        ROLLED for (uint step = 1; step < job->steps; step++, ring->step++) {
-            if (step == job->first_steps) o = operands_of(layer->source + 1, team);
-            stage = next_stage(ring, o.start.bytes);
-            AWAIT(shared->full, ring->step);
-            multiply_stage(sums, o, (ADDRESS(shared->ring) + stage) / 16, patches, outputs);
-            await_previous_stage();
-            WARP_ARRIVES(shared->empty, ring->step - STAGES_RUNNING, lane);
-        }
-        if (!small && !STAGES_RUNNING) targets = targets_of(layer, job, tile, patches);
-        if (STAGES_RUNNING) settle(sums, count);
-        if (STAGES_RUNNING) WARP_ARRIVES(shared->empty, ring->step - 1, lane);
-        if (!RARELY(splits > 1) || gather_splits(sums, splits, job, state, warp, lane, count))
-            finish_tile(sums, targets, layer, parameters, lane, patches, outputs);
-    } while (++tile < job->tiles);
-}
-
-// For a team whose rows lie below the last image.
-INLINE void skip_job(local Shared *shared, const Job *job, Ring *ring, uint lane) {
-    const local Layer *layer = shared->layers + job->layer;
-    ROLLED for (uint part = 0; part < 2 * job->tiles; part++) {
-        const uint2 chunks = chunks_of(job, layer, part % 2);
-        const uint bytes = stage_bytes(layer, part % 2);
-        ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring->step++) {
-            next_stage(ring, bytes);
-            AWAIT(shared->full, ring->step);
-            sync_warp();
-            WARP_ARRIVES(shared->empty, ring->step, lane);
-        }
-    }
-}
-
-INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, uint lane) {
-    Ring ring = {0};
-    Job job;
-    ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
-        switch (warp / 4 < job.teams ? job.shape : 7) {
-#define SHAPE(index, patches, outputs) \
-    case index: compute_job(shared, n, &job, &ring, state, warp, lane, patches, outputs); break
-            SHAPE(0, 1, 32); SHAPE(1, 2, 32); SHAPE(2, 4, 32); SHAPE(3, 1, 64); SHAPE(4, 2, 64);
-#if MAX_SUMS == 128
-            SHAPE(5, 4, 64); SHAPE(6, 2, 128);
-#endif
-            case 7: skip_job(shared, &job, &ring, lane); break;
-            default: __builtin_unreachable();
-        }
-        sync_warp();
-        WARP_ARRIVES(shared->done, n, lane);
-    }
-}
-
 #if WGMMA  // The teams take the registers that the others do not need.
-#define REGISTERS(change, fp16, fp32) asm volatile(SM90A "setmaxnreg." change ".sync.aligned.u32 %0;" ::"n"(HALF ? fp16 : fp32))
+#define REGISTERS(change, fp16, fp32) \
+    asm volatile(SM90A "setmaxnreg." change ".sync.aligned.u32 %0;" ::"n"(HALF ? fp16 : fp32))
 #else
 #define REGISTERS(change, fp16, fp32)
 #endif

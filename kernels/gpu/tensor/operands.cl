@@ -1,16 +1,24 @@
 // What a team multiplies, and how it holds its sums.
 //
-// A team sums `patches` patches of 8x8 pixels by `outputs` channels. Warp w has rows 2w and 2w + 1 of each
+// A team sums PATCHES patches of 8x8 pixels by OUTPUTS channels. Warp w has rows 2w and 2w + 1 of each
 // patch, and lane l column l / 4. The host orders each 32 outputs so that lane l gets plane l % 4 whole.
 //
 // An upsampled source has two rows of taps, not three: two of the three rows that an output meets are the
 // same row of the source, so the host adds their weights. Which two depends on whether the output row is
 // even, so there the teams take alternate rows, each with weights of its own.
-#include "gpu/tensor/signals.cl"
+//
+// The files in shaped/ are compiled once for each shape of tile, with PATCHES and OUTPUTS defined.
+#include "gpu/tensor/values.cl"
 
-#define MAX_PATCHES 4
-#define MAX_SUMS (WGMMA && HALF ? 128 : 64)
-#define SUM(patch, row, group, channel) sums[(patch) * (outputs / 2) + 16 * (group) + 4 * ((channel) / 2) + 2 * (row) + (channel) % 2]
+#define SHAPED(name) JOIN(JOIN(name, PATCHES), JOIN(x, OUTPUTS))
+#define SUMS (PATCHES * OUTPUTS / 2)  // of each work-item
+#define EACH_PATCH(i) EACH(i, PATCHES)
+#define EACH_GROUP(g) EACH(g, OUTPUTS / 32)
+#define SUM(patch, row, group, channel) \
+    sums[(patch) * (OUTPUTS / 2) + 16 * (group) + 4 * ((channel) / 2) + 2 * (row) + (channel) % 2]
+#define PLANE_OF(i, r, g) \
+    (float8)(SUM(i, r, g, 0), SUM(i, r, g, 1), SUM(i, r, g, 2), SUM(i, r, g, 3), \
+             SUM(i, r, g, 4), SUM(i, r, g, 5), SUM(i, r, g, 6), SUM(i, r, g, 7))
 
 // A team's patch i lies at (i & 1) * step[0] + (i >> 1) * step[1].
 #define OFFSET_OF(i, step) (((i) & 1 ? (step)[0] : 0) + ((i) & 2 ? (step)[1] : 0))
@@ -24,3 +32,16 @@ INLINE Operands operands_of(const local Source *source, uint team) {
     const Operands o = {source->start[team], source->steps};
     return o;
 }
+
+// Where this lane's sums go.
+typedef struct {
+    int pixel[4][2], pooled[4];  // -1 for nowhere
+    ulong out, pooled_out;
+    uint pixels;       // of a plane
+    uint plane;        // this lane's first
+    int planes_left;   // from there on
+    bool only_relu;
+} Targets;
+
+#define REAL(pixel, g) ((pixel) >= 0 && 4 * (g) < t.planes_left)
+#define PLACE(tensor, pixels, pixel, g) place_in(tensor, pixels, t.plane + 4 * (g), pixel)

@@ -8,6 +8,7 @@
 #include "common.cl"
 
 #define ROLLED _Pragma("unroll 1")
+#define EACH(i, n) UNROLL for (int i = 0; i < (n); i++)
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 #define MAX_LAYERS 32
 #define PARAMETER_BYTES 2048  // a job's biases, scales, shifts and head weights
@@ -52,7 +53,7 @@ typedef struct {
     uint only_relu;         // follows the sums, and perhaps a pool
     uint team_rows;         // from the first team's first row to the second's
     uint spacing;           // of a team's rows: 2 where the teams take alternate ones
-    uint unused[2];
+    uint tile_width, unused;
     uint2 patch[2];         // columns and rows; see OFFSET_OF
 } __attribute__((aligned(16))) Grid;
 
@@ -82,7 +83,7 @@ typedef struct {
     uint tiles;
     uint steps, first_steps;  // stages in a tile, and how many are of the first source
     uint split;
-    uint unused;
+    int line;  // of the batch, at `top`, if all the band's rows are of one image; else -1
     uint left;
     int top;  // the first band may start above the image
     uint first_output, first_chunk;

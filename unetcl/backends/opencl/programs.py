@@ -34,11 +34,12 @@ def read_kernel(file: str) -> str:
 
 
 def source_text(program: Program) -> str:
-    """The program's macros and text. `#include` names a file under kernels/, and takes it in once."""
+    """The program's macros and text. `#include` names a file under kernels/, and takes it in once;
+    or each time, if its folder is called shaped."""
     seen: set[str] = set()
 
     def expand(file: str) -> str:
-        if file in seen:
+        if file in seen and "/shaped/" not in file:
             return ""
         seen.add(file)
         return re.sub(r'^#include "(.+)"', lambda match: expand(match[1]), read_kernel(file), flags=re.M)

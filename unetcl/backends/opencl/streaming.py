@@ -16,7 +16,7 @@ from unetcl.backends.opencl.staging import PAGE, StagedRun, Staging, pieces
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
-PIECES, LEAST_PIECE = 16, 32 << 10  # the host tells the kernel after each; bytes
+PIECES, LEAST_PIECE = 24, 32 << 10  # the host tells the kernel after each; bytes
 LEAST_COPY = 16 << 10  # pixels of the result
 NOT_FINITE = 2  # a parcel's receipt
 LONGEST_WATCH = 0.02  # seconds; after that the driver does the waiting, and reports any fault

@@ -43,8 +43,8 @@ def running_order(
     finished.append([copied * (band + 1) / image_bands for band in range(image_bands)])
     free = [0.0] * units
     waiting = list(range(len(layers)))
-    if delivers and TAIL > 1:
-        waiting.insert(-1, waiting.pop())
+    if delivers:
+        waiting[-TAIL:] = waiting[-TAIL:][::-1]
 
     def ready(layer: int) -> float:
         band, time = len(finished[layer]), free[0]

@@ -47,8 +47,7 @@ SOURCE = np.dtype(
 GRID = np.dtype(
     [
         ("rows", ROWS),
-        *_words("batch planes pixels only_relu team_rows spacing"),
-        ("unused", "u4", 2),
+        *_words("batch planes pixels only_relu team_rows spacing tile_width unused"),
         ("patch", "u4", (2, 2)),
     ]
 )
@@ -66,7 +65,9 @@ LAYER = np.dtype(
 )
 JOB = np.dtype(
     [
-        *_words("layer shape teams tiles steps first_steps split unused left"),
+        *_words("layer shape teams tiles steps first_steps split"),
+        ("line", "i4"),
+        ("left", "u4"),
         ("top", "i4"),
         *_words("first_output first_chunk parked counter"),
         ("waits", "u4", (3, 2)),
@@ -289,6 +290,7 @@ def _describe(layer: np.void, conv: Conv, build: Build, offset: int) -> int:
             only_relu,
             _team_rows(block, tiling),
             spacing,
+            tiling.width,
             0,
             _patch_steps(tiling, spacing),
         ),
@@ -322,6 +324,10 @@ def _jobs(conv: Conv, build: Build, tops: Array, longest: int, first_counter: in
     jobs["first_steps"] = np.clip(build.chunks(block.sources[0]), first, stop) - first
     jobs["shape"] = TILE_SHAPES.index((tiling.patches, tiling.outputs))
     jobs["teams"] = 1 + (tops[row] + _team_rows(block, tiling) < tall_rows(block))
+    image, y = np.divmod(tops[row], period(block))
+    jobs["line"] = np.where(
+        (image >= 0) & (y + tiling.height <= block.shape.height), image * block.shape.height + y, -1
+    )
     jobs["parked"] = parked + _parked_words(tiling) * ((row * across + column) * deep + part)
     jobs["counter"] = first_counter + COUNTER_WORDS * row
     return jobs.reshape(down, -1)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import ceil_div
 
-# (patches of 8×8 pixels for each of two teams, outputs): the cases in network.cl.
-TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64), (4, 64), (2, 128))
+# (patches of 8×8 pixels for each of two teams, outputs): the cases in teams.cl.
+TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64), (2, 128))
 MAX_HALO = 5 * 128  # pixels
 PARAMETER_BYTES = 2048
 

@@ -1,0 +1,92 @@
+// From a team's sums to memory: residual, activation, scale and shift, pool or head.
+
+// It goes by the work-item's id, which the compiler does not know to be alike in a warp: the arithmetic
+// units for such values are slower.
+INLINE Targets SHAPED(targets_of)(Grid grid, const local Layer *layer, const Job *job, uint tile) {
+    const uint id = get_local_id(0), plane = job->first_output / 8 + id % 4, width = grid.rows.width;
+    const uint2 first = (uint2)(job->left + tile * grid.tile_width + id / 4 % 8,
+                                id / TEAM * grid.team_rows + id / 32 % 4 * 2 * grid.spacing);
+    Targets t = {.pixels = grid.pixels, .plane = plane, .planes_left = grid.planes - plane,
+                 .out = layer->address[OUTPUT], .pooled_out = layer->address[POOLED],
+                 .only_relu = HALF && grid.only_relu};
+    int lines[PATCHES][2];
+    EACH_PATCH(i) EACH(r, 2) lines[i][r] = first.y + OFFSET_OF(i, grid.patch).y + r * grid.spacing;
+    if (job->line >= 0) EACH_PATCH(i) EACH(r, 2) lines[i][r] += job->line;
+    else EACH_PATCH(i) EACH(r, 2) lines[i][r] = line_at(grid.rows, grid.batch, job->top + lines[i][r]);
+    EACH_PATCH(i) {
+        const uint x = first.x + OFFSET_OF(i, grid.patch).x;
+        EACH(r, 2) t.pixel[i][r] = pixel_at(lines[i][r], x, width);
+        t.pooled[i] = pixel_at(id & 4 ? -1 : lines[i][0] >> 1, x / 2, width / 2);
+        asm volatile("" : "+r"(t.pixel[i][0]), "+r"(t.pixel[i][1]), "+r"(t.pooled[i]));  // now, not when used
+    }
+    return t;
+}
+
+// Residual, activation, scale and shift.
+INLINE void SHAPED(activate)(float *sums, Targets t, const local Layer *layer, const local float4 *parameters,
+                             uint lane) {
+    const ulong residual = layer->address[RESIDUAL];
+    const uint rows = layer->parameter_rows, after = layer->after;
+    const float slope = layer->slope;  // an infinity times 0 is NaN, so ReLU hides no overflow
+    if (RARELY(residual))
+        EACH_PATCH(i) EACH(r, 2) EACH_GROUP(g) if (REAL(t.pixel[i][r], g)) {
+            const Lanes other = {load_pixel(PLACE(residual, t.pixels, t.pixel[i][r], g))};
+            EACH(c, 8) SUM(i, r, g, c) += other.lane[c];
+        }
+    EACH(s, SUMS) sums[s] = max_or_nan(sums[s], sums[s] * slope);
+    if (RARELY(after))
+        EACH_GROUP(g) {
+            const Lanes scale = parameter(parameters, rows, g, 1, lane), shift = parameter(parameters, rows, g, 2, lane);
+            EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = SUM(i, r, g, c) * scale.lane[c] + shift.lane[c];
+        }
+}
+
+// The output is planes of single floats.
+INLINE void SHAPED(store_heads)(const float *sums, Targets t, const local float4 *parameters, uint rows, uint heads,
+                                uint lane) {
+    ROLLED for (uint head = 0; head < heads; head++) {
+        const float bias = ((const local float *)parameters)[(rows - 1) * 32 + head];
+        float total[PATCHES][2];
+        EACH_PATCH(i) EACH(r, 2) total[i][r] = 0.0f;
+        EACH_GROUP(g) {
+            const Lanes weight = parameter(parameters, rows, g, rows - 1 - heads + head, lane);
+            EACH_PATCH(i) EACH(r, 2) EACH(c, 8) total[i][r] += SUM(i, r, g, c) * weight.lane[c];
+        }
+        EACH_PATCH(i) {  // even lanes end with the upper row's total, odd lanes with the lower's
+            const bool odd = lane % 2;
+            float mine = odd ? total[i][1] : total[i][0];
+            mine += as_float(swap_lanes(as_uint(odd ? total[i][0] : total[i][1]), 1));
+            mine += as_float(swap_lanes(as_uint(mine), 2));
+            const int at = odd ? t.pixel[i][1] : t.pixel[i][0];
+            asm volatile("{ .reg .pred p; setp.ge.s32 p, %0, 0; @p st.global.f32 [%1], %2; }"
+                         ::"r"(lane & 2 ? -1 : at), "l"(t.out + 4 * ((ulong)head * t.pixels + (uint)at)), "f"(mine + bias));
+        }
+    }
+}
+
+INLINE void SHAPED(store_tile)(const float *sums, Targets t, const bool relu) {
+    uint words[PATCHES][OUTPUTS / 32][2][WORDS];
+    EACH_GROUP(g) EACH_PATCH(i) EACH(r, 2) {
+        encode(words[i][g][r], PLANE_OF(i, r, g));
+        if (relu) EACH(j, WORDS) words[i][g][r][j] = relu_pair(words[i][g][r][j]);
+        store_pixel_if(REAL(t.pixel[i][r], g), PLACE(t.out, t.pixels, t.pixel[i][r], g), words[i][g][r]);
+    }
+    if (t.pooled_out)
+        EACH_GROUP(g) EACH_PATCH(i) {
+            uint best[WORDS];
+            EACH(j, WORDS) {
+                best[j] = larger_word(words[i][g][0][j], words[i][g][1][j]);
+                best[j] = larger_word(best[j], swap_lanes(best[j], 4));
+            }
+            store_pixel_if(REAL(t.pooled[i], g), PLACE(t.pooled_out, t.pixels / 4, t.pooled[i], g), best);
+        }
+}
+
+INLINE void SHAPED(finish_tile)(float *sums, Targets t, const local Layer *layer, const local float4 *parameters,
+                             uint lane) {
+    if (t.only_relu) return SHAPED(store_tile)(sums, t, true);
+    const uint heads = OUTPUTS <= 64 ? layer->heads : 0, rows = layer->parameter_rows;
+    SHAPED(activate)(sums, t, layer, parameters, lane);
+    if (heads) SHAPED(store_heads)(sums, t, parameters, rows, heads, lane);
+    else SHAPED(store_tile)(sums, t, false);
+}
