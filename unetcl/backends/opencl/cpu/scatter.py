@@ -18,7 +18,7 @@ from unetcl.graph.shape import Array, ceil_div
 
 LEAST_CHANNELS = 512
 _SMALL_IMAGE = 7 * 7  # pixels
-_CHUNK_BYTES = 18 << 10  # of the weights for one row of taps: they stay in the first-level cache
+_CHUNK_BYTES = 24 << 10  # of the weights for one row of taps: they stay in the first-level cache
 _PATCH_PIXELS, _PATCH_COLUMNS = 512, 64  # of the source
 _ENTRY_BYTES = 12
 

@@ -38,16 +38,22 @@ def accepts(block: ConvBlock) -> bool:
     return suits and block.input_shape.channels > FEW_CHANNELS and small_head
 
 
-def panel_tile(tile: RegisterTile, outputs: int, raw: bool) -> RegisterTile:
-    """The tile whose panels are computed: the one that skips zeros, twice as wide, if that wastes nothing."""
-    return tile if raw or tile.panels(outputs) % 2 else tile._replace(vectors=2 * tile.vectors)
+def panel_tile(block: ConvBlock, tile: RegisterTile, raw: bool) -> RegisterTile:
+    """The tile whose panels are computed: twice as wide where zeros are skipped.
+
+    That must waste no outputs. And a model with another activation than ReLU has no zeros to skip.
+    """
+    has_zeros = block.activation is None or block.activation.kind == "relu"
+    skips = has_zeros and not raw and tile.panels(block.shape.channels) % 2 == 0
+    return tile._replace(vectors=2 * tile.vectors) if skips else tile
 
 
 def suits_colour_image(block: ConvBlock, plan: Plan) -> bool:
     """Skipping its empty lanes, this kernel nearly matches the direct one there, and saves building that."""
+    if not block.is_same_3x3 or block.input_shape.channels != FEW_CHANNELS:
+        return False
     tile = choose_tile(plan.hardware.vector_width, plan.layout.lanes, block.shape.channels)
-    skips = panel_tile(tile, block.shape.channels, _is_raw(block)) != tile
-    return skips and block.is_same_3x3 and block.input_shape.channels == FEW_CHANNELS
+    return panel_tile(block, tile, _is_raw(block)) != tile
 
 
 def _is_raw(block: ConvBlock) -> bool:
@@ -78,7 +84,7 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
     if raw:
         return Method(size, raw, chunk=64, batch=min(60, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2)))
     # Few weights need only a small batch to pay for reading them, and that stays in the core's cache.
-    return Method(size, raw, chunk=_MAX_CHUNK, batch=24 if inputs * outputs < 16384 else 36)
+    return Method(size, raw, chunk=_MAX_CHUNK, batch=24 if outputs <= 64 and inputs <= 192 else 36)
 
 
 def count_batches(tiles: int, most: int, parts: int, tile: RegisterTile, workers: int) -> int:
@@ -155,7 +161,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
 
     register_tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
     method = choose_method(block, window)
-    tile = panel_tile(register_tile, block.shape.channels, method.raw)
+    tile = panel_tile(block, register_tile, method.raw)
     tiles = block.shape.batch * ceil_div(window.height, method.size) * ceil_div(window.width, method.size)
     parts = 1 if block.head else tile.panels(block.shape.channels)
     batches = count_batches(tiles, method.batch, parts, tile, plan.hardware.compute_units)
