@@ -15,6 +15,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from unetcl import Model
 from unetcl.formats.demo import open_demo
 from unetcl.formats.open import open_model
 from unetcl.formats.source import Preprocessing, ReadOptions, Source
-from unetcl.graph import Shape
+from unetcl.graph import Graph, Shape, ops
 from unetcl.graph.builder import random_unet
 from unetcl.graph.output import with_activation
 from unetcl.graph.shape import Array
@@ -100,6 +101,24 @@ def predict(args: argparse.Namespace) -> Iterator[Row]:
         yield race_all(f"predict {height}×{width}", args.source, draw_sample(0, height, width)[0], args, 2.4)
 
 
+def zeros(args: argparse.Namespace) -> list[Row]:
+    """How the time depends on the image. With a leaky ReLU in place of each ReLU, nothing is skipped."""
+    graph, leaky = args.source.graph, ops.Activation("leaky_relu", 0.01)
+    nodes = (replace(n, op=leaky) if getattr(n.op, "kind", "") == "relu" else n for n in graph)
+    model, dense = (
+        Model(source, device=args.device)
+        for source in (args.source, Source("leaky", Graph(tuple(nodes), graph.outputs), ""))
+    )
+    images = {f"sample {seed}": draw_sample(seed)[0] for seed in range(4)}
+    images["noise"] = np.random.default_rng(0).integers(0, 256, (224, 224, 3), np.uint8)
+    engines = {name: partial(model.predict, pixels) for name, pixels in images.items()}
+    engines["no zeros"] = partial(dense.predict, images["sample 0"])
+    for engine in engines.values():
+        engine()
+    print(", ".join(f"{name} {ms:.1f}" for name, ms in take_turns(engines, args.rounds).items()), "ms")
+    return []
+
+
 def scaling(args: argparse.Namespace) -> Iterator[Row]:
     model, sides = Model(args.source, device=args.device), (224, 448, 896, 2240)
     engines = {side: partial(model.predict, draw_sample(0, side, side)[0]) for side in sides}
@@ -159,7 +178,7 @@ def layers(args: argparse.Namespace) -> list[Row]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (predict, scaling, widths, command, models, layers)}
+    parts = {part.__name__: part for part in (predict, zeros, scaling, widths, command, models, layers)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,6 +1,7 @@
-"""The per-layer part of bench_cpu.py: each launch's time, and its share of the measured FMA peak."""
+"""The per-layer part of bench_cpu.py: each layer's time, and its share of the measured FMA peak."""
 
 import math
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ from unetcl.backends.opencl.devices import Device, select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.graph import Graph, Shape, Window
 from unetcl.graph.fusion import ConvBlock
+from unetcl.images.sample import draw_sample
 
 _SUMS, _STEPS = 12, 1 << 21
+_CONVOLUTIONS = "winograd", "scatter", "direct"
 
 
 def fma_peak(device: Device, rounds: int) -> float:
@@ -30,8 +33,8 @@ def fma_peak(device: Device, rounds: int) -> float:
 
 
 def needed_flops(block: ConvBlock, kernel: str) -> float:
-    """The products that the kernel's algorithm needs, without its transforms."""
-    if kernel != "winograd":
+    """The products that the direct kernel or else Winograd needs, without transforms. Skipped zeros count."""
+    if kernel == "direct":
         return 2 * math.prod(block.shape) * block.conv.weights[0].size
     size = choose_method(block, Window.whole(block.shape)).size
     rows, columns = (tiles_by_point(length, size) for length in block.shape[2:])
@@ -46,18 +49,21 @@ def print_layers(graph: Graph, selector: str, rounds: int) -> None:
     engine, peak = OpenCLEngine(graph, device), fma_peak(device, rounds)
     steps = engine.planner.steps(graph.shapes(Shape(1, 3, 224, 224)))
     blocks = {step.name: step for step, _ in steps if isinstance(step, ConvBlock)}
-    pixels = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
-    timings = engine.profile(pixels, Job((1 / 256,), (-0.5,)), merged=True, rounds=rounds)
+    timings = engine.profile(draw_sample(0)[0][None], Job((1 / 256,), (-0.5,)), merged=True, rounds=rounds)
     print(
         f"{device.description}: FMA peak {peak / 1e9:.0f} GFLOP/s on {device.hardware.compute_units} threads"
     )
     total = 0.0
-    for layer, _, kernel, seconds in timings:
-        line = f"{layer:24} {kernel:14} {1e3 * seconds:6.2f} ms"
-        if kernel in ("winograd", "direct"):
+    for (layer, convolves), group in groupby(
+        timings, lambda timing: (timing.layer, timing.kernel in _CONVOLUTIONS)
+    ):
+        _, _, kernels, times = zip(*group, strict=True)
+        kernel, seconds = "+".join(kernels), sum(times)
+        line = f"{layer:24} {kernel:16} {1e3 * seconds:6.2f} ms"
+        if convolves:
             block = blocks[layer]
             total += (flops := needed_flops(block, kernel))
             line += f" {flops / seconds / peak:4.0%}  {block.input_shape} → {block.shape.channels}"
         print(line)
     seconds = sum(timing.seconds for timing in timings)
-    print(f"{'all':39} {1e3 * seconds:6.2f} ms {total / seconds / peak:4.0%}  {total / 1e9:.2f} GFLOP")
+    print(f"{'all':41} {1e3 * seconds:6.2f} ms {total / seconds / peak:4.0%}  {total / 1e9:.2f} GFLOP")
