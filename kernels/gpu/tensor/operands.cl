@@ -7,10 +7,14 @@
 // same row of the source, so the host adds their weights. Which two depends on whether the output row is
 // even, so there the teams take alternate rows, each with weights of its own.
 //
-// The files in shaped/ are compiled once for each shape of tile, with PATCHES and OUTPUTS defined.
+// A product of only 32 columns is bound by local memory. So with 32 outputs and an upsampled source, rows are
+// paired instead: an odd row and the next meet the same two rows of that source, and one product of 64 columns
+// makes both, as two patches. Other sources then have four rows of taps, with zeros in the first and the last.
+//
+// The files in shaped/ are compiled once for each shape of tile, with PATCHES, OUTPUTS and COLUMNS defined.
 #include "gpu/tensor/values.cl"
 
-#define SHAPED(name) JOIN(JOIN(name, PATCHES), JOIN(x, OUTPUTS))
+#define SHAPED(name) JOIN(JOIN(name, PATCHES), JOIN(JOIN(x, OUTPUTS), JOIN(_, COLUMNS)))
 #define SUMS (PATCHES * OUTPUTS / 2)  // of each work-item
 #define EACH_PATCH(i) EACH(i, PATCHES)
 #define EACH_GROUP(g) EACH(g, OUTPUTS / 32)

@@ -1,4 +1,4 @@
-// What the host tells the tensor-core kernel. unetcl/backends/opencl/tensor/schedule.py writes these.
+// What the host tells the tensor-core kernel. unetcl/backends/opencl/tensor/records.py has the same.
 //
 // A batch is tiled as one tall image, `period` rows to an image, with zero rows in between, so that small
 // maps still fill their tiles. A plane is one block of 8 channels. A chunk is the input channels of one
@@ -65,7 +65,7 @@ typedef struct {
     uint splits;               // jobs that share a tile's input channels
     Source source[2];
     Grid grid;
-    uint groups;          // of 8 outputs, padded to a multiple of 4
+    uint groups;          // of 8 columns of weights, padded to a multiple of 4
     uint outputs;         // of a tile
     uint per_pitch;       // 2^16 / the halo's width, rounded up
     uint parameters;      // where they start, in 16 bytes: [32 outputs][parameter_rows][32]

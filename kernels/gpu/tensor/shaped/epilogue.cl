@@ -9,16 +9,21 @@ INLINE Targets SHAPED(targets_of)(Grid grid, const local Layer *layer, const Job
     Targets t = {.pixels = grid.pixels, .plane = plane, .planes_left = grid.planes - plane,
                  .out = layer->address[OUTPUT], .pooled_out = layer->address[POOLED],
                  .only_relu = HALF && grid.only_relu};
-    int lines[PATCHES][2];
-    EACH_PATCH(i) EACH(r, 2) lines[i][r] = first.y + OFFSET_OF(i, grid.patch).y + r * grid.spacing;
-    if (job->line >= 0) EACH_PATCH(i) EACH(r, 2) lines[i][r] += job->line;
-    else EACH_PATCH(i) EACH(r, 2) lines[i][r] = line_at(grid.rows, grid.batch, job->top + lines[i][r]);
-    EACH_PATCH(i) {
-        const uint x = first.x + OFFSET_OF(i, grid.patch).x;
-        EACH(r, 2) t.pixel[i][r] = pixel_at(lines[i][r], x, width);
-        t.pooled[i] = pixel_at(id & 4 ? -1 : lines[i][0] >> 1, x / 2, width / 2);
-        asm volatile("" : "+r"(t.pixel[i][0]), "+r"(t.pixel[i][1]), "+r"(t.pooled[i]));  // now, not when used
-    }
+    if (job->line >= 0 && job->left + (tile + 1) * grid.tile_width <= width)  // all of the tile is in one image
+        EACH_PATCH(i) {
+            const uint2 at = first + (uint2)(0, job->line) + OFFSET_OF(i, grid.patch);
+            EACH(r, 2) t.pixel[i][r] = (at.y + r * grid.spacing) * width + at.x;
+            t.pooled[i] = id & 4 ? -1 : at.y / 2 * (width / 2) + at.x / 2;
+        }
+    else
+        EACH_PATCH(i) EACH(r, 2) {
+            const uint2 at = first + (uint2)(0, job->top) + OFFSET_OF(i, grid.patch);
+            const int line = line_at(grid.rows, grid.batch, at.y + r * grid.spacing);
+            t.pixel[i][r] = pixel_at(line, at.x, width);
+            if (r == 0) t.pooled[i] = pixel_at(id & 4 ? -1 : line >> 1, at.x / 2, width / 2);
+        }
+    // Now, and not where they are used.
+    EACH_PATCH(i) asm volatile("" : "+r"(t.pixel[i][0]), "+r"(t.pixel[i][1]), "+r"(t.pooled[i]));
     return t;
 }
 

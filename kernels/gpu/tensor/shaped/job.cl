@@ -49,3 +49,4 @@ INLINE void SHAPED(compute_job)(local Shared *shared, uint n, const Job *job, Ri
 
 #undef PATCHES
 #undef OUTPUTS
+#undef COLUMNS

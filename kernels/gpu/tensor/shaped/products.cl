@@ -11,13 +11,13 @@ INLINE void SHAPED(all_taps)(float *sums, Operands o, uint pixels, uint weights,
     uint row = 0;
     ROLLED do {
         asm volatile(SM90A "wgmma.fence.sync.aligned;" ::: "memory");
-        EACH(column, 3) EACH_PATCH(i) {
-            float *d = sums + i * (OUTPUTS / 2);
+        EACH(column, 3) EACH(i, PATCHES * OUTPUTS / COLUMNS) {
+            float *d = sums + i * (COLUMNS / 2);
             const ulong a = descriptor(pixels + OFFSET_OF(i, o.steps.patch) + column, o.steps.plane, o.steps.row);
             const ulong b = descriptor(weights + 16 * column, 8, o.steps.group);
-            if (HALF) JOIN(PRODUCT_, OUTPUTS)("k16.f32.f16.f16", ", 0, 0");
-            else if (tf32) JOIN(PRODUCT_, OUTPUTS)("k8.f32.tf32.tf32", "");
-            else JOIN(PRODUCT_, OUTPUTS)("k16.f32.bf16.bf16", ", 0, 0");
+            if (HALF) JOIN(PRODUCT_, COLUMNS)("k16.f32.f16.f16", ", 0, 0");
+            else if (tf32) JOIN(PRODUCT_, COLUMNS)("k8.f32.tf32.tf32", "");
+            else JOIN(PRODUCT_, COLUMNS)("k16.f32.bf16.bf16", ", 0, 0");
         }
         asm volatile(SM90A "wgmma.commit_group.sync.aligned;" ::: "memory");
         pixels += o.steps.pitch, weights += 3 * 16;

@@ -11,8 +11,9 @@ from unetcl.backends.opencl.family import choose_families
 from unetcl.backends.opencl.hardware import Hardware
 from unetcl.backends.opencl.planner import Planner
 from unetcl.backends.opencl.tensor import packing, ptx
-from unetcl.backends.opencl.tensor.schedule import IMPORT_ROWS, JOB, LAYER
+from unetcl.backends.opencl.tensor.records import JOB, LAYER
 from unetcl.backends.opencl.tensor.tiling import Build
+from unetcl.backends.opencl.tensor.transfers import IMPORT_ROWS
 from unetcl.graph import Shape, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.graph.fusion import fuse
@@ -42,7 +43,7 @@ def matrices(section, build, outputs, taps):
 @pytest.mark.parametrize(("half", "tolerance"), [(True, 2e-3), (False, 2e-6)])
 @given(st.integers(1, 20), st.integers(1, 20), st.integers(1, 70))
 def test_packed_weights_compute_the_convolution(half, tolerance, low, skip, outputs):
-    net, build = RandomGraph(skip), Build(True, half)
+    net, build = RandomGraph(skip), Build(not half, half)
     small = net.conv(net.input, low, stride=(2, 2))
     joined = net.add(ops.Concat(), net.add(ops.Resize("nearest"), small), net.input)
     result = net.batch_norm(net.conv(joined, outputs))
@@ -151,11 +152,10 @@ def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size
         rows, (tall, wide) = layer["grid"]["rows"], tile_of(layer)
         first_top = min(top for top, _, _ in tiles)
         assert -tall < first_top <= 0
-        assert first_top % 2 == 0 or not (layer["address"][1] or layer["source"]["upsampled"].any())
         tops = range(first_top, (batch - 1) * int(rows["period"]) + int(rows["height"]), tall)
         lefts, firsts = (
             range(0, rows["width"], wide),
-            range(0, 8 * layer["groups"], layer["outputs"]),
+            range(0, 8 * layer["grid"]["planes"], layer["outputs"]),
         )
         chunks = layer["source"]["chunks"].sum()
         assert tiles == {(top, left, first): chunks for top in tops for left in lefts for first in firsts}

@@ -10,7 +10,9 @@ from unetcl.backends.opencl.layout import PLANAR, Layout
 from unetcl.backends.opencl.plan import OUTBOX, STREAM, Export, Launch, Memory, Plan, Program, Table, Tensor
 from unetcl.backends.opencl.settings import Setting
 from unetcl.backends.opencl.tensor import packing
-from unetcl.backends.opencl.tensor.schedule import MAX_LAYERS, Conv, schedule, slope_of
+from unetcl.backends.opencl.tensor.layer import Conv, slope_of
+from unetcl.backends.opencl.tensor.records import MAX_LAYERS
+from unetcl.backends.opencl.tensor.schedule import schedule
 from unetcl.backends.opencl.tensor.tiling import Build, Tiling, interleaved, period, tile_shapes, tilings
 from unetcl.graph import Graph
 from unetcl.graph.fusion import ConvBlock
@@ -52,6 +54,7 @@ class _TensorFamily(Family):
         layout, tiling = Layout(8, self.build.half), Tiling(**self.setting(block))
         conv = Conv(
             block,
+            self.build,
             tiling,
             sources=tuple(plan.input(source.name, layout) for source in block.sources),
             residual=plan.input(block.residual, layout) if block.residual else None,
@@ -123,7 +126,7 @@ class _TensorFamily(Family):
         pixels = importing.pixels if importing else None
         export = _deliverable(importing, convs[-1]) if importing else None
         layers, jobs, record, delivery, state_words = schedule(
-            convs, self.build, addresses, pixels, export, self.hardware.compute_units
+            convs, addresses, pixels, export, self.hardware.compute_units
         )
         weights = packing.constant([conv.block for conv in convs], self.build)
         tables = Table(np.concatenate([layers.view(np.uint8), jobs.view(np.uint8)]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 LONG_JOB_CYCLES = 25000
 SHORT_JOB_CYCLES = 3500  # any shorter, and jobs could not be fetched as fast as they are done
-HOST_CYCLES_PER_BYTE = 0.18  # of the GPU, while the host copies the image
+HOST_CYCLES_PER_BYTE = 0.16  # of the GPU, while the host copies the image
 HANDOVER_CYCLES = 5000  # from one job's end to the start of a job that waits for it
 
 
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 
 TAIL = 2
-SLACK = 0
+SLACK = 0.2
 
 
 def running_order(

@@ -14,7 +14,7 @@ from unetcl.graph.shape import Array
 def section_sizes(block: ConvBlock, build: Build) -> list[int]:
     """The bytes of each source's weights, then of the parameters."""
     outputs = padded_outputs(block)
-    sizes = [build.chunks(source) * outputs // 8 * build.group_bytes(source) for source in block.sources]
+    sizes = [build.chunks(source) * build.weight_bytes(block, source, outputs) for source in block.sources]
     return [*sizes, 4 * outputs * parameter_rows(block)]
 
 
@@ -29,7 +29,7 @@ def constant(blocks: Sequence[ConvBlock], build: Build) -> Constant:
         for block in blocks
     ]
     return Constant(
-        ("tensor", build.half, *key),
+        ("tensor", build, *key),
         lambda: np.concatenate([part for block in blocks for part in pack(block, build)]),
     )
 
@@ -43,7 +43,11 @@ def pack(block: ConvBlock, build: Build) -> list[Array]:
     for source in block.sources:
         part = weights[:, first : first + source.shape.channels]
         first += source.shape.channels
-        taps = pad_axis(fold_rows(part) if source.upsampled else part, 1, build.chunk)
+        if build.pairs_rows(block):
+            part = pair_rows(part, source.upsampled)
+        elif source.upsampled:
+            part = fold_rows(part)
+        taps = pad_axis(part, 1, build.chunk)
         sections.append(_fp16(taps) if build.half else _fp32(taps))
     return [
         np.ascontiguousarray(section).ravel().view(np.uint8) for section in (*sections, _parameters(block))
@@ -54,6 +58,13 @@ def fold_rows(weights: Array) -> Array:
     """Four rows of taps on the source of a 2× upsample: two for even output rows, then two for odd ones."""
     top, middle, bottom = np.moveaxis(weights, 2, 0)
     return np.stack([top, middle + bottom, top + middle, bottom], 2)
+
+
+def pair_rows(weights: Array, upsampled: bool) -> Array:
+    """Twice the outputs: those of an odd row, then those of the row below, on the rows that they share."""
+    if upsampled:
+        return np.concatenate(np.split(fold_rows(weights), 2, 2)[::-1])
+    return np.concatenate([np.pad(weights, [(0, 0), (0, 0), (n, 1 - n), (0, 0)]) for n in (0, 1)])
 
 
 def split_tf32(values: Array) -> tuple[Array, Array]:

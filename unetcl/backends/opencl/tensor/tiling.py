@@ -7,7 +7,8 @@ from typing import NamedTuple
 from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import ceil_div
 
-# (patches of 8×8 pixels for each of two teams, outputs): the cases in teams.cl.
+# (patches of 8×8 pixels for each of two teams, outputs): the cases in teams.cl, but for the last,
+# which pairs rows.
 TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64), (2, 128))
 MAX_HALO = 5 * 128  # pixels
 PARAMETER_BYTES = 2048
@@ -35,9 +36,25 @@ class Build(NamedTuple):
     def chunks(self, source: Source) -> int:
         return ceil_div(source.shape.channels, self.chunk)
 
-    def group_bytes(self, source: Source) -> int:
-        """One chunk's weights for 8 outputs."""
-        return (12 if source.upsampled else 9) * (256 if self.half else 512)
+    def pairs_rows(self, block: ConvBlock) -> bool:
+        """Whether one product makes two rows. See operands.cl."""
+        narrow = padded_outputs(block) == 32 and not block.head
+        return self.wgmma and self.half and interleaved(block) and narrow
+
+    def columns(self, block: ConvBlock, outputs: int) -> int:
+        return outputs * (1 + self.pairs_rows(block))
+
+    def tap_rows(self, block: ConvBlock, source: Source) -> int:
+        return 2 if source.upsampled else 3 + self.pairs_rows(block)
+
+    def group_bytes(self, block: ConvBlock, source: Source) -> int:
+        """One chunk's weights for 8 columns, both teams' if they differ."""
+        sets = 1 + (source.upsampled and not self.pairs_rows(block))
+        return sets * self.tap_rows(block, source) * 3 * (256 if self.half else 512)
+
+    def weight_bytes(self, block: ConvBlock, source: Source, outputs: int) -> int:
+        """Of one chunk."""
+        return self.group_bytes(block, source) * self.columns(block, outputs) // 8
 
 
 class Tiling(NamedTuple):
@@ -60,8 +77,8 @@ class Tiling(NamedTuple):
     def halo_bytes(self, source: Source, build: Build) -> int:
         return ceil_div(self.halo_pixels(source) * (32 if build.half else 64), 128) * 128
 
-    def stage_bytes(self, source: Source, build: Build) -> int:
-        return self.halo_bytes(source, build) + build.group_bytes(source) * self.outputs // 8
+    def stage_bytes(self, block: ConvBlock, source: Source, build: Build) -> int:
+        return self.halo_bytes(source, build) + build.weight_bytes(block, source, self.outputs)
 
     def grid(self, block: ConvBlock) -> tuple[int, int, int]:
         """Tiles down, across, and through the outputs."""
@@ -94,6 +111,9 @@ def parameter_rows(block: ConvBlock) -> int:
 
 
 def tile_shapes(block: ConvBlock, build: Build) -> Iterator[Tiling]:
+    if build.pairs_rows(block):
+        yield Tiling(4, 2, 32)
+        return
     for patches, outputs in TILE_SHAPES:
         if patches * outputs // 2 > build.max_sums or padded_outputs(block) % outputs:
             continue
@@ -105,7 +125,7 @@ def tile_shapes(block: ConvBlock, build: Build) -> Iterator[Tiling]:
             tiling = Tiling(patches, across, outputs)
             if across <= patches and all(
                 tiling.halo_pixels(source) <= MAX_HALO
-                and (3 if build.wgmma else 2) * tiling.stage_bytes(source, build) <= build.ring_bytes
+                and (3 if build.wgmma else 2) * tiling.stage_bytes(block, source, build) <= build.ring_bytes
                 for source in block.sources
             ):
                 yield tiling
@@ -128,11 +148,12 @@ def tile_cycles(block: ConvBlock, tiling: Tiling, build: Build) -> float:
     The numbers here and in `cycles` are fitted to timings of ZF_UNET_224 on Hopper.
     """
     cycles, passes = 0.0, 1 if build.half and build.wgmma else 2
+    columns = build.columns(block, tiling.outputs)
     for source in block.sources:
-        products = 2 * tiling.patches * (6 if source.upsampled else 9) * passes
-        local = products * (16 + tiling.outputs / 4) + tiling.stage_bytes(source, build) / 320
-        loaded = 32 * tiling.halo_pixels(source) + build.group_bytes(source) * tiling.outputs // 8
-        cycles += build.chunks(source) * (max(products * tiling.outputs / 2, local, loaded / 43) + 20)
+        products = 2 * tiling.patches * tiling.outputs // columns * 3 * build.tap_rows(block, source) * passes
+        local = products * (16 + columns / 4) + tiling.stage_bytes(block, source, build) / 320
+        loaded = 32 * tiling.halo_pixels(source) + build.weight_bytes(block, source, tiling.outputs)
+        cycles += build.chunks(source) * (max(products * columns / 2, local, loaded / 43) + 20)
     return cycles / tiling.splits + 1600 + tiling.patches * tiling.outputs
 
 

@@ -1,0 +1,127 @@
+"""One convolution of a launch, and the record that tells the kernel all about it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unetcl.backends.opencl.plan import Memory, Tensor
+from unetcl.backends.opencl.tensor import packing
+from unetcl.backends.opencl.tensor.tiling import (
+    Build,
+    Tiling,
+    interleaved,
+    padded_outputs,
+    parameter_rows,
+    period,
+)
+from unetcl.graph.fusion import ConvBlock, Source
+from unetcl.graph.shape import ceil_div
+
+
+class Conv(NamedTuple):
+    """A block with its tiling and its tensors."""
+
+    block: ConvBlock
+    build: Build
+    tiling: Tiling
+    sources: tuple[Tensor, ...]
+    residual: Tensor | None
+    output: Tensor
+    pooled: Tensor | None
+
+    @property
+    def reads(self) -> list[Memory | None]:
+        first, second = (*self.sources, None)[:2]
+        return [tensor.memory if tensor else None for tensor in (first, second, self.residual)]
+
+    @property
+    def writes(self) -> list[Memory | None]:
+        return [self.output.memory, self.pooled.memory if self.pooled else None]
+
+    @property
+    def paired(self) -> bool:
+        return self.build.pairs_rows(self.block)
+
+    @property
+    def team_rows(self) -> int:
+        """From the first team's first row to the second's."""
+        return 1 if interleaved(self.block) and not self.paired else self.tiling.height // 2
+
+
+def slope_of(block: ConvBlock) -> float | None:
+    """The activation as max(x, slope * x), if it is one."""
+    if block.activation is None:
+        return 1.0
+    slope = {"relu": 0.0, "leaky_relu": block.activation.alpha}.get(block.activation.kind, -1.0)
+    return slope if 0 <= slope <= 1 else None
+
+
+def _rows(height: int, width: int, rows: int) -> tuple[int, ...]:
+    return height, width, rows, ceil_div(1 << 32, rows)
+
+
+def _patch_steps(tiling: Tiling, spacing: int) -> list[tuple[int, int]]:
+    """Columns and rows from a team's patch 0 to its patches 1 and 2."""
+    return [(8 * n, 0) if tiling.across > n else (0, 8 * spacing * n // tiling.across) for n in (1, 2)]
+
+
+def _operands(conv: Conv, source: Source) -> tuple[Any, Any]:
+    """Each team's start in a stage, and the steps from there. See operands.cl."""
+    block, build, tiling = conv[:3]
+    pitch, spacing = tiling.width + 2, 1 + (interleaved(block) and not source.upsampled)
+    tap_rows, weights = build.tap_rows(block, source), tiling.halo_bytes(source, build) // 16
+    rows, own_weights = (0, conv.team_rows), 0
+    if source.upsampled and conv.paired:
+        rows = 1, 1 + conv.team_rows // 2  # the tile starts on an odd row, which needs none above its own
+    elif source.upsampled:
+        own_weights = 16 * 3 * tap_rows
+    stage = tiling.stage_bytes(block, source, build)
+    starts = [(row * pitch, weights + team * own_weights, stage, tap_rows) for team, row in enumerate(rows)]
+    patches = [y * pitch + x for x, y in _patch_steps(tiling, spacing)]
+    group = build.group_bytes(block, source) // 16
+    return starts, (patches, spacing * pitch, tiling.halo_pixels(source), pitch, group, 0)
+
+
+def describe(layer: np.void, conv: Conv, offset: int) -> int:
+    """Fill in a layer whose weights start at this offset, and return where they end."""
+    block, build, tiling = conv[:3]
+    *sizes, parameter_bytes = packing.section_sizes(block, build)
+    for index, (source, size) in enumerate(zip(block.sources, sizes, strict=True)):
+        layer["source"][index] = (
+            *_operands(conv, source),
+            _rows(*source.shape[2:], period(block) >> source.upsampled),
+            source.upsampled,
+            ceil_div(source.shape.channels, 8),
+            build.chunks(source),
+            offset // 16,
+        )
+        offset += size
+    batch, channels, height, width = block.shape
+    spacing = 1 + interleaved(block)
+    only_relu = slope_of(block) == 0 and not (block.residual or block.after or block.head)
+    fields: dict[str, Any] = {
+        "grid": (
+            _rows(height, width, period(block)),
+            batch,
+            ceil_div(channels, 8),
+            batch * height * width,
+            only_relu,
+            conv.team_rows,
+            spacing,
+            tiling.width,
+            0,
+            [(0, 1), (8, 0)] if conv.paired else _patch_steps(tiling, spacing),
+        ),
+        "groups": build.columns(block, padded_outputs(block)) // 8,
+        "outputs": tiling.outputs,
+        "per_pitch": ceil_div(1 << 16, tiling.width + 2),
+        "splits": tiling.splits,
+        "parameters": offset // 16,
+        "parameter_rows": parameter_rows(block),
+        "after": bool(block.after),
+        "heads": block.head.shape.channels if block.head else 0,
+        "slope": slope_of(block),
+    }
+    for name, value in fields.items():
+        layer[name] = value
+    return offset + parameter_bytes

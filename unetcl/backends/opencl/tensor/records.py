@@ -1,0 +1,57 @@
+"""The structs of records.cl, pixels.cl and deliver.cl, and the layout of the kernel's state."""
+
+import numpy as np
+
+MAX_LAYERS = 32
+FIRST_COUNTER = 128  # words of the state before it count jobs, segments and parcels taken, and bytes arrived
+COUNTER_WORDS = 2  # one for even runs and one for odd
+
+
+def _words(names: str) -> list[tuple[str, str]]:
+    return [(name, "u4") for name in names.split()]
+
+
+ROWS = np.dtype(_words("height width period per_period"))
+START = np.dtype(_words("first weights bytes tap_rows"))
+STEPS = np.dtype([("patch", "u4", 2), *_words("row plane pitch group"), ("unused", "u4", 2)])
+SOURCE = np.dtype(
+    [("start", START, 2), ("steps", STEPS), ("rows", ROWS), *_words("upsampled planes chunks weights")]
+)
+GRID = np.dtype(
+    [
+        ("rows", ROWS),
+        *_words("batch planes pixels only_relu team_rows spacing tile_width unused"),
+        ("patch", "u4", (2, 2)),
+    ]
+)
+LAYER = np.dtype(
+    [
+        ("address", "u8", 5),
+        *_words("lead splits"),
+        ("source", SOURCE, 2),
+        ("grid", GRID),
+        *_words("groups outputs per_pitch parameters parameter_rows after heads"),
+        ("slope", "f4"),
+        ("expected", "u4", 3),
+        ("unused", "u4"),
+    ]
+)
+JOB = np.dtype(
+    [
+        *_words("layer shape teams tiles steps first_steps split"),
+        ("line", "i4"),
+        ("left", "u4"),
+        ("top", "i4"),
+        *_words("first_output first_chunk parked counter"),
+        ("waits", "u4", (3, 2)),
+    ]
+)
+PIXELS = np.dtype(
+    [
+        ("pixels", "i4", 4),
+        ("to", "i4", 4),
+        *_words("segments segment_width task_rows rows first_counter"),
+        ("scaling", "f4", (2, 4)),
+    ]
+)
+DELIVERY = np.dtype([*_words("pixels parcel first_counter expected band sigmoid mask"), ("threshold", "f4")])
