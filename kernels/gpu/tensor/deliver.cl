@@ -50,6 +50,7 @@ INLINE void deliver(local Shared *shared, const local Layer *last, Delivery d, u
         }
         const uint receipt = any_lane(check != 0.0f) ? NOT_FINITE : FINITE;
         sync_warp();
-        if (lane == 0) asm volatile("st.release.sys.global.u8 [%0], %1;" ::"l"(outbox + parcel), "r"(receipt) : "memory");
+        if (lane == 0)
+            asm volatile("st.release.sys.global.u8 [%0], %1;" ::"l"(outbox + parcel), "r"(receipt) : "memory");
     }
 }

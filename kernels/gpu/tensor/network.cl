@@ -7,7 +7,7 @@
 // A work-group is two teams that multiply, 128 work-items that load halos, and four warps with a task each:
 // to fetch jobs, to load weights, to announce finished jobs, and to import the image and deliver the result.
 //
-// state: the next job and the next pixels; then two sets of counters, and the partial sums of split tiles.
+// state: the next job, pixels and parcel; then two sets of counters, and the partial sums of split tiles.
 // Runs use the sets in turn and clear the other, so nothing has to be reset between runs.
 #include "gpu/tensor/load.cl"
 #include "gpu/tensor/teams.cl"

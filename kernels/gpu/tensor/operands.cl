@@ -16,6 +16,7 @@
 
 #define SHAPED(name) JOIN(JOIN(name, PATCHES), JOIN(JOIN(x, OUTPUTS), JOIN(_, COLUMNS)))
 #define SUMS (PATCHES * OUTPUTS / 2)  // of each work-item
+#define CAN_SPLIT (PATCHES < 4 && OUTPUTS < 128)
 #define EACH_PATCH(i) EACH(i, PATCHES)
 #define EACH_GROUP(g) EACH(g, OUTPUTS / 32)
 #define SUM(patch, row, group, channel) \

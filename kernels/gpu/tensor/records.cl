@@ -9,7 +9,6 @@
 
 #define ROLLED _Pragma("unroll 1")
 #define EACH(i, n) UNROLL for (int i = 0; i < (n); i++)
-#define RARELY(condition) __builtin_expect(!!(condition), 0)
 #define MAX_LAYERS 32
 #define PARAMETER_BYTES 2048  // a job's biases, scales, shifts and head weights
 #define IMPORT_BYTES 4096     // of pixels that are imported together

@@ -72,7 +72,7 @@ class OpenCLEngine(Engine):
         self._programs, self._threads = programs_for(device), threads
         self._constants = Constants(graph, hardware)
         with self._device():
-            self._staging = Staging(self._queue) if device.kind == "gpu" and not guarded else None
+            self._staging = Staging(self._queue) if device.kind == "gpu" else None
 
     @cached_property
     def _queue(self) -> Any:

@@ -89,10 +89,12 @@ class StagedRun:
         self._calls.append(copy(library.clEnqueueReadBuffer, plan.result, 1, self._result))
 
     def __call__(self, pixels: Array) -> Array | None:
+        self._executable.pool.before_run()
         self._start(pixels)
         for function, arguments in self._calls:
             if status := function(*arguments):
                 self._fail(status, pixels)
+        self._executable.pool.after_run()
         return decoded(self._result, self._executable.plan, borrowed=True)
 
     def _start(self, pixels: Array) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from unetcl.backends.opencl.executable import Executable
 from unetcl.backends.opencl.plan import OUTBOX, STREAM
-from unetcl.backends.opencl.staging import PAGE, StagedRun, Staging, pieces
+from unetcl.backends.opencl.staging import MOST_PINNED, PAGE, StagedRun, Staging, pieces
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
@@ -23,6 +23,8 @@ LONGEST_WATCH = 0.02  # seconds; after that the driver does the waiting, and rep
 
 
 class StreamedRun(StagedRun):
+    """The first word of the pinned memory tells the kernel how many bytes of the image are there."""
+
     @staticmethod
     def suits(executable: Executable) -> bool:
         """Here NVIDIA's kernels see pinned memory at its host address, and the host's writes in order."""
@@ -65,9 +67,13 @@ class StreamedRun(StagedRun):
 
 
 class DeliveredRun(StreamedRun):
+    """The kernel sends all of the output, and the host crops it. Its one call to the driver is the launch."""
+
     @staticmethod
     def suits(executable: Executable) -> bool:
-        return bool(executable.plan.parcel) and StreamedRun.suits(executable)
+        export, parcel = executable.plan.export, executable.plan.parcel
+        small = export and export.source.memory.nbytes <= MOST_PINNED
+        return bool(parcel and small) and StreamedRun.suits(executable)
 
     def __init__(self, executable: Executable, staging: Staging, pixels: Array) -> None:
         export, self._parcel = executable.plan.export, executable.plan.parcel
@@ -81,11 +87,12 @@ class DeliveredRun(StreamedRun):
         self._window = self._values.reshape(batch, height, width)[:, top:bottom, left:right]
         self._parcels = ceil_div(count, self._parcel)
         self._receipts, self._blank = self._extra[: self._parcels + 1].data, bytes(self._parcels + 1)
-        # strlen counts the parcels up to the first gap. Other threads run during the pause.
+        # strlen counts the parcels up to the first gap. Other threads get the GIL during the pause.
         self._count, self._pause = ctypes.PyDLL(None).strlen, ctypes.CDLL(None).sched_yield
         self._address = ctypes.c_void_p(self._extra.ctypes.data)
 
     def __call__(self, pixels: Array) -> Array | None:
+        self._executable.pool.before_run()
         self._receipts[:] = self._blank
         try:
             self._start(pixels)
@@ -93,6 +100,7 @@ class DeliveredRun(StreamedRun):
         except BaseException:  # the kernel must not write into a later run's memory
             self._executable.queue.finish()
             raise
+        self._executable.pool.after_run()
         return None if NOT_FINITE in self._receipts.tobytes() else result.reshape(self._shape)
 
     def _collect(self) -> Array:

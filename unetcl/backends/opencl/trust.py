@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 RETRY_SECONDS = 24 * 3600  # a failure may have had a passing cause, such as a full disk
 _PIXELS = 1, 16, 24  # batch, height and width of the trial
+_JOB = Job((1 / 64,), (-2,))  # for 8-bit pixels, which some kernels read from host memory themselves
 
 
 class Trust:
@@ -76,7 +77,7 @@ def _trials(engine: "OpenCLEngine", names: list[str], plan: Plan) -> Iterator[tu
             graph, engine.device, engine.precision, threads=threads, families=names, guarded=True
         )
         try:
-            launches = trial.planner.tuned((*_PIXELS, graph.input_channels), np.float32, Job()).launches
+            launches = trial.planner.tuned((*_PIXELS, graph.input_channels), np.uint8, _JOB).launches
         except ShapeError:
             continue
         if any(launch.family == names[0] for launch in launches):
@@ -118,15 +119,15 @@ def _run(trial: "OpenCLEngine") -> str | None:
     """What is wrong with the trial's output, if anything."""
     from unetcl.backends.numpy import NumpyEngine
 
-    pixels = np.random.default_rng(0).standard_normal((*_PIXELS, trial.graph.input_channels), np.float32)
+    pixels = np.random.default_rng(0).integers(0, 256, (*_PIXELS, trial.graph.input_channels), np.uint8)
     try:
-        found = trial.run(pixels, Job())
+        found = trial.run(pixels, _JOB)
     except DeviceMemoryError:
         raise
     except DeviceError as error:
         return str(error)
     except InputError:
         return "They gave NaN on a test network."
-    expected = NumpyEngine(trial.graph).run(pixels, Job())
+    expected = NumpyEngine(trial.graph).run(pixels, _JOB)
     gap = float(np.abs(found - expected).max() / max(np.abs(expected).max(), FLOOR))
     return None if gap <= TOLERANCE[trial.precision] else f"They are off by {gap:.1e} on a test network."

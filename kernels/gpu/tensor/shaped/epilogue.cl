@@ -33,15 +33,16 @@ INLINE void SHAPED(activate)(float *sums, Targets t, const local Layer *layer, c
     const ulong residual = layer->address[RESIDUAL];
     const uint rows = layer->parameter_rows, after = layer->after;
     const float slope = layer->slope;  // an infinity times 0 is NaN, so ReLU hides no overflow
-    if (RARELY(residual))
+    if (residual)
         EACH_PATCH(i) EACH(r, 2) EACH_GROUP(g) if (REAL(t.pixel[i][r], g)) {
             const Lanes other = {load_pixel(PLACE(residual, t.pixels, t.pixel[i][r], g))};
             EACH(c, 8) SUM(i, r, g, c) += other.lane[c];
         }
     EACH(s, SUMS) sums[s] = max_or_nan(sums[s], sums[s] * slope);
-    if (RARELY(after))
+    if (after)
         EACH_GROUP(g) {
-            const Lanes scale = parameter(parameters, rows, g, 1, lane), shift = parameter(parameters, rows, g, 2, lane);
+            const Lanes scale = parameter(parameters, rows, g, 1, lane);
+            const Lanes shift = parameter(parameters, rows, g, 2, lane);
             EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = SUM(i, r, g, c) * scale.lane[c] + shift.lane[c];
         }
 }
@@ -64,7 +65,8 @@ INLINE void SHAPED(store_heads)(const float *sums, Targets t, const local float4
             mine += as_float(swap_lanes(as_uint(mine), 2));
             const int at = odd ? t.pixel[i][1] : t.pixel[i][0];
             asm volatile("{ .reg .pred p; setp.ge.s32 p, %0, 0; @p st.global.f32 [%1], %2; }"
-                         ::"r"(lane & 2 ? -1 : at), "l"(t.out + 4 * ((ulong)head * t.pixels + (uint)at)), "f"(mine + bias));
+                         ::"r"(lane & 2 ? -1 : at), "l"(t.out + 4 * ((ulong)head * t.pixels + (uint)at)),
+                           "f"(mine + bias));
         }
     }
 }

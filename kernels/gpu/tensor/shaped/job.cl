@@ -12,7 +12,7 @@ INLINE void SHAPED(compute_job)(local Shared *shared, uint n, const Job *job, Ri
     uint tile = 0;
     ROLLED do {
         Operands o = operands_of(layer->source + !job->first_steps, warp / 4);
-        const uint splits = SUMS > 64 ? 1 : layer->splits, rows = layer->parameter_rows;
+        const uint splits = CAN_SPLIT ? layer->splits : 1, rows = layer->parameter_rows;
         const Grid grid = layer->grid;
         Targets targets;
         if (WHEN == EARLY) targets = SHAPED(targets_of)(grid, layer, job, tile);
@@ -21,7 +21,7 @@ INLINE void SHAPED(compute_job)(local Shared *shared, uint n, const Job *job, Ri
         float sums[SUMS];
         EACH_GROUP(g) {
             const Lanes bias = parameter(parameters, rows, g, 0, lane);
-            EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = SUMS <= 64 && job->split ? 0.0f : bias.lane[c];
+            EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) = CAN_SPLIT && job->split ? 0.0f : bias.lane[c];
         }
 #if STAGES_RUNNING
         SHAPED(settle)(sums);

@@ -7,7 +7,9 @@ from unetcl.backends.engine import TOLERANCE, Job
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.devices import select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.graph import Graph, Shape
+from unetcl.backends.opencl.streaming import DeliveredRun, StreamedRun
+from unetcl.errors import InputError
+from unetcl.graph import Graph, Shape, Window
 from unetcl.graph.builder import random_unet
 from unetcl.validate.measure import measure
 
@@ -52,9 +54,13 @@ def test_every_tiling_of_every_layer_matches_numpy(engine_for):
         ((1, 300, 700, 3), (0, 0, 0, 0)),
     ],
 )
-@pytest.mark.parametrize("guarded", [True, False], ids=["from the device", "streamed"])
-def test_pixels_imported_in_the_launch_match_numpy_and_repeat(engine_for, shape, pads, guarded):
-    engine = engine_for(logits(16, 2, shape[3]), guarded=guarded)
+@pytest.mark.parametrize(
+    "refused", [None, DeliveredRun, StreamedRun], ids=["delivered", "streamed", "copied"]
+)
+def test_pixels_imported_in_the_launch_match_numpy_and_repeat(engine_for, shape, pads, refused, monkeypatch):
+    if refused:
+        monkeypatch.setattr(refused, "suits", lambda executable: False)
+    engine = engine_for(logits(16, 2, shape[3]), guarded=True)
     pixels = np.random.default_rng(1).integers(0, 256, shape, np.uint8)
     job = Job((1 / 256,) * shape[3], (-0.5,) * shape[3], pads)
     first = engine.run(pixels, job)
@@ -62,6 +68,51 @@ def test_pixels_imported_in_the_launch_match_numpy_and_repeat(engine_for, shape,
     for _ in range(3):  # with another image in between, so that a stale read would show
         assert not np.array_equal(engine.run(255 - pixels, job), first)
         np.testing.assert_array_equal(engine.run(pixels, job), first)
+
+
+@pytest.mark.parametrize("threshold", [None, 0.5])
+@pytest.mark.parametrize("window", [None, Window(3, 5, 150, 301)])
+def test_a_delivered_result_is_the_downloaded_one_and_stays_the_callers(
+    engine_for, threshold, window, monkeypatch
+):
+    graph, job = random_unet(8, 2), Job((1 / 64,) * 3, (-2,) * 3, window=window, threshold=threshold)
+    images = np.random.default_rng(4).integers(0, 256, (3, 5, 164, 700, 3), np.uint8)
+    engine = engine_for(graph)
+    found = [engine.run(pixels, job) for pixels in images]
+    assert [type(run) for run in engine._prepared.values()] == [DeliveredRun]
+    monkeypatch.setattr(DeliveredRun, "suits", lambda executable: False)
+    engine.replan()
+    for pixels, result in zip(images, found, strict=True):
+        np.testing.assert_array_equal(result, engine.run(pixels, job), strict=True)
+
+
+def test_a_delivered_result_reports_an_overflow_and_the_next_is_sound(engine_for):
+    engine = engine_for(random_unet(8, 2))
+    job = Job((1e3 if engine.precision == "fp16" else 1e37,) * 3, (0,) * 3, threshold=0.5)
+    pixels = np.zeros((2, 64, 96, 3), np.uint8)
+    sound = engine.run(pixels, job)
+    spoilt = pixels.copy()
+    spoilt[1, 40, 50] = 255
+    with pytest.raises(InputError, match="overflowed"):
+        engine.run(spoilt, job)
+    np.testing.assert_array_equal(engine.run(pixels, job), sound)
+
+
+@pytest.mark.parametrize("moment", ["_pieces", "_pause"], ids=["while copying", "while waiting"])
+def test_a_run_that_is_interrupted_leaves_the_next_sound(engine_for, moment, monkeypatch):
+    class Interrupt:
+        def __call__(self):
+            raise KeyboardInterrupt
+
+        __iter__ = __call__
+
+    engine, job = engine_for(logits(64, 2)), Job((1 / 256,) * 3, (-0.5,) * 3, threshold=0.0)
+    pixels = np.random.default_rng(5).integers(0, 256, (1, 512, 512, 3), np.uint8)
+    first = engine.run(pixels, job)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(*engine._prepared.values(), moment, Interrupt())
+        engine.run(255 - pixels, job)
+    np.testing.assert_array_equal(engine.run(pixels, job), first)
 
 
 @pytest.mark.parametrize("groups", [1, 2000])

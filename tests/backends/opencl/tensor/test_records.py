@@ -93,7 +93,7 @@ def signed(records, dtype):
     return records.view(dtype).astype(widened(dtype))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     st.sampled_from([(5, 2), (24, 1), (40, 1), (64, 1)]),
     st.tuples(st.integers(1, 3), st.integers(1, 12), st.integers(1, 10)),

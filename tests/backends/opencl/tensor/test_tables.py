@@ -9,11 +9,12 @@ from unetcl.backends.engine import Job
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.family import choose_families
 from unetcl.backends.opencl.hardware import Hardware
+from unetcl.backends.opencl.plan import Pixels
 from unetcl.backends.opencl.planner import Planner
 from unetcl.backends.opencl.tensor import packing, ptx
-from unetcl.backends.opencl.tensor.records import JOB, LAYER
+from unetcl.backends.opencl.tensor.records import JOB, LAYER, PIXELS
 from unetcl.backends.opencl.tensor.tiling import Build
-from unetcl.backends.opencl.tensor.transfers import IMPORT_ROWS
+from unetcl.backends.opencl.tensor.transfers import IMPORT_ROWS, MOST_PARCELS, describe_import
 from unetcl.graph import Shape, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.graph.fusion import fuse
@@ -148,6 +149,13 @@ def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size
                     counter
                 )
 
+    delivery, last = launch.args[15], layers[-1]
+    assert delivery["pixels"] == batch * height * width <= MOST_PARCELS * int(delivery["parcel"])
+    for image, y in np.ndindex(batch, height):
+        band = (image * int(last["grid"]["rows"]["period"]) + y) // int(delivery["band"])
+        counter = int(delivery["first_counter"]) + 2 * band
+        assert (writers[last["address"][0], (image, y)], counts[counter]) == (counter, delivery["expected"])
+
     for layer, tiles in zip(layers, covered, strict=True):
         rows, (tall, wide) = layer["grid"]["rows"], tile_of(layer)
         first_top = min(top for top, _, _ in tiles)
@@ -159,6 +167,17 @@ def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size
         )
         chunks = layer["source"]["chunks"].sum()
         assert tiles == {(top, left, first): chunks for top in tops for left in lefts for first in firsts}
+
+
+@given(st.integers(1, 4), st.integers(1, 3000), st.integers(0, 3), st.integers(1, 40))
+def test_the_rows_that_are_imported_together_fit_in_local_memory(channels, width, pad, batch):
+    record, shape = np.zeros((), PIXELS), Shape(batch, channels, 400, width + pad)
+    pixels = Pixels(None, (batch, 400, width, channels), np.uint8, (0, 0, 0, pad), np.ones((2, channels)))
+    describe_import(record, pixels, shape)
+    segments, size, rows = (int(record[name]) for name in ("segments", "segment_width", "task_rows"))
+    assert (segments - 1) * size < shape.width <= segments * size
+    assert IMPORT_ROWS % rows == 0
+    assert ((2 if pad else 1) * size * channels + 30) * rows <= 4096
 
 
 def test_the_whole_unet_is_one_launch_and_its_export():

@@ -9,6 +9,7 @@ LONG_JOB_CYCLES = 25000
 SHORT_JOB_CYCLES = 3500  # any shorter, and jobs could not be fetched as fast as they are done
 HOST_CYCLES_PER_BYTE = 0.16  # of the GPU, while the host copies the image
 HANDOVER_CYCLES = 5000  # from one job's end to the start of a job that waits for it
+SLACK = 0.3  # of a job's time: it may end so much later than foreseen
 
 
 class Work(NamedTuple):
@@ -27,16 +28,13 @@ class Part(NamedTuple):
     short: bool  # cut into short jobs: they cost more in all, but others wait less for them
 
 
-TAIL = 2
-SLACK = 0.2
-
-
 def running_order(
     layers: Sequence[Work], image_bands: int, image_bytes: int, delivers: bool, units: int
 ) -> Iterator[Part]:
     """By a simulation, in which the first free work-group gets the earliest layer that has a band ready.
 
-    If the launch delivers the result, the last layer goes before the others, so that the host has time to copy.
+    So deep layers run while the host is still copying the image. If the launch delivers the result, the last
+    two layers go down the image together, so that the host can copy that too as it comes.
     """
     copied = image_bytes * HOST_CYCLES_PER_BYTE
     finished: list[list[float]] = [[] for _ in layers]
@@ -44,7 +42,7 @@ def running_order(
     free = [0.0] * units
     waiting = list(range(len(layers)))
     if delivers:
-        waiting[-TAIL:] = waiting[-TAIL:][::-1]
+        waiting[-2:] = waiting[-2:][::-1]
 
     def ready(layer: int) -> float:
         band, time = len(finished[layer]), free[0]

@@ -136,7 +136,7 @@ def tilings(block: ConvBlock, build: Build, units: int) -> list[Tiling]:
     chunks, found = sum(map(build.chunks, block.sources)), []
     for shape in tile_shapes(block, build):
         found.append(shape)
-        if shape.patches * shape.outputs <= 128:
+        if shape.patches < 4 and shape.outputs < 128:  # CAN_SPLIT in the kernel
             most = min(chunks // 2, 1.5 * units / math.prod(shape.grid(block)))
             found += [shape._replace(splits=splits) for splits in (2, 3, 4, 6, 8, 12, 16) if splits <= most]
     return sorted(found, key=lambda tiling: cycles(block, tiling, build, units))
