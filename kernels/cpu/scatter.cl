@@ -5,7 +5,7 @@
 // A task is one patch of the output and one panel. The source's pixels that the patch reads are numbered along rows,
 // and taken in pairs: a register tile is one pair by one row of taps.
 //
-// entries: [chunk][pair][each channel that is not zero in both pixels], in the worker's scratch
+// entries: [chunk][pair][each channel unless it is zero in both pixels], in the worker's scratch
 // sums:    [3 rows][pixel][3 columns][VECTORS] vectors, likewise, and then two rows of pixels to work in
 // weights: [panel][chunk][3 rows][channel][3 columns][VECTORS] vectors
 #include "cpu/epilogue.cl"

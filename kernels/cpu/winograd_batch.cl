@@ -4,11 +4,11 @@
 #include "cpu/winograd_transforms.cl"
 
 // As on the host.
-#define MAX_BATCH 96  // tiles
-#define MAX_RUN 4     // tiles
-#define MAX_CHUNK 128 // channels
-#define GAP 2         // vectors between the points of an array, which spread them over the cache's sets
-#define SPARE_ROWS 5  // that a register tile may reach past the last tile
+#define MAX_BATCH 96   // tiles
+#define MAX_RUN 4      // tiles
+#define MAX_CHUNK 128  // channels
+#define GAP 2          // vectors between the points of an array, which spread them over the cache's sets
+#define SPARE_ROWS 5   // that a register tile may reach past the last tile
 
 typedef struct { Shape shape; Window window; int upsampled, pad_top, pad_left; } Source;  // 1 each, if upsampled
 

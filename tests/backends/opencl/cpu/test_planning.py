@@ -1,5 +1,7 @@
 """How the CPU family packs weights and cuts work. None of this needs a device."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,7 +13,7 @@ from unetcl.backends.opencl.cpu.tile import choose_tile
 from unetcl.backends.opencl.hardware import Hardware
 from unetcl.backends.opencl.plan import Constant
 from unetcl.backends.opencl.planner import Planner
-from unetcl.graph import Shape, Window, ops
+from unetcl.graph import Graph, Shape, Window, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.graph.fusion import fuse
 
@@ -115,3 +117,14 @@ def test_neither_an_upsample_nor_a_transposed_stride_costs_products():
     net = RandomGraph(8)
     net.conv_transpose(net.input, 8, (3, 3), crop=(0, 0, 1, 1))
     assert [len(taps) for taps in direct.phase_taps(last_block(net)).values()] == [4, 2, 2, 1]
+
+
+def test_only_a_relu_makes_skipping_zeros_worth_while(zf_unet):
+    def scattered(graph, side):
+        return sum(launch.kernel == "scatter" for launch in plan_for(graph, (1, side, side, 3)).launches)
+
+    elu = ops.Activation("elu", 1.0, 1.0)
+    nodes = (replace(n, op=elu) if getattr(n.op, "kind", "") == "relu" else n for n in zf_unet)
+    assert scattered(zf_unet, 448) == 2  # the upsampled sources of 1024 and 512 channels
+    assert scattered(zf_unet, 224) == 3  # and the second layer at side 7
+    assert scattered(Graph(tuple(nodes), zf_unet.outputs), 224) == 0
