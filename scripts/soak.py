@@ -24,11 +24,12 @@ SLACK = 1.03  # the allocator's own ups and downs
 @click.option("--precision", type=click.Choice(["fp32", "fp16"]), default="fp32", show_default=True)
 @click.option("--count", type=click.IntRange(min=10), default=10_000, show_default=True)
 @click.option("--side", default=160, show_default=True, help="The largest height and width.")
-def main(weights: str, device: str | None, precision: str, count: int, side: int) -> None:
+@click.option("--sizes", "variety", default=1000, show_default=True, help="How many to choose from.")
+def main(weights: str, device: str | None, precision: str, count: int, side: int, variety: int) -> None:
     model = unetcl.load(weights, device=device, precision=precision)
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (side, side, model.channels), np.uint8)
-    sizes = [(side, side), *map(tuple, rng.integers(1, side + 1, (count // 10, 2)).tolist())]
+    sizes = [(side, side), *map(tuple, rng.integers(1, side + 1, (min(variety, count // 10), 2)).tolist())]
     checksums: dict[tuple[int, int], int] = {}
     samples = []
     print(f"{model}, {len(set(sizes)):,} sizes\ninferences  process MiB  device buffers MiB")

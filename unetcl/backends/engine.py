@@ -39,7 +39,8 @@ class Job(NamedTuple):
 
     def network_input(self, pixels: Array) -> Array:
         """Scales and pads on the host: N×H×W×C pixels to NCHW float32."""
-        x = pixels * np.array(self.scale or (1,), np.float32) + np.array(self.shift or (0,), np.float32)
+        with np.errstate(over="ignore"):  # an infinity is reported where it reaches the output
+            x = pixels * np.array(self.scale or (1,), np.float32) + np.array(self.shift or (0,), np.float32)
         return np.pad(x, [(0, 0), self.pads[0::2], self.pads[1::2], (0, 0)], "reflect").transpose(0, 3, 1, 2)
 
 

@@ -85,6 +85,7 @@ def _blocks(full: bool) -> Iterator[Case]:
     for shape in Shape(1, 3, 1, 2), Shape(3, 3, 7, 3), Shape(1, 3, 35, 41):
         yield _block("3x3", shape, inputs=(64,), outputs=64)
     yield _block("3x3", Shape(1, 3, 7, 6), inputs=(256,), outputs=256)
+    yield _block("3x3", Shape(1, 3, 7, 6), inputs=(512,), outputs=32)
     for wide, narrow in ((64, 32), (13, 6)), ((32, 32, 64), (8, 16, 3)):
         for inputs, outputs in (wide, 32), (narrow, 11):
             yield _block("concat", ODD, inputs=inputs, outputs=outputs)

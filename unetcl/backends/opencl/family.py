@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from unetcl.backends.engine import Precision
 from unetcl.backends.opencl import settings
@@ -30,6 +31,7 @@ class Family(ABC):
 
     def __init__(self, hardware: Hardware, precision: Precision) -> None:
         self.hardware, self.precision = hardware, precision
+        self._offered: WeakKeyDictionary[ConvBlock, list[settings.Setting]] = WeakKeyDictionary()
 
     @abstractmethod
     def runs_here(self) -> bool:
@@ -60,7 +62,8 @@ class Family(ABC):
 
     def setting(self, block: ConvBlock) -> settings.Setting:
         """The tuned setting, if there is one and it is still on offer; else the first variant."""
-        variants = self.variants(block)
+        if not (variants := self._offered.get(block)):
+            variants = self._offered[block] = self.variants(block)
         chosen = self.tuned.get(settings.key_for(self.name, self.precision, block))
         return chosen if chosen is not None and chosen in variants else variants[0]
 

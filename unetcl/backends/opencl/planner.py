@@ -19,6 +19,7 @@ from unetcl.graph.shape import ceil_div
 from unetcl.graph.windows import needed_windows
 
 PIXEL_TYPES = (np.dtype(np.uint8), np.dtype(np.uint16), np.dtype(np.float32))
+_FUSIONS_KEPT = 64
 RESULT_HEADER = 64  # bytes before the result; the first word is set if any value was not finite
 
 
@@ -29,6 +30,7 @@ class Planner:
         self.graph, self.hardware, self.families = graph, hardware, families
         self.simplified = simplify(graph)
         self.layout = families[0].layout(self.simplified) if families else Layout(8, precision == "fp16")
+        self._fused: dict[tuple[Any, ...], list[tuple[Step, Family | None]]] = {}
 
     def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> list[tuple[Step, Family | None]]:
         """The tuned path's steps, each with its family; None stands for the plain kernels."""
@@ -54,7 +56,10 @@ class Planner:
         last = graph[graph.outputs[0]]
         # The export applies a final sigmoid itself, so that a head can end on its logits.
         sigmoid = isinstance(last.op, ops.Activation) and last.op.kind == "sigmoid"
-        steps = self.steps(shapes, graph)
+        if (key := (shapes[graph.input], job.place)) not in self._fused:  # many sizes are padded to one
+            self._fused = self._fused if len(self._fused) < _FUSIONS_KEPT else {}
+            self._fused[key] = self.steps(shapes, graph)
+        steps = self._fused[key].copy()
         if sigmoid := sigmoid and steps[-1][0] is last and not stepwise:
             steps.pop()
         for step, family in steps:

@@ -90,7 +90,7 @@ INLINE void SHAPED(store_tile)(const float *sums, Targets t, const bool relu) {
 }
 
 INLINE void SHAPED(finish_tile)(float *sums, Targets t, const local Layer *layer, const local float4 *parameters,
-                             uint lane) {
+                                uint lane) {
     if (t.only_relu) return SHAPED(store_tile)(sums, t, true);
     const uint heads = OUTPUTS <= 64 ? layer->heads : 0, rows = layer->parameter_rows;
     SHAPED(activate)(sums, t, layer, parameters, lane);

@@ -71,9 +71,10 @@ def schedule(
         runs = [1, 1]  # tiles side by side in a long job and in a short one
         if tiling.splits == 1 and down * count > units:
             runs = [max(1, int(LONG_JOB_CYCLES / cycles)), math.ceil(SHORT_JOB_CYCLES / cycles)]
-        jobs.append([_jobs(conv, tops, run, first_counter, parked) for run in runs])
-        for table in jobs[-1]:
+        tables = {run: _jobs(conv, tops, run, first_counter, parked) for run in set(runs)}
+        for table in tables.values():
             table["layer"], table["waits"] = number, waits[:, None]
+        jobs.append([tables[run] for run in runs])
         work.append(Work(down, cycles * count, (jobs[-1][0].shape[1], jobs[-1][1].shape[1]), needs))
         for tensor, scale in (conv.output, 1), (conv.pooled, 2):
             if tensor:
