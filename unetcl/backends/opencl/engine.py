@@ -91,12 +91,15 @@ class OpenCLEngine(Engine):
             try:
                 yield
             except cl.Error as error:
-                self._prepared.clear()
-                if "_pool" in vars(self):  # drivers allocate at first use, so a buffer may be a dud
-                    self._pool.buffers = []
-                if any(code in str(error) for code in _OUT_OF_MEMORY):
-                    raise self._out_of_memory() from error
-                raise DeviceError(f"{self.description} failed: {error}. Run `unetcl selftest`.") from error
+                raise self._failure(error) from error
+
+    def _failure(self, error: Any) -> DeviceError:
+        self._prepared.clear()
+        if "_pool" in vars(self):  # drivers allocate at first use, so a buffer may be a dud
+            self._pool.buffers = []
+        if any(code in str(error) for code in _OUT_OF_MEMORY):
+            return self._out_of_memory()
+        return DeviceError(f"{self.description} failed: {error}. Run `unetcl selftest`.")
 
     def _out_of_memory(self) -> DeviceMemoryError:
         return DeviceMemoryError(
@@ -160,11 +163,15 @@ class OpenCLEngine(Engine):
 
     def run(self, pixels: Array, job: Job) -> Array:
         key = pixels.shape, pixels.dtype, job
-        with self._device():
-            if not (run := self._prepared.get(key)):
-                run = self._prepared[key] = self._prepare(pixels, job)
-            if (result := run(pixels)) is not None:
-                return result
+        check_not_forked()
+        with self._lock:  # `_device`, less a generator's few microseconds
+            try:
+                if not (run := self._prepared.get(key)):
+                    run = self._prepared[key] = self._prepare(pixels, job)
+                if (result := run(pixels)) is not None:
+                    return result
+            except cl.Error as error:
+                raise self._failure(error) from error
         tensors = self.tuned_tensors(job.network_input(pixels))
         culprits = (name for name, value in tensors if not np.isfinite(value).all())
         raise not_finite(next(culprits, self.graph.outputs[0]), self.precision)
