@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from unetcl.backends.opencl.copying import PAGE, pieces
 from unetcl.backends.opencl.devices import opencl_library
 from unetcl.backends.opencl.executable import Executable, decoded
 from unetcl.backends.opencl.plan import Memory
@@ -17,7 +18,6 @@ from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
 Call = tuple[Any, tuple[Any, ...]]
-PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
 PIECE = 640 << 10  # bytes; one piece travels to the device while the next enters pinned memory
 MOST_PINNED = 1 << 28  # larger transfers are left to the driver
 
@@ -38,12 +38,6 @@ class Staging:
             access = cl.map_flags.READ | cl.map_flags.WRITE
             self._memory = cl.enqueue_map_buffer(self._queue, buffer, access, 0, size, np.uint8)[0]
         return self._memory[:nbytes]
-
-
-def pieces(nbytes: int, least: int) -> list[slice]:
-    """Nearly equal pieces of whole pages."""
-    step = ceil_div(nbytes, PAGE * max(1, nbytes // least)) * PAGE
-    return [slice(at, min(at + step, nbytes)) for at in range(0, nbytes, step)]
 
 
 class StagedRun:

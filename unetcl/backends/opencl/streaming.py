@@ -10,13 +10,13 @@ import time
 
 import numpy as np
 
+from unetcl.backends.opencl.copying import PAGE, way_to_stream
 from unetcl.backends.opencl.executable import Executable
 from unetcl.backends.opencl.plan import OUTBOX, STREAM
-from unetcl.backends.opencl.staging import MOST_PINNED, PAGE, StagedRun, Staging, pieces
+from unetcl.backends.opencl.staging import MOST_PINNED, StagedRun, Staging
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
-PIECES, LEAST_PIECE = 24, 32 << 10  # the host tells the kernel after each; bytes
 LEAST_COPY = 16 << 10  # pixels of the result
 NOT_FINITE = 2  # a parcel's receipt
 LONGEST_WATCH = 0.02  # seconds; after that the driver does the waiting, and reports any fault
@@ -35,9 +35,8 @@ class StreamedRun(StagedRun):
     def __init__(self, executable: Executable, staging: Staging, pixels: Array, extra: int = 0) -> None:
         super().__init__(executable, staging, pixels, extra)
         self._arrived = self._pinned[:4].data.cast("I")
-        self._pieces = [
-            (at, self._bytes[at]) for at in pieces(pixels.nbytes, max(pixels.nbytes // PIECES, LEAST_PIECE))
-        ]
+        self._copy, pieces = way_to_stream(pixels.nbytes)
+        self._pieces = [(at, self._bytes[at]) for at in pieces]
         self._first = self._calls.pop(0)
         self._point(STREAM, self._pinned.ctypes.data)
 
@@ -53,7 +52,7 @@ class StreamedRun(StagedRun):
             if status := self._first[0](*self._first[1]):
                 self._fail(status, pixels)
             for piece, pinned in self._pieces:
-                pinned[:] = source[piece]
+                self._copy(pinned, source[piece])
                 arrived[0] = piece.stop
         except BaseException:  # such as Ctrl-C: the kernel must not be left waiting
             arrived[0] = len(source)

@@ -76,7 +76,7 @@ def test_a_delivered_result_is_the_downloaded_one_and_stays_the_callers(
     engine_for, threshold, window, monkeypatch
 ):
     graph, job = random_unet(8, 2), Job((1 / 64,) * 3, (-2,) * 3, window=window, threshold=threshold)
-    images = np.random.default_rng(4).integers(0, 256, (3, 5, 164, 700, 3), np.uint8)
+    images = np.random.default_rng(4).integers(0, 256, (3, 7, 164, 700, 3), np.uint8)
     engine = engine_for(graph)
     found = [engine.run(pixels, job) for pixels in images]
     assert [type(run) for run in engine._prepared.values()] == [DeliveredRun]

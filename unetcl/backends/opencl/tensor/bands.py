@@ -37,7 +37,7 @@ def band_tops(conv: Conv, writers: Mapping[Memory | None, Writer], units: int) -
         writer, source = max(inputs, key=lambda each: each[0].layer)
         lift = writer.lift // writer.scale + 1 << source.upsampled
         lift = (lift + lift % 2 * bool(block.pool or interleaved(block))) % tiling.height
-    cheap = rows + lift <= down * tiling.height or down > MANY_BANDS
+    cheap = rows + lift <= down * tiling.height or (down > MANY_BANDS and block.shape.batch == 1)
     lift = lift if cheap else 0
     return np.arange(-(max(lift - 1, 1) if conv.paired else lift), rows, tiling.height)
 

@@ -70,7 +70,8 @@ def schedule(
                 needs.append((writer.layer, last.tolist()))
         runs = [1, 1]  # tiles side by side in a long job and in a short one
         if tiling.splits == 1 and down * count > units:
-            runs = [max(1, int(LONG_JOB_CYCLES / cycles)), math.ceil(SHORT_JOB_CYCLES / cycles)]
+            short = min(math.ceil(SHORT_JOB_CYCLES / cycles), down * count // (2 * units))
+            runs = [max(1, int(LONG_JOB_CYCLES / cycles)), max(1, short)]
         tables = {run: _jobs(conv, tops, run, first_counter, parked) for run in set(runs)}
         for table in tables.values():
             table["layer"], table["waits"] = number, waits[:, None]

@@ -1,0 +1,48 @@
+"""How the host copies an image into pinned memory: in which pieces, and on how many cores."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+
+from unetcl.graph.shape import Array, ceil_div
+
+PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
+PIECES, LEAST_PIECE = 24, 32 << 10  # on one core; bytes
+# On several. Each piece has to wake them, so there are few, and the first is small for an early start.
+SHARED_ENDS = 0.1, 0.3, 0.6, 1
+LEAST_SHARED, LEAST_THREADS = 2 << 20, 4  # bytes
+
+Copy = Callable[[Array, Array], None]  # to, from; both are bytes
+
+
+def pieces(nbytes: int, least: int) -> list[slice]:
+    """Nearly equal pieces of whole pages."""
+    step = ceil_div(nbytes, PAGE * max(1, nbytes // least)) * PAGE
+    return [slice(at, min(at + step, nbytes)) for at in range(0, nbytes, step)]
+
+
+def way_to_stream(nbytes: int) -> tuple[Copy, list[slice]]:
+    """One core copies a large image more slowly than the GPU's first layers take it in."""
+    if nbytes >= LEAST_SHARED and (copy := _shared_copy()):
+        ends = [min(ceil_div(int(share * nbytes), PAGE) * PAGE, nbytes) for share in SHARED_ENDS]
+        return copy, [slice(*pair) for pair in pairwise([0, *ends])]
+    return np.copyto, pieces(nbytes, max(nbytes // PIECES, LEAST_PIECE))
+
+
+def _shared_copy() -> Copy | None:
+    """By OpenCV's threads: Python's lose more to the GIL than they gain."""
+    with suppress(ImportError):
+        import cv2
+
+        def copy(target: Array, source: Array) -> None:
+            whole = len(source) // PAGE * PAGE
+            # OpenCV copies on one thread, but thresholds on all. This threshold changes no byte.
+            rows, into = source[:whole].reshape(-1, PAGE), target[:whole].reshape(-1, PAGE)
+            cv2.threshold(rows, 0, 0, cv2.THRESH_TOZERO, into)
+            target[whole:] = source[whole:]
+
+        if cv2.getNumThreads() >= LEAST_THREADS:
+            return copy
+    return None
