@@ -227,7 +227,8 @@ def test_a_model_says_why_it_cannot_be_pickled():
 
 def test_changing_sizes_leave_memory_flat_and_the_bits_the_same(device, monkeypatch):
     """A short form of scripts/soak.py, with caches that fill sooner."""
-    for name in "model._SHORTCUTS_KEPT", "jobs.limits._CHOICES_KEPT", "backends.opencl.engine._PLANS_KEPT":
+    opencl = "backends.opencl.engine._PLANS_KEPT", "backends.opencl.planner._FUSIONS_KEPT"
+    for name in "model._SHORTCUTS_KEPT", "jobs.limits._CHOICES_KEPT", *opencl:
         monkeypatch.setattr(f"unetcl.{name}", 4)
     model, probe = new_model(zoo.passing(zoo.POOL), device), zoo.noise(50, 50)
     first, held = model.predict(probe), []

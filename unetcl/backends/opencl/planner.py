@@ -57,7 +57,8 @@ class Planner:
         # The export applies a final sigmoid itself, so that a head can end on its logits.
         sigmoid = isinstance(last.op, ops.Activation) and last.op.kind == "sigmoid"
         if (key := (shapes[graph.input], job.place)) not in self._fused:  # many sizes are padded to one
-            self._fused = self._fused if len(self._fused) < _FUSIONS_KEPT else {}
+            if len(self._fused) >= _FUSIONS_KEPT:
+                del self._fused[next(iter(self._fused))]
             self._fused[key] = self.steps(shapes, graph)
         steps = self._fused[key].copy()
         if sigmoid := sigmoid and steps[-1][0] is last and not stepwise:
