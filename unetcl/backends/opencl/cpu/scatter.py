@@ -40,8 +40,8 @@ def split(block: ConvBlock) -> tuple[ConvBlock, ConvBlock]:
     def part(index: int, bias: Array) -> ConvBlock:
         source, conv = block.sources[index], replace(block.conv, weights=weights[index], bias=bias)
         shape = block.input_shape._replace(channels=source.shape.channels)
-        # The nodes name packed weights, which must differ from the whole block's.
-        nodes = (block.name,) * (1 + index) + block.nodes
+        # The nodes name packed weights, which differ by source and by turn. The turn depends on the size.
+        nodes = (block.name, f"source {index}", "second" if index == second else "first", *block.nodes)
         return replace(block, nodes=nodes, conv=conv, sources=(source,), input_shape=shape)
 
     zeros = np.zeros(block.shape.channels, np.float32)
