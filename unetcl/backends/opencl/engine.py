@@ -172,6 +172,9 @@ class OpenCLEngine(Engine):
                     return result
             except cl.Error as error:
                 raise self._failure(error) from error
+            except DeviceError:  # a run that has failed may have changed its kernels' arguments
+                self._prepared.pop(key, None)
+                raise
         tensors = self.tuned_tensors(job.network_input(pixels))
         culprits = (name for name, value in tensors if not np.isfinite(value).all())
         raise not_finite(next(culprits, self.graph.outputs[0]), self.precision)

@@ -84,11 +84,19 @@ class StagedRun:
 
     def __call__(self, pixels: Array) -> Array | None:
         self._executable.pool.before_run()
-        self._start(pixels)
+        try:
+            self._start(pixels)
+            result = self._finish(pixels)
+        except BaseException:  # such as Ctrl-C: nothing may still use the pinned memory in the next run
+            self._executable.queue.finish()
+            raise
+        self._executable.pool.after_run()
+        return result
+
+    def _finish(self, pixels: Array) -> Array | None:
         for function, arguments in self._calls:
             if status := function(*arguments):
                 self._fail(status, pixels)
-        self._executable.pool.after_run()
         return decoded(self._result, self._executable.plan, borrowed=True)
 
     def _start(self, pixels: Array) -> None:

@@ -56,7 +56,6 @@ class StreamedRun(StagedRun):
                 arrived[0] = piece.stop
         except BaseException:  # such as Ctrl-C: the kernel must not be left waiting
             arrived[0] = len(source)
-            self._executable.queue.finish()
             raise
 
     def _fail(self, status: int, pixels: Array) -> None:
@@ -90,16 +89,12 @@ class DeliveredRun(StreamedRun):
         self._count, self._pause = ctypes.PyDLL(None).strlen, ctypes.CDLL(None).sched_yield
         self._address = ctypes.c_void_p(self._extra.ctypes.data)
 
-    def __call__(self, pixels: Array) -> Array | None:
-        self._executable.pool.before_run()
+    def _start(self, pixels: Array) -> None:
         self._receipts[:] = self._blank
-        try:
-            self._start(pixels)
-            result = self._collect()
-        except BaseException:  # the kernel must not write into a later run's memory
-            self._executable.queue.finish()
-            raise
-        self._executable.pool.after_run()
+        super()._start(pixels)
+
+    def _finish(self, pixels: Array) -> Array | None:
+        result = self._collect()
         return None if NOT_FINITE in self._receipts.tobytes() else result.reshape(self._shape)
 
     def _collect(self) -> Array:
