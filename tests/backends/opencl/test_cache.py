@@ -48,6 +48,17 @@ def test_entry_comes_back_as_written(folder):
     assert cache.read(cache.entry("things", "key", 2)) is None
 
 
+def test_writing_an_entry_removes_what_a_killed_writer_left_of_it(folder, monkeypatch):
+    path = cache.entry("things", "key")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda *paths: None)
+        patch.setattr(Path, "unlink", lambda *args, **options: None)
+        cache.write(path, b"cut short")
+    assert list(entries(folder).values()) == [b"cut short"] and cache.read(path) is None
+    cache.write(path, b"value")
+    assert entries(folder) == {path: b"value"}
+
+
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damaged_programs_and_weights_are_rebuilt(device, monkeypatch, folder, damage):
     run(monkeypatch, device)
