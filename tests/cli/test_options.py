@@ -5,22 +5,20 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from unetcl.cli.options import METHODS, device_options, model_options, parse_size, preprocess_options
+from unetcl.cli.options import METHODS, model_options, parse_size, preprocess_options
 from unetcl.formats.source import Preprocessing, ReadOptions
 
 
 def parsed(*args):
     """What a command with every shared option receives, or its error."""
     received = {}
-    command = click.command("test")(
-        model_options(preprocess_options(device_options(lambda **o: received.update(o))))
-    )
+    command = click.command("test")(model_options(preprocess_options(lambda **o: received.update(o))))
     result = CliRunner().invoke(command, args, catch_exceptions=False)
     return result.stderr if result.exit_code else received
 
 
 def test_only_what_was_given_overrides_the_model():
-    defaults = {"weights": None, "device": None, "precision": "fp32", "threads": None}
+    defaults = {"weights": None}
     assert parsed() == {**defaults, "read_options": ReadOptions(), "preprocessing": {}}
     given = parsed("--channel-order", "BGR", "--mean", "[0.5, -1,2e1]")["preprocessing"]
     assert given == {"channel_order": "bgr", "mean": (0.5, -1, 20)}

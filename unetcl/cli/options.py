@@ -143,12 +143,3 @@ precision_option = click.option(
 threads_option = click.option(
     "--threads", metavar="N", type=click.IntRange(min=1), help="CPU threads.  [default: all that are allowed]"
 )
-
-
-def device_options(command: Command) -> Command:
-    """One device, passed as `device`, `precision` and `threads`."""
-    return click.option(
-        "--device",
-        metavar="DEVICE",
-        help="gpu, cpu, numpy, torch, PLATFORM:DEVICE or part of a name.  [default: the fastest]",
-    )(precision_option(threads_option(command)))
