@@ -33,16 +33,17 @@ def write_all(file: FileIO, data: bytes) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, label: str = "") -> Iterator[Path]:
     """Yield a hidden temporary name, with the same suffix, that becomes `path` if the block succeeds.
 
     A path that has such a name already is yielded as it is: whoever chose it moves or removes the file.
+    The name starts with TEMPORARY and the label, or else the process's id.
     """
     if path.name.startswith(TEMPORARY):
         yield path
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{TEMPORARY}{os.getpid()}-{os.urandom(4).hex()}{path.suffix}")
+    temporary = path.with_name(f"{TEMPORARY}{label or os.getpid()}-{os.urandom(4).hex()}{path.suffix}")
     try:
         yield temporary
         os.replace(temporary, path)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from unetcl.files import TEMPORARY, cache_dir
+from unetcl.files import TEMPORARY, cache_dir, replacing
 
 VERSION = 1
 WEIGHTS_LIMIT = 8 << 30  # bytes of packed weights, past which the models used longest ago are dropped
@@ -37,20 +37,15 @@ def read(path: Path) -> mmap.mmap | None:
 
 
 def write(path: Path, data: Any) -> None:
-    unfinished = f"{TEMPORARY}{path.name}-"
-    temporary = path.with_name(unfinished + os.urandom(4).hex())
     with suppress(OSError):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, path.name) as temporary:
             with temporary.open("wb") as file:
                 size = file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
             os.utime(temporary, (_seal(size), _seal(size)))
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
-        for other in path.parent.glob(f"{unfinished}*"):  # of a killed process, or one that need not finish
+        # What a killed process left, or what another need no longer finish.
+        for other in path.parent.glob(f"{TEMPORARY}{path.name}-*"):
             other.unlink(missing_ok=True)
 
 
