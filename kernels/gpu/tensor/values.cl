@@ -22,6 +22,12 @@ INLINE void encode(uint *words, float8 plane) {
     const Lanes v = {plane};
     EACH(j, 4) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(words[j]) : "f"(v.lane[2 * j]), "f"(v.lane[2 * j + 1]));
 }
+// With ReLU. An infinite input spoils every channel, so one of them keeps it from hiding: times 0 it is NaN.
+INLINE void encode_relu(uint *words, float8 plane) {
+    Lanes v = {plane};
+    v.lane[0] = fma(v.lane[0], 0.0f, v.lane[0]);
+    EACH(j, 4) asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(words[j]) : "f"(v.lane[2 * j]), "f"(v.lane[2 * j + 1]));
+}
 INLINE uint larger_word(uint a, uint b) {
     asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -42,6 +48,7 @@ INLINE void encode(uint *words, float8 plane) {
     const Lanes v = {plane};
     EACH(j, 8) words[j] = as_uint(v.lane[j]);
 }
+#define encode_relu encode  // not used
 INLINE uint larger_word(uint a, uint b) { return as_uint(max_or_nan(as_float(a), as_float(b))); }
 INLINE float8 load_pixel(ulong address) { return (float8)(load_fresh(address), load_fresh(address + 16)); }
 #endif
@@ -52,12 +59,6 @@ INLINE void store_pixel_if(bool wanted, ulong address, const uint *words) {
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5}; }"
                      ::"r"((uint)wanted), "l"(address + 16 * j), "r"(words[4 * j]), "r"(words[4 * j + 1]),
                        "r"(words[4 * j + 2]), "r"(words[4 * j + 3]));
-}
-
-// ReLU on two halves at once. An infinity times 0 is NaN here too.
-INLINE uint relu_pair(uint word) {
-    asm("fma.rn.relu.f16x2 %0, %0, %1, %0;" : "+r"(word) : "r"(0));
-    return word;
 }
 
 INLINE ulong place_in(ulong tensor, uint pixels, uint plane, int pixel) {

@@ -74,8 +74,8 @@ INLINE void SHAPED(store_heads)(const float *sums, Targets t, const local float4
 INLINE void SHAPED(store_tile)(const float *sums, Targets t, const bool relu) {
     uint words[PATCHES][OUTPUTS / 32][2][WORDS];
     EACH_GROUP(g) EACH_PATCH(i) EACH(r, 2) {
-        encode(words[i][g][r], PLANE_OF(i, r, g));
-        if (relu) EACH(j, WORDS) words[i][g][r][j] = relu_pair(words[i][g][r][j]);
+        if (relu) encode_relu(words[i][g][r], PLANE_OF(i, r, g));
+        else encode(words[i][g][r], PLANE_OF(i, r, g));
         store_pixel_if(REAL(t.pixel[i][r], g), PLACE(t.out, t.pixels, t.pixel[i][r], g), words[i][g][r]);
     }
     if (t.pooled_out)

@@ -29,7 +29,6 @@ INLINE void SHAPED(all_taps)(float *sums, Operands o, uint pixels, uint weights,
 INLINE void SHAPED(multiply_stage)(float *sums, Operands o, uint stage) {
     const uint pixels = stage + o.start.first, weights = stage + o.start.weights;
 #if HALF
-    fence_for_tensor_cores();
     SHAPED(all_taps)(sums, o, pixels, weights, false);
 #else
     float part[SUMS];
