@@ -20,16 +20,20 @@ INLINE void arrive_after_copies(local ulong *barrier) {
 }
 
 // One warp's copy of weights, which `barrier` will wait for. They are the first to leave the L2 cache.
-INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulong *barrier, uint lane) {
+// With `last` the warp also arrives there.
+INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulong *barrier, uint lane, const bool last) {
 #if WGMMA
-    if (lane == 0)
-        asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
-                     "mbarrier.expect_tx.shared.b64 [%3], %2;\n"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1], %2, [%3], policy; }"
-                     ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)) : "memory");
+#define BULK_COPY(expect) \
+    asm volatile("{ .reg .b64 policy; .reg .pred p; elect.sync _|p, -1;\n" \
+                 "createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @p " expect " [%3], %2;\n" \
+                 "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint" \
+                 " [%0], [%1], %2, [%3], policy; }" \
+                 ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)) : "memory")
+    if (last) BULK_COPY("mbarrier.arrive.expect_tx.shared.b64 _,");
+    else BULK_COPY("mbarrier.expect_tx.shared.b64");
 #else
     for (uint i = lane; i < bytes / 16; i += 32) copy_async(to + 16 * i, (ulong)(from + i), 16);
+    if (last) arrive_after_copies(barrier);
 #endif
 }
 #define WEIGHT_ARRIVALS (WGMMA ? 1 : 32)
@@ -40,40 +44,52 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
     Job job;
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
         const local Layer *layer = shared->layers + job.layer;
-        const uint first_step = ring.step, rows = layer->parameter_rows;
+        const uint steps = job.tiles * job.steps, first_step = ring.step, rows = layer->parameter_rows;
+        const uint late_step = first_step + steps - min(steps, layer->lead);
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
             const local Source *source = layer->source + part % 2;
             const uint2 chunks = chunks_of(&job, layer, part % 2);
             const uint bytes = stage_bytes(layer, part % 2), halo = 16 * source->start[0].weights;
             const uint group = source->steps.group, stride = layer->groups * group;
-            const global uint4 *from = weights + source->weights + job.first_output / 8 * group;
-            ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++) {
+            const global uint4 *from = weights + source->weights + job.first_output / 8 * group + chunks.x * stride;
+            ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++, from += stride) {
                 const uint stage = claim_stage(shared, &ring, bytes, lane);
                 local ulong *full = shared->full + ring.step % SLOTS;
                 if (ring.step == first_step)
                     copy_block(ADDRESS(shared->parameters[n % QUEUE]),
                                weights + layer->parameters + job.first_output / 4 * rows,
-                               4 * rows * layer->outputs, full, lane);
-                copy_block(stage + halo, from + chunk * stride, bytes - halo, full, lane);
-                if (!WGMMA) arrive_after_copies(full);
-                else arrive(ADDRESS(full), lane);
+                               4 * rows * layer->outputs, full, lane, false);
+                copy_block(stage + halo, from, bytes - halo, full, lane, true);
+                WARP_ARRIVES(shared->loading_last, n, lane | ring.step ^ late_step);
             }
         }
     }
 }
 
+// A loader's pixels of a halo. Each address is in the first plane.
+typedef struct {
+    ulong address[HALO_SHARE];
+    bool real[HALO_SHARE];  // and not padding
+} Share;
+
 #if HALF
-INLINE void load_chunk(uint to, uint halo_pixels, ulong from, ulong plane_bytes, uint chunk, uint planes,
-                       const int *pixels, uint loader, local ulong *full) {
+INLINE void copy_pixel(uint to, ulong from, bool real) {
+    asm volatile("{ .reg .pred zeros; setp.eq.u32 zeros, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zeros; }"
+                 ::"r"(to), "l"(from), "r"((uint)real) : "memory");
+}
+
+// This loop can be what limits small tiles, so it ends early.
+INLINE void load_chunk(uint to, uint halo_pixels, const Share *share, ulong plane_bytes, uint chunk, uint planes,
+                       uint loader, local ulong *full) {
     const bool pair = 2 * chunk + 1 < planes;
-    from += 2 * chunk * plane_bytes;
-    const ulong second = pair ? from + plane_bytes : from;
-    UNROLL for (int i = 0; i < HALO_SHARE; i++)
+    EACH(i, HALO_SHARE) {
+        if (i >= 2 && i * LOADERS >= halo_pixels) break;
+        const ulong first = share->address[i] + 2 * chunk * plane_bytes;
         if (loader + i * LOADERS < halo_pixels) {
-            const ulong offset = 16 * (ulong)(uint)max(pixels[i], 0);
-            copy_async(to + 16 * LOADERS * i, from + offset, pixels[i] >= 0 ? 16 : 0);
-            copy_async(to + 16 * LOADERS * i + 16 * halo_pixels, second + offset, pair && pixels[i] >= 0 ? 16 : 0);
+            copy_pixel(to + 16 * LOADERS * i, first, share->real[i]);
+            copy_pixel(to + 16 * LOADERS * i + 16 * halo_pixels, first + plane_bytes, share->real[i] & pair);
         }
+    }
     arrive_after_copies(full);
 }
 #else
@@ -92,13 +108,13 @@ INLINE void store_local(uint to, uint4 v) {
     asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
-INLINE void load_chunk(uint to, uint halo_pixels, ulong from, ulong plane_bytes, uint chunk, uint planes,
-                       const int *pixels, uint loader, local ulong *full) {
+INLINE void load_chunk(uint to, uint halo_pixels, const Share *share, ulong plane_bytes, uint chunk, uint planes,
+                       uint loader, local ulong *full) {
     float8 x[HALO_SHARE];
-    UNROLL for (int i = 0; i < HALO_SHARE; i++) {
-        const ulong at = from + chunk * plane_bytes + 32 * (ulong)(uint)pixels[i];
+    EACH(i, HALO_SHARE) {
+        const ulong at = share->address[i] + chunk * plane_bytes;
         x[i] = 0.0f;
-        if (pixels[i] >= 0) x[i] = (float8)(load_fresh(at), load_fresh(at + 16));
+        if (share->real[i]) x[i] = (float8)(load_fresh(at), load_fresh(at + 16));
     }
     UNROLL for (int i = 0; i < HALO_SHARE; i++, to += 16 * LOADERS)
         if (loader + i * LOADERS < halo_pixels) {
@@ -114,34 +130,36 @@ INLINE void load_chunk(uint to, uint halo_pixels, ulong from, ulong plane_bytes,
 #endif
 
 INLINE void load_halos(local Shared *shared, uint loader) {
-    Ring ring = {0, 0, 0, RING_BYTES, 0};
+    Ring ring = {0};
     Job job;
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
         const local Layer *layer = shared->layers + job.layer;
-        const uint pitch = layer->source[0].steps.pitch, steps = job.tiles * job.steps;
-        const uint first_step = ring.step, late_step = first_step + steps - min(steps, layer->lead);
+        const uint first_step = ring.step;
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
+            if (job.first_steps == (part % 2 ? job.steps : 0)) continue;
             const uint2 chunks = chunks_of(&job, layer, part % 2);
-            if (chunks.x == chunks.y) continue;
             const Source source = layer->source[part % 2];
-            const uint bytes = stage_bytes(layer, part % 2), left = job.left + part / 2 * (pitch - 2);
-            const uint batch = layer->grid.batch, halo_pixels = source.steps.plane;
+            const uint pitch = source.steps.pitch, halo_pixels = source.steps.plane, batch = layer->grid.batch;
+            const uint left = job.left + part / 2 * (pitch - 2);
+            const ulong plane_bytes = (ulong)(batch * source.rows.height * source.rows.width) * PIXEL_BYTES;
             const ulong from = layer->address[FIRST_SOURCE + part % 2];
-            const ulong plane_bytes = (ulong)(batch * source.rows.height * source.rows.width) * (HALF ? 16 : 32);
-            int pixels[HALO_SHARE];
-            UNROLL for (int i = 0; i < HALO_SHARE; i++) {
+            Share share;
+            EACH(i, HALO_SHARE) {
                 const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16;
                 const uint x = left + at - row * pitch - 1;
                 const int line = line_at(source.rows, batch, (job.top >> source.upsampled) + row - 1);
-                pixels[i] = pixel_at(at < halo_pixels ? line : -1, x >> source.upsampled, source.rows.width);
+                const int pixel = pixel_at(at < halo_pixels ? line : -1, x >> source.upsampled, source.rows.width);
+                share.address[i] = from + (ulong)(uint)max(pixel, 0) * PIXEL_BYTES, share.real[i] = pixel >= 0;
             }
             if (ring.step == first_step) AWAIT(shared->ready, n);
-            ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++) {
-                const uint stage = claim_stage(shared, &ring, bytes, loader % 32);
-                if (ring.step == late_step && loader == 0) ARRIVE(shared->loading_last, n);
-                load_chunk(stage + 16 * loader, halo_pixels, from, plane_bytes, chunk, source.planes, pixels,
-                           loader, shared->full + ring.step % SLOTS);
-            }
+            uint chunk = chunks.x;
+            ROLLED do {
+                const uint stage = ADDRESS(shared->ring) + next_stage(&ring, source.start[0].bytes);
+                AWAIT(shared->claimed, ring.step);
+                load_chunk(stage + 16 * loader, halo_pixels, &share, plane_bytes, chunk, source.planes, loader,
+                           shared->full + ring.step % SLOTS);
+                ring.step++;
+            } while (++chunk < chunks.y);
         }
     }
 }

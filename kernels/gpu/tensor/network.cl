@@ -85,7 +85,7 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         ((local ulong *)shared.layers)[i] = n ? base + (word << 8 >> 8) : word;
     }
     if (id < SLOTS) {
-        prepare(shared.full + id, LOADERS + WEIGHT_ARRIVALS);
+        prepare(shared.claimed + id, 1), prepare(shared.full + id, LOADERS + WEIGHT_ARRIVALS);
         prepare(shared.empty + id, 2 * TEAM / 32);
     }
     if (id == 0) prepare(shared.ending, 1);

@@ -7,20 +7,24 @@
 // same row of the source, so the host adds their weights. Which two depends on whether the output row is
 // even, so there the teams take alternate rows, each with weights of its own.
 //
-// A product of only 32 columns is bound by local memory. So with 32 outputs and an upsampled source, rows are
-// paired instead: an odd row and the next meet the same two rows of that source, and one product of 64 columns
-// makes both, as two patches. Other sources then have four rows of taps, with zeros in the first and the last.
+// A product of only 32 columns is bound by local memory. So wgmma's largest tile of 32 outputs in fp16 has PAIRED
+// rows: one product of 64 columns makes a row and the next. An odd row and the next meet the same two rows of an
+// upsampled source. Other sources have four rows of taps, with zeros in the first and the last; or two, if one
+// plane is all they have, since a product then takes the row below for its second plane.
 //
-// The files in shaped/ are compiled once for each shape of tile, with PATCHES, OUTPUTS and COLUMNS defined.
+// The files in shaped/ are compiled once for each shape of tile, with PATCHES and OUTPUTS defined.
 #include "gpu/tensor/values.cl"
 
-#define SHAPED(name) JOIN(JOIN(name, PATCHES), JOIN(JOIN(x, OUTPUTS), JOIN(_, COLUMNS)))
+#define SHAPED(name) JOIN(JOIN(name, PATCHES), JOIN(x, OUTPUTS))
+#define PAIRED (WGMMA && HALF && PATCHES == 4)
 #define SUMS (PATCHES * OUTPUTS / 2)  // of each work-item
 #define CAN_SPLIT (PATCHES < 4 && OUTPUTS < 128)
 #define EACH_PATCH(i) EACH(i, PATCHES)
 #define EACH_GROUP(g) EACH(g, OUTPUTS / 32)
-#define SUM(patch, row, group, channel) \
-    sums[(patch) * (OUTPUTS / 2) + 16 * (group) + 4 * ((channel) / 2) + 2 * (row) + (channel) % 2]
+#define SUM_AT(patch, row, group, channel) \
+    ((patch) * (OUTPUTS / 2) + 16 * (group) + 4 * ((channel) / 2) + 2 * (row) + (channel) % 2)
+// The epilogue wants a patch's two rows to be neighbours, for the pool.
+#define SUM(i, r, g, c) sums[PAIRED ? SUM_AT(((i) & 2) + (r), (i) & 1, g, c) : SUM_AT(i, r, g, c)]
 #define PLANE_OF(i, r, g) \
     (float8)(SUM(i, r, g, 0), SUM(i, r, g, 1), SUM(i, r, g, 2), SUM(i, r, g, 3), \
              SUM(i, r, g, 4), SUM(i, r, g, 5), SUM(i, r, g, 6), SUM(i, r, g, 7))

@@ -9,6 +9,7 @@
 
 #define ROLLED _Pragma("unroll 1")
 #define EACH(i, n) UNROLL for (int i = 0; i < (n); i++)
+#define PIXEL_BYTES (HALF ? 16 : 32)  // of a plane
 #define MAX_LAYERS 32
 #define PARAMETER_BYTES 2048  // a job's biases, scales, shifts and head weights
 #define IMPORT_BYTES 4096     // of pixels that are imported together
@@ -30,10 +31,11 @@ typedef struct {
 typedef struct {
     uint patch[2];  // see OFFSET_OF
     uint row;       // of a patch
-    uint plane;     // also the pixels of the halo
-    uint pitch;     // from one row of taps to the next
+    uint channels;  // from a product's first 16 bytes of channels to its second
+    uint taps;      // from one row of taps to the next
     uint group;     // from 8 outputs' weights to the next
-    uint unused[2];
+    uint plane;     // the pixels of the halo
+    uint pitch;     // and those of one of its rows
 } __attribute__((aligned(16))) Steps;
 
 typedef struct {
@@ -52,7 +54,8 @@ typedef struct {
     uint only_relu;         // follows the sums, and perhaps a pool
     uint team_rows;         // from the first team's first row to the second's
     uint spacing;           // of a team's rows: 2 where the teams take alternate ones
-    uint tile_width, unused;
+    uint warp_rows;         // from a warp's first row to the next warp's
+    uint tile_width;
     uint2 patch[2];         // columns and rows; see OFFSET_OF
 } __attribute__((aligned(16))) Grid;
 

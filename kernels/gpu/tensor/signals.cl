@@ -16,7 +16,7 @@ typedef struct {
     uint4 imported[IMPORT_BYTES / 16];
     Job jobs[QUEUE];
     Layer layers[MAX_LAYERS];
-    ulong full[SLOTS], empty[SLOTS];  // a stage is loaded; it has been multiplied
+    ulong claimed[SLOTS], full[SLOTS], empty[SLOTS];  // a stage has room; it is loaded; it has been multiplied
     // A job is in the queue; its inputs exist; it is nearly loaded; it is stored; others have been told so.
     ulong posted[QUEUE], ready[QUEUE], loading_last[QUEUE], done[QUEUE], published[QUEUE];
     ulong ending[1];  // the work-group has reached the last layer
@@ -113,10 +113,11 @@ INLINE uint next_stage(Ring *ring, uint bytes) {
 INLINE uint claim_stage(local Shared *shared, Ring *ring, uint bytes, uint lane) {
     const uint end = ring->end, start = next_stage(ring, bytes), cost = bytes + (start == end ? 0 : RING_BYTES - end);
     for (; ring->room < cost || ring->step - ring->oldest == SLOTS; ring->oldest++) {
-        AWAIT(shared->empty, ring->oldest);
         ring->room += from_lane(ring->cost, ring->oldest % SLOTS);
+        AWAIT(shared->empty, ring->oldest);
     }
     ring->room -= cost;
+    WARP_ARRIVES(shared->claimed, ring->step, lane);
     if (lane == ring->step % SLOTS) ring->cost = cost;
     return ADDRESS(shared->ring) + start;
 }

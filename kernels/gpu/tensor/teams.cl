@@ -4,32 +4,22 @@
 
 #define PATCHES 1
 #define OUTPUTS 32
-#define COLUMNS 32
 #include "gpu/tensor/shaped/job.cl"
 #define PATCHES 2
 #define OUTPUTS 32
-#define COLUMNS 32
 #include "gpu/tensor/shaped/job.cl"
 #define PATCHES 4
 #define OUTPUTS 32
-#define COLUMNS 32
 #include "gpu/tensor/shaped/job.cl"
 #define PATCHES 1
 #define OUTPUTS 64
-#define COLUMNS 64
 #include "gpu/tensor/shaped/job.cl"
 #define PATCHES 2
 #define OUTPUTS 64
-#define COLUMNS 64
 #include "gpu/tensor/shaped/job.cl"
 #if WGMMA && HALF
 #define PATCHES 2
 #define OUTPUTS 128
-#define COLUMNS 128
-#include "gpu/tensor/shaped/job.cl"
-#define PATCHES 4
-#define OUTPUTS 32
-#define COLUMNS 64
 #include "gpu/tensor/shaped/job.cl"
 #endif
 
@@ -52,13 +42,13 @@ INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, ui
     Ring ring = {0};
     Job job;
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
-        switch (warp / 4 < job.teams ? job.shape : 7) {
+        switch (warp / 4 < job.teams ? job.shape : 6) {
 #define SHAPE(index, name) case index: compute_job##name(shared, n, &job, &ring, state, warp, lane); break
-            SHAPE(0, 1x32_32); SHAPE(1, 2x32_32); SHAPE(2, 4x32_32); SHAPE(3, 1x64_64); SHAPE(4, 2x64_64);
+            SHAPE(0, 1x32); SHAPE(1, 2x32); SHAPE(2, 4x32); SHAPE(3, 1x64); SHAPE(4, 2x64);
 #if WGMMA && HALF
-            SHAPE(5, 2x128_128); SHAPE(6, 4x32_64);
+            SHAPE(5, 2x128);
 #endif
-            case 7: skip_job(shared, &job, &ring, lane); break;
+            case 6: skip_job(shared, &job, &ring, lane); break;
             default: __builtin_unreachable();
         }
         sync_warp();

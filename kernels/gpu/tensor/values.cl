@@ -1,8 +1,6 @@
 // A plane of a pixel: eight channels, in registers and in memory.
 #include "gpu/tensor/signals.cl"
 
-#define PIXEL_BYTES (HALF ? 16 : 32)
-
 // One row of the job's parameters, for this lane's plane in a group of 32 outputs.
 INLINE Lanes parameter(const local float4 *parameters, uint rows, int group, uint row, uint lane) {
     const local float4 *at = parameters + (group * rows + row) * 8 + lane % 4 * 2;

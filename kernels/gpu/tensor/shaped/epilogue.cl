@@ -5,7 +5,7 @@
 INLINE Targets SHAPED(targets_of)(Grid grid, const local Layer *layer, const Job *job, uint tile) {
     const uint id = get_local_id(0), plane = job->first_output / 8 + id % 4, width = grid.rows.width;
     const uint2 first = (uint2)(job->left + tile * grid.tile_width + id / 4 % 8,
-                                id / TEAM * grid.team_rows + id / 32 % 4 * 2 * grid.spacing);
+                                id / TEAM * grid.team_rows + id / 32 % 4 * grid.warp_rows);
     Targets t = {.pixels = grid.pixels, .plane = plane, .planes_left = grid.planes - plane,
                  .out = layer->address[OUTPUT], .pooled_out = layer->address[POOLED],
                  .only_relu = HALF && grid.only_relu};

@@ -29,13 +29,17 @@ INLINE void SHAPED(compute_job)(local Shared *shared, uint n, const Job *job, Ri
         if (WHEN == MEANWHILE) targets = SHAPED(targets_of)(grid, layer, job, tile);
         ring->step++;
 #endif
-        ROLLED for (uint step = STAGES_RUNNING; step < job->steps; step++, ring->step++) {
-            if (step == job->first_steps) o = operands_of(layer->source + 1, warp / 4);
-            if (STAGES_RUNNING || step) stage = next_stage(ring, o.start.bytes);
-            AWAIT(shared->full, ring->step);
-            SHAPED(multiply_stage)(sums, o, (ADDRESS(shared->ring) + stage) / 16);
-            await_previous_stage();
-            WARP_ARRIVES(shared->empty, ring->step - STAGES_RUNNING, lane);
+        // The operands change outside the inner loop, so that they stay in uniform registers.
+        uint step = STAGES_RUNNING, stop = job->first_steps ? job->first_steps : job->steps;
+        ROLLED for (;; stop = job->steps, o = operands_of(layer->source + 1, warp / 4)) {
+            ROLLED for (; step < stop; step++, ring->step++) {
+                if (STAGES_RUNNING || step) stage = next_stage(ring, o.start.bytes);
+                AWAIT(shared->full, ring->step);
+                SHAPED(multiply_stage)(sums, o, (ADDRESS(shared->ring) + stage) / 16);
+                await_previous_stage();
+                WARP_ARRIVES(shared->empty, ring->step - STAGES_RUNNING, lane);
+            }
+            if (step == job->steps) break;
         }
 #if STAGES_RUNNING
         SHAPED(settle)(sums);
@@ -49,4 +53,3 @@ INLINE void SHAPED(compute_job)(local Shared *shared, uint n, const Job *job, Ri
 
 #undef PATCHES
 #undef OUTPUTS
-#undef COLUMNS

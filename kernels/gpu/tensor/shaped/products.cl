@@ -1,5 +1,11 @@
 // A stage's products.
 #if WGMMA
+#undef COLUMNS
+#if PAIRED
+#define COLUMNS 64
+#else
+#define COLUMNS OUTPUTS
+#endif
 
 // Waits for all products, and keeps the compiler from moving uses of the sums across this point.
 INLINE void SHAPED(settle)(float *d) {
@@ -13,14 +19,14 @@ INLINE void SHAPED(all_taps)(float *sums, Operands o, uint pixels, uint weights,
         asm volatile(SM90A "wgmma.fence.sync.aligned;" ::: "memory");
         EACH(column, 3) EACH(i, PATCHES * OUTPUTS / COLUMNS) {
             float *d = sums + i * (COLUMNS / 2);
-            const ulong a = descriptor(pixels + OFFSET_OF(i, o.steps.patch) + column, o.steps.plane, o.steps.row);
+            const ulong a = descriptor(pixels + OFFSET_OF(i, o.steps.patch) + column, o.steps.channels, o.steps.row);
             const ulong b = descriptor(weights + 16 * column, 8, o.steps.group);
             if (HALF) JOIN(PRODUCT_, COLUMNS)("k16.f32.f16.f16", ", 0, 0");
             else if (tf32) JOIN(PRODUCT_, COLUMNS)("k8.f32.tf32.tf32", "");
             else JOIN(PRODUCT_, COLUMNS)("k16.f32.bf16.bf16", ", 0, 0");
         }
         asm volatile(SM90A "wgmma.commit_group.sync.aligned;" ::: "memory");
-        pixels += o.steps.pitch, weights += 3 * 16;
+        pixels += o.steps.taps, weights += 3 * 16;
     } while (++row < o.start.tap_rows);
 }
 
@@ -35,7 +41,7 @@ INLINE void SHAPED(multiply_stage)(float *sums, Operands o, uint stage) {
     EACH(i, SUMS) part[i] = 0.0f;
     SHAPED(settle)(part);
     SHAPED(all_taps)(part, o, pixels, weights, false);
-    SHAPED(all_taps)(part, o, pixels + 2 * o.steps.plane, weights + o.steps.group / 2, true);
+    SHAPED(all_taps)(part, o, pixels + 2 * o.steps.channels, weights + o.steps.group / 2, true);
     SHAPED(settle)(part);
     EACH(i, SUMS) sums[i] += part[i];
 #endif
@@ -46,9 +52,9 @@ INLINE void SHAPED(multiply_stage)(float *sums, Operands o, uint stage) {
 INLINE void SHAPED(multiply_stage)(float *sums, Operands o, uint stage) {
     const Steps steps = o.steps;
     const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32 % 4;
-    uint pixels = stage + o.start.first + (2 * warp + lane / 8 % 2) * steps.row + lane / 16 * steps.plane + lane % 8;
+    uint pixels = stage + o.start.first + (2 * warp + lane / 8 % 2) * steps.row + lane / 16 * steps.channels + lane % 8;
     uint weights = stage + o.start.weights + lane / 16 * steps.group + lane % 16;
-    ROLLED for (uint row = 0; row < o.start.tap_rows; row++, pixels += steps.pitch, weights += 3 * 16)
+    ROLLED for (uint row = 0; row < o.start.tap_rows; row++, pixels += steps.taps, weights += 3 * 16)
         EACH(column, 3) {
             uint a[PATCHES][4], b[4];
             EACH_PATCH(i) load_matrices(a[i], pixels + OFFSET_OF(i, steps.patch) + column);

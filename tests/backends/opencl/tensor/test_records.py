@@ -13,7 +13,7 @@ from unetcl.backends.opencl.tensor.records import JOB, LAYER
 from unetcl.graph.builder import random_unet
 
 # Patches, outputs and columns: the cases in teams.cl.
-SHAPES = [(1, 32, 32), (2, 32, 32), (4, 32, 32), (1, 64, 64), (2, 64, 64), (2, 128, 128), (4, 32, 64)]
+SHAPES = [(1, 32, 32), (2, 32, 32), (4, 32, 64), (1, 64, 64), (2, 64, 64), (2, 128, 128)]
 
 
 def offset_of(patch, steps):
@@ -51,14 +51,14 @@ def multiply(stage, source, team, count, columns):
     start, steps = source["start"][team], source["steps"]
     sums = np.zeros((count, 64, columns))
     for n, row, column in np.ndindex(count, start["tap_rows"], 3):
-        first = start["first"] + offset_of(n, steps["patch"]) + row * steps["pitch"] + column
-        a = matrix(stage, first, steps["plane"], steps["row"], 64)
+        first = start["first"] + offset_of(n, steps["patch"]) + row * steps["taps"] + column
+        a = matrix(stage, first, steps["channels"], steps["row"], 64)
         sums[n] += a @ matrix(stage, start["weights"] + 16 * (3 * row + column), 8, steps["group"], columns).T
     return np.concatenate(sums, 1)
 
 
 def emulate(layer, jobs, inputs, weights, out):
-    grid, (warp_row, x) = layer["grid"], np.divmod(np.arange(64), 8)
+    grid, (warp, row, x) = layer["grid"], np.indices((4, 2, 8)).reshape(3, -1)
     for job, tile, team in ((j, n, t) for j in jobs for n in range(j["tiles"]) for t in range(j["teams"])):
         patches, outputs, columns = SHAPES[job["shape"]]
         left, sums = job["left"] + tile * grid["tile_width"], 0
@@ -68,13 +68,15 @@ def emulate(layer, jobs, inputs, weights, out):
             chunk -= index * layer["source"][0]["chunks"]
             stage = load_stage(layer, source, job, left, chunk, inputs[index], weights)
             sums += multiply(stage, source, team, patches * outputs // columns, columns)
+        if columns > outputs:  # SUM swaps a patch's two rows with a product's two halves
+            sums = sums.reshape(4, 2, 8, 2, 2, 32).swapaxes(1, 4).reshape(64, 128)
         column = np.arange(outputs)
         channel = (
             job["first_output"] + column // 32 * 32 + column % 8 // 2 * 8 + column % 32 // 8 * 2 + column % 2
         )
         for patch in range(patches):
             dx, dy = offset_of(patch, grid["patch"])
-            down = team * grid["team_rows"] + warp_row * grid["spacing"] + dy
+            down = team * grid["team_rows"] + warp * grid["warp_rows"] + row * grid["spacing"] + dy
             image, y, real = locate(grid["rows"], len(out), job["top"] + down, left + dx + x)
             if job["line"] >= 0:
                 np.testing.assert_array_equal(job["line"] + down, image * grid["rows"]["height"] + y)

@@ -39,7 +39,7 @@ def band_tops(conv: Conv, writers: Mapping[Memory | None, Writer], units: int) -
         lift = (lift + lift % 2 * bool(block.pool or interleaved(block))) % tiling.height
     cheap = rows + lift <= down * tiling.height or (down > MANY_BANDS and block.shape.batch == 1)
     lift = lift if cheap else 0
-    return np.arange(-(max(lift - 1, 1) if conv.paired else lift), rows, tiling.height)
+    return np.arange(-(max(lift - 1, 1) if conv.paired and interleaved(block) else lift), rows, tiling.height)
 
 
 def bands_needed(conv: Conv, tops: Array, index: int, writer: Writer) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """One convolution of a launch, and the record that tells the kernel all about it."""
 
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from unetcl.backends.opencl.tensor.tiling import (
     padded_outputs,
     parameter_rows,
     period,
+    tap_rows,
+    is_thin,
 )
 from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import ceil_div
@@ -40,7 +43,7 @@ class Conv(NamedTuple):
 
     @property
     def paired(self) -> bool:
-        return self.build.pairs_rows(self.block)
+        return self.tiling.paired(self.build)
 
     @property
     def team_rows(self) -> int:
@@ -68,36 +71,37 @@ def _patch_steps(tiling: Tiling, spacing: int) -> list[tuple[int, int]]:
 def _operands(conv: Conv, source: Source) -> tuple[Any, Any]:
     """Each team's start in a stage, and the steps from there. See operands.cl."""
     block, build, tiling = conv[:3]
-    pitch, spacing = tiling.width + 2, 1 + (interleaved(block) and not source.upsampled)
-    tap_rows, weights = build.tap_rows(block, source), tiling.halo_bytes(source, build) // 16
+    pitch, spacing = tiling.width + 2, 1 + ((interleaved(block) or conv.paired) and not source.upsampled)
+    taps, weights = tap_rows(source, conv.paired), tiling.halo_bytes(source, build) // 16
     rows, own_weights = (0, conv.team_rows), 0
     if source.upsampled and conv.paired:
         rows = 1, 1 + conv.team_rows // 2  # the tile starts on an odd row, which needs none above its own
     elif source.upsampled:
-        own_weights = 16 * 3 * tap_rows
-    stage = tiling.stage_bytes(block, source, build)
-    starts = [(row * pitch, weights + team * own_weights, stage, tap_rows) for team, row in enumerate(rows)]
+        own_weights = 16 * 3 * taps
+    stage, plane = tiling.stage_bytes(source, build), tiling.halo_pixels(source)
+    starts = [(row * pitch, weights + team * own_weights, stage, taps) for team, row in enumerate(rows)]
     patches = [y * pitch + x for x, y in _patch_steps(tiling, spacing)]
-    group = build.group_bytes(block, source) // 16
-    return starts, (patches, spacing * pitch, tiling.halo_pixels(source), pitch, group, 0)
+    strides = (pitch, 2 * pitch) if conv.paired and is_thin(source) else (plane, pitch)
+    group = build.group_bytes(source, conv.paired) // 16
+    return starts, (patches, spacing * pitch, *strides, group, plane, pitch)
 
 
 def describe(layer: np.void, conv: Conv, offset: int) -> int:
     """Fill in a layer whose weights start at this offset, and return where they end."""
     block, build, tiling = conv[:3]
-    *sizes, parameter_bytes = packing.section_sizes(block, build)
-    for index, (source, size) in enumerate(zip(block.sources, sizes, strict=True)):
+    *starts, parameters, end = accumulate(packing.section_sizes(block, build), initial=offset)
+    weights = dict(zip(packing.sections(block, build), starts, strict=True))
+    for index, source in enumerate(block.sources):
         layer["source"][index] = (
             *_operands(conv, source),
             _rows(*source.shape[2:], period(block) >> source.upsampled),
             source.upsampled,
             ceil_div(source.shape.channels, 8),
             build.chunks(source),
-            offset // 16,
+            weights[index, conv.paired] // 16,
         )
-        offset += size
     batch, channels, height, width = block.shape
-    spacing = 1 + interleaved(block)
+    spacing = 1 + (interleaved(block) and not conv.paired)
     only_relu = slope_of(block) == 0 and not (block.residual or block.after or block.head)
     fields: dict[str, Any] = {
         "grid": (
@@ -108,15 +112,15 @@ def describe(layer: np.void, conv: Conv, offset: int) -> int:
             only_relu,
             conv.team_rows,
             spacing,
+            4 if conv.paired else 2 * spacing,
             tiling.width,
-            0,
-            [(0, 1), (8, 0)] if conv.paired else _patch_steps(tiling, spacing),
+            [(0, 2), (8, 0)] if conv.paired else _patch_steps(tiling, spacing),
         ),
-        "groups": build.columns(block, padded_outputs(block)) // 8,
+        "groups": (1 + conv.paired) * padded_outputs(block) // 8,
         "outputs": tiling.outputs,
         "per_pitch": ceil_div(1 << 16, tiling.width + 2),
         "splits": tiling.splits,
-        "parameters": offset // 16,
+        "parameters": parameters // 16,
         "parameter_rows": parameter_rows(block),
         "after": bool(block.after),
         "heads": block.head.shape.channels if block.head else 0,
@@ -124,4 +128,4 @@ def describe(layer: np.void, conv: Conv, offset: int) -> int:
     }
     for name, value in fields.items():
         layer[name] = value
-    return offset + parameter_bytes
+    return end

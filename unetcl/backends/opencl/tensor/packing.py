@@ -6,15 +6,24 @@ import numpy as np
 
 from unetcl.backends.opencl.layout import pad_axis
 from unetcl.backends.opencl.plan import Constant
-from unetcl.backends.opencl.tensor.tiling import Build, padded_outputs, parameter_rows
-from unetcl.graph.fusion import ConvBlock
+from unetcl.backends.opencl.tensor.tiling import Build, is_thin, padded_outputs, parameter_rows
+from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import Array
 
 
+def sections(block: ConvBlock, build: Build) -> list[tuple[int, bool]]:
+    """A source's number, and whether for paired rows. Weights serve all sizes, so they hold both forms."""
+    forms = (False, True) if build.can_pair(block) else (False,)
+    return [(index, paired) for paired in forms for index in range(len(block.sources))]
+
+
 def section_sizes(block: ConvBlock, build: Build) -> list[int]:
-    """The bytes of each source's weights, then of the parameters."""
-    outputs = padded_outputs(block)
-    sizes = [build.chunks(source) * build.weight_bytes(block, source, outputs) for source in block.sources]
+    """The bytes of each section of weights, then of the parameters."""
+    outputs, sources = padded_outputs(block), block.sources
+    sizes = [
+        build.chunks(sources[index]) * build.weight_bytes(sources[index], outputs, paired)
+        for index, paired in sections(block, build)
+    ]
     return [*sizes, 4 * outputs * parameter_rows(block)]
 
 
@@ -39,19 +48,17 @@ def pack(block: ConvBlock, build: Build) -> list[Array]:
     # A lane holds columns 2t and 2t + 1 of every 8. With column 8j + 2t + e as channel
     # 8t + 2j + e, it has a whole plane.
     order = np.arange(padded_outputs(block)).reshape(-1, 4, 4, 2).transpose(0, 2, 1, 3).ravel()
-    weights, sections, first = pad_axis(block.weights(), 0, 32)[order], [], 0
-    for source in block.sources:
-        part = weights[:, first : first + source.shape.channels]
-        first += source.shape.channels
-        if build.pairs_rows(block):
-            part = pair_rows(part, source.upsampled)
+    ends = np.cumsum([source.shape.channels for source in block.sources])
+    parts, packed = np.split(pad_axis(block.weights(), 0, 32)[order], ends[:-1], 1), []
+    for index, paired in sections(block, build):
+        source, part = block.sources[index], parts[index]
+        if paired:
+            part = pair_rows(part, source)
         elif source.upsampled:
             part = fold_rows(part)
         taps = pad_axis(part, 1, build.chunk)
-        sections.append(_fp16(taps) if build.half else _fp32(taps))
-    return [
-        np.ascontiguousarray(section).ravel().view(np.uint8) for section in (*sections, _parameters(block))
-    ]
+        packed.append(_fp16(taps) if build.half else _fp32(taps))
+    return [np.ascontiguousarray(part).ravel().view(np.uint8) for part in (*packed, _parameters(block))]
 
 
 def fold_rows(weights: Array) -> Array:
@@ -60,11 +67,14 @@ def fold_rows(weights: Array) -> Array:
     return np.stack([top, middle + bottom, top + middle, bottom], 2)
 
 
-def pair_rows(weights: Array, upsampled: bool) -> Array:
-    """Twice the outputs: those of an odd row, then those of the row below, on the rows that they share."""
-    if upsampled:
+def pair_rows(weights: Array, source: Source) -> Array:
+    """Twice the outputs: those of a row, then those of the row below, on all the rows that either meets."""
+    if source.upsampled:
         return np.concatenate(np.split(fold_rows(weights), 2, 2)[::-1])
-    return np.concatenate([np.pad(weights, [(0, 0), (0, 0), (n, 1 - n), (0, 0)]) for n in (0, 1)])
+    both = np.concatenate([np.pad(weights, [(0, 0), (0, 0), (n, 1 - n), (0, 0)]) for n in (0, 1)])
+    if is_thin(source):
+        return np.concatenate([pad_axis(both[:, :, row::2], 1, 8) for row in (0, 1)], 1)
+    return both
 
 
 def split_tf32(values: Array) -> tuple[Array, Array]:
@@ -86,8 +96,10 @@ def _matrices(weights: Array, per_row: int) -> Array:
 
 
 def _fp16(weights: Array) -> Array:
-    with np.errstate(over="ignore"):  # an infinity reaches the output, and is reported
-        return _matrices(weights.astype(np.float16), 8)
+    with np.errstate(over="ignore"):
+        halves = weights.astype(np.float16)
+    halves[np.isinf(halves)] = np.nan  # which no ReLU hides, so it is reported
+    return _matrices(halves, 8)
 
 
 def _fp32(weights: Array) -> Array:

@@ -13,14 +13,14 @@ def _words(names: str) -> list[tuple[str, str]]:
 
 ROWS = np.dtype(_words("height width period per_period"))
 START = np.dtype(_words("first weights bytes tap_rows"))
-STEPS = np.dtype([("patch", "u4", 2), *_words("row plane pitch group"), ("unused", "u4", 2)])
+STEPS = np.dtype([("patch", "u4", 2), *_words("row channels taps group plane pitch")])
 SOURCE = np.dtype(
     [("start", START, 2), ("steps", STEPS), ("rows", ROWS), *_words("upsampled planes chunks weights")]
 )
 GRID = np.dtype(
     [
         ("rows", ROWS),
-        *_words("batch planes pixels only_relu team_rows spacing tile_width unused"),
+        *_words("batch planes pixels only_relu team_rows spacing warp_rows tile_width"),
         ("patch", "u4", (2, 2)),
     ]
 )

@@ -101,7 +101,7 @@ def _jobs(conv: Conv, tops: Array, longest: int, first_counter: int, parked: int
     first, stop = (n * chunks // tiling.splits for n in (split, split + 1))
     jobs["split"], jobs["first_chunk"], jobs["steps"] = split, first, stop - first
     jobs["first_steps"] = np.clip(build.chunks(block.sources[0]), first, stop) - first
-    jobs["shape"] = len(TILE_SHAPES) if conv.paired else TILE_SHAPES.index((tiling.patches, tiling.outputs))
+    jobs["shape"] = TILE_SHAPES.index((tiling.patches, tiling.outputs))
     jobs["teams"] = 1 + (tops[row] + conv.team_rows < tall_rows(block))
     image, y = np.divmod(tops[row], period(block))
     jobs["line"] = np.where(

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import ceil_div
 
-# (patches of 8×8 pixels for each of two teams, outputs): the cases in teams.cl, but for the last,
-# which pairs rows.
+# (patches of 8×8 pixels for each of two teams, outputs): the cases in teams.cl.
 TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64), (2, 128))
 MAX_HALO = 5 * 128  # pixels
 PARAMETER_BYTES = 2048
@@ -36,25 +35,21 @@ class Build(NamedTuple):
     def chunks(self, source: Source) -> int:
         return ceil_div(source.shape.channels, self.chunk)
 
-    def pairs_rows(self, block: ConvBlock) -> bool:
-        """Whether one product makes two rows. See operands.cl."""
-        narrow = padded_outputs(block) == 32 and not block.head
-        return self.wgmma and self.half and interleaved(block) and narrow
+    def can_pair(self, block: ConvBlock) -> bool:
+        """Whether one product can make two rows. See operands.cl.
 
-    def columns(self, block: ConvBlock, outputs: int) -> int:
-        return outputs * (1 + self.pairs_rows(block))
+        With an upsampled source its tiles start on odd rows, which the delivery of a head does not allow for.
+        """
+        return self.wgmma and self.half and is_narrow(block) and not (block.head and interleaved(block))
 
-    def tap_rows(self, block: ConvBlock, source: Source) -> int:
-        return 2 if source.upsampled else 3 + self.pairs_rows(block)
-
-    def group_bytes(self, block: ConvBlock, source: Source) -> int:
+    def group_bytes(self, source: Source, paired: bool) -> int:
         """One chunk's weights for 8 columns, both teams' if they differ."""
-        sets = 1 + (source.upsampled and not self.pairs_rows(block))
-        return sets * self.tap_rows(block, source) * 3 * (256 if self.half else 512)
+        sets = 1 + (source.upsampled and not paired)
+        return sets * tap_rows(source, paired) * 3 * (256 if self.half else 512)
 
-    def weight_bytes(self, block: ConvBlock, source: Source, outputs: int) -> int:
+    def weight_bytes(self, source: Source, outputs: int, paired: bool) -> int:
         """Of one chunk."""
-        return self.group_bytes(block, source) * self.columns(block, outputs) // 8
+        return self.group_bytes(source, paired) * (1 + paired) * outputs // 8
 
 
 class Tiling(NamedTuple):
@@ -77,8 +72,14 @@ class Tiling(NamedTuple):
     def halo_bytes(self, source: Source, build: Build) -> int:
         return ceil_div(self.halo_pixels(source) * (32 if build.half else 64), 128) * 128
 
-    def stage_bytes(self, block: ConvBlock, source: Source, build: Build) -> int:
-        return self.halo_bytes(source, build) + build.weight_bytes(block, source, self.outputs)
+    def paired(self, build: Build) -> bool:
+        return build.wgmma and build.half and self.patches == 4
+
+    def weight_bytes(self, source: Source, build: Build) -> int:
+        return build.weight_bytes(source, self.outputs, self.paired(build))
+
+    def stage_bytes(self, source: Source, build: Build) -> int:
+        return self.halo_bytes(source, build) + self.weight_bytes(source, build)
 
     def grid(self, block: ConvBlock) -> tuple[int, int, int]:
         """Tiles down, across, and through the outputs."""
@@ -93,9 +94,25 @@ def interleaved(block: ConvBlock) -> bool:
     return any(source.upsampled for source in block.sources)
 
 
+def is_narrow(block: ConvBlock) -> bool:
+    return padded_outputs(block) == 32
+
+
+def is_thin(source: Source) -> bool:
+    """With paired rows, such a source's second plane is its first, a row further down."""
+    return source.shape.channels <= 8 and not source.upsampled
+
+
+def tap_rows(source: Source, paired: bool) -> int:
+    return 2 if source.upsampled or (paired and is_thin(source)) else 3 + paired
+
+
 def period(block: ConvBlock) -> int:
-    """Rows from one image to the next in the tall image. Pooling and upsampling need an even number."""
-    return block.shape.height + (2 if block.pool or interleaved(block) else 1)
+    """Rows from one image to the next in the tall image.
+
+    Pooling and upsampling need an even number, and paired rows reach two rows beyond an image.
+    """
+    return block.shape.height + (2 if block.pool or interleaved(block) or is_narrow(block) else 1)
 
 
 def tall_rows(block: ConvBlock) -> int:
@@ -111,9 +128,6 @@ def parameter_rows(block: ConvBlock) -> int:
 
 
 def tile_shapes(block: ConvBlock, build: Build) -> Iterator[Tiling]:
-    if build.pairs_rows(block):
-        yield Tiling(4, 2, 32)
-        return
     for patches, outputs in TILE_SHAPES:
         if patches * outputs // 2 > build.max_sums or padded_outputs(block) % outputs:
             continue
@@ -123,9 +137,11 @@ def tile_shapes(block: ConvBlock, build: Build) -> Iterator[Tiling]:
             continue
         for across in 4, 2, 1:
             tiling = Tiling(patches, across, outputs)
+            if tiling.paired(build) and not (across == 2 and build.can_pair(block)):
+                continue
             if across <= patches and all(
                 tiling.halo_pixels(source) <= MAX_HALO
-                and (3 if build.wgmma else 2) * tiling.stage_bytes(block, source, build) <= build.ring_bytes
+                and (3 if build.wgmma else 2) * tiling.stage_bytes(source, build) <= build.ring_bytes
                 for source in block.sources
             ):
                 yield tiling
@@ -148,11 +164,12 @@ def tile_cycles(block: ConvBlock, tiling: Tiling, build: Build) -> float:
     The numbers here and in `cycles` are fitted to timings of ZF_UNET_224 on Hopper.
     """
     cycles, passes = 0.0, 1 if build.half and build.wgmma else 2
-    columns = build.columns(block, tiling.outputs)
+    paired = tiling.paired(build)
+    columns = (1 + paired) * tiling.outputs
     for source in block.sources:
-        products = 2 * tiling.patches * tiling.outputs // columns * 3 * build.tap_rows(block, source) * passes
-        local = products * (16 + columns / 4) + tiling.stage_bytes(block, source, build) / 320
-        loaded = 32 * tiling.halo_pixels(source) + build.weight_bytes(block, source, tiling.outputs)
+        products = 2 * tiling.patches * tiling.outputs // columns * 3 * tap_rows(source, paired) * passes
+        local = products * (16 + columns / 4) + tiling.stage_bytes(source, build) / 320
+        loaded = 32 * tiling.halo_pixels(source) + tiling.weight_bytes(source, build)
         cycles += build.chunks(source) * (max(products * columns / 2, local, loaded / 43) + 20)
     return cycles / tiling.splits + 1600 + tiling.patches * tiling.outputs
 
