@@ -11,11 +11,11 @@ from unetcl.backends.opencl.tensor.tiling import (
     Build,
     Tiling,
     interleaved,
+    is_thin,
     padded_outputs,
     parameter_rows,
     period,
     tap_rows,
-    is_thin,
 )
 from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import ceil_div
