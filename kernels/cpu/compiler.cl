@@ -26,6 +26,13 @@
 #define PREFETCH(p) ((void)0)
 #endif
 
+// Keeps one worker's reads and writes in order, as other workers see them. PoCL's own `mem_fence` does nothing.
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define FENCE() __atomic_thread_fence(__ATOMIC_ACQ_REL)
+#else
+#define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
+#endif
+
 INLINE float sum_of_lanes(vec v) {
 #if LANES == 16
     const float8 eight = v.lo + v.hi;

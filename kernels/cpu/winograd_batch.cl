@@ -17,7 +17,8 @@ typedef struct {
     Region output;      // the window starts on even positions
     int size, last_height, last_width;  // of a tile; and of those in the last row and column, which may be smaller
     int batches, chunk, raw, vectors, rescale, head_channels;  // the chunk counts blocks
-    int inputs_at, weights_at, live_at, pixels_at, scratch_size;  // a worker's scratch, in vectors; products come first
+    int inputs_size;                                    // of a batch, in vectors
+    int weights_at, live_at, pixels_at, scratch_size;   // a worker's scratch, in vectors; products come first
 } Layer;
 
 // Behind a ReLU, a channel is often zero all over a few neighbouring tiles. A register tile of half the height, a
@@ -26,11 +27,18 @@ typedef struct {
 #define WIDE_VECTORS (2 * VECTORS)
 INLINE bool skips_zeros(const Layer *l) { return l->vectors == WIDE_VECTORS; }
 
-// A chunk's channels that are not zero in one group: where their inputs are, and their weights, in floats.
-typedef struct { int count; ushort inputs[MAX_CHUNK], weights[MAX_CHUNK]; } Live;
+// A chunk's channels that are not zero in one group. A place says where a channel's inputs are, and in its upper half
+// where its weights are, in floats.
+typedef struct { int count; uint places[MAX_CHUNK]; } Live;
 
-// `room` holds seven vectors for each weight vector of a chunk, and `live` is [source][chunk][group].
-typedef struct { global vec *products, *inputs, *room; global Live *live; const global vec *zeros; } Scratch;
+// `room` holds four vectors for each weight vector of a chunk, and `live` is [source][chunk][group].
+// Where workers share a batch's `inputs`, each block of them has one of the `states` of tasks.cl. Else those are null.
+typedef struct {
+    global vec *products, *inputs, *room;
+    global Live *live;
+    volatile global uint *states;
+    const global vec *zeros;
+} Scratch;
 
 // A batch holds its tiles in this order, so that those that need any one point are always consecutive.
 enum { NARROW, FULL, LOW, LOW_AND_NARROW, KINDS };
@@ -39,9 +47,20 @@ enum { NARROW, FULL, LOW, LOW_AND_NARROW, KINDS };
 typedef struct { int image, y, x, count, tile, height, width; } Run;
 typedef struct { int ends[KINDS], tiles, run_count; Run runs[MAX_BATCH]; } Batch;
 
-// Vectors from one block of transformed inputs to the next, and from one point of products to the next.
-INLINE int input_pitch(const Batch *batch) { return (batch->tiles + 1) & ~1; }
+// Vectors in one block and slot of transformed inputs, from one slot to the next, and from one point to the next.
+INLINE int input_pitch(const Layer *l, const Batch *batch) {
+    return skips_zeros(l) ? CEIL_DIV(batch->tiles, GROUP) * GROUP : (batch->tiles + 1) & ~1;
+}
+INLINE int slot_pitch(const Layer *l, const Source *s, int pitch) {
+    return MIN(blocks_of(s->shape), l->chunk) * pitch + GAP;
+}
 INLINE int product_pitch(const Layer *l, const Batch *batch) { return (batch->tiles + SPARE_ROWS) * l->vectors | GAP; }
+
+INLINE int slots_along(const Layer *l, const Source *s) { return (l->size >> s->upsampled) + 2; }
+INLINE int chunk_pitch(const Layer *l, const Source *s, int pitch) {
+    return slots_along(l, s) * slots_along(l, s) * slot_pitch(l, s, pitch);
+}
+INLINE int input_blocks(const Layer *l) { return blocks_of(l->sources[0].shape) + blocks_of(l->sources[1].shape); }
 
 INLINE Shape halved(Shape s) {
     s.height /= 2, s.width /= 2;

@@ -1,7 +1,24 @@
-// One point's products over all of a chunk's channels, from finished weights or from raw ones.
-#include "cpu/winograd_batch.cl"
+// A chunk's products over all of its channels, from finished weights or from raw ones.
+#include "cpu/winograd_points.cl"
 
 #define PREFETCH_EVERY 4  // channels
+#define FETCHED_LINES 8   // of a tensor's rows, after each register tile
+
+// Three raw taps (a, b, c), `stride` apart, are transformed to a + p b + p^2 c. That "opens" a pair of points, and
+// the second one "closes" it: its value is the first one's plus 2 p b, and takes that one's place.
+enum { FINISHED, OPENING, CLOSING };
+typedef struct { const global vec *from; long stride; global vec *kept; float p; } Weights;
+
+INLINE vec weight_at(const Weights *u, long i, const int form) {
+    const global vec *a = u->from + i, *b = a + u->stride, *c = b + u->stride;
+    if (form == FINISHED) return *a;
+    return u->kept[i] = form == OPENING ? *a + u->p * (*b + u->p * *c) : u->kept[i] + (2.0f * u->p) * *b;
+}
+
+// At these two points the weight is a or c itself.
+INLINE bool is_tap(int point) { return point == ZERO || point == INFINITE; }
+// The points are taken from `first` on.
+INLINE bool opens_pair(int point, int first) { return point == ONE ? first > MINUS_ONE : point % 2 == 0; }
 
 // Each register tile moves the pointers on to the next one's.
 typedef struct {
@@ -9,24 +26,12 @@ typedef struct {
     global vec *products;
     long pitch;  // of the inputs, from block to block
     int blocks;
-    bool fresh;  // there are no products yet to add to
+    bool fresh;
     const global char *coming_inputs, *coming_weights;  // to prefetch
     long step;                                          // bytes from one prefetch of weights to the next
 } Work;
 
-// Where a register tile's weights come from. Raw ones arrive as rows (a, b, c), transformed down the kernel but not
-// yet along it. The first register tile finishes them as a + p b + p^2 c, and keeps them for the others: writing
-// them all out beforehand would cost as much as the products of a small image.
-enum { FINISHED, PICKED, UNIT_POINT, ANY_POINT };
-
-INLINE vec weight_at(const global vec *weights, int index, float p, const int form) {
-    if (form == FINISHED) return weights[index];
-    const global vec *row = weights + 3 * index;
-    if (form == PICKED) return row[0];
-    return (form == UNIT_POINT ? row[0] + row[2] : row[0] + (p * p) * row[2]) + p * row[1];
-}
-
-INLINE void multiply(Work *w, const global vec *weights, global vec *kept, float p, const int form, const int height) {
+INLINE void multiply(Work *w, Weights weights, const int form, const int height) {
     vec sums[ROWS][VECTORS];
     if (w->fresh) {
         EACH_SUM(t, v, height) sums[t][v] = 0.0f;
@@ -39,39 +44,71 @@ INLINE void multiply(Work *w, const global vec *weights, global vec *kept, float
         UNROLL for (int k = 0; k < LANES; k++) {
             vec u[VECTORS];
             if (k % PREFETCH_EVERY == 0) PREFETCH(w->coming_weights), w->coming_weights += w->step;
-            if (k * CACHE_LINE < height * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
-            UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(weights, k * VECTORS + v, p, form);
+            if (k * CACHE_LINE < ROWS * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
+            UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(&weights, k * VECTORS + v, form);
             EACH_SUM(t, v, height) sums[t][v] += ((const global float *)inputs)[t * LANES + k] * u[v];
-            if (form != FINISHED) UNROLL for (int v = 0; v < VECTORS; v++) kept[k * VECTORS + v] = u[v];
         }
-        inputs += w->pitch, w->coming_inputs += height * sizeof(vec);
-        kept += LANES * VECTORS, weights += (form == FINISHED ? 1 : 3) * LANES * VECTORS;
+        inputs += w->pitch, w->coming_inputs += ROWS * sizeof(vec);
+        weights.from += LANES * VECTORS, weights.kept += LANES * VECTORS;
     } while (--blocks);
     EACH_SUM(t, v, height) w->products[t * VECTORS + v] = sums[t][v];
     w->inputs += height, w->products += height * VECTORS;
 }
 
-// The first register tile of point j of a row of raw weights. A low one leaves registers for the weights.
-INLINE void multiply_raw(Work *w, const global vec *rows, int j, global vec *kept) {
-    if (j == ZERO || j == INFINITE) multiply(w, rows + 2 * (j == INFINITE), kept, 0.0f, PICKED, FEWEST_ROWS);
-    else if (j <= ONE) multiply(w, rows, kept, point_value(j), UNIT_POINT, FEWEST_ROWS);
-    else multiply(w, rows, kept, point_value(j), ANY_POINT, FEWEST_ROWS);
+INLINE void keep_all(const Weights *u, long count, const int form) {
+    ROLLED for (long i = 0; i < count; i += 4) UNROLL for (int k = 0; k < 4; k++) weight_at(u, i + k, form);
 }
 
-// Transforms raw kernels, [3][count] vectors, down their columns: the rows for p, and then those for -p.
-OUTLINED void transform_weights(const global vec *raw, long count, float p, global vec *to) {
-    ROLLED for (long k = 0; k < count; k += 3)
-        UNROLL for (int x = 0; x < 3; x++) {
-            const vec even = raw[k + x] + (p * p) * raw[2 * count + k + x], middle = raw[count + k + x];
-            to[k + x] = even + p * middle;
-            to[count + k + x] = even - p * middle;
+// Raw kernels are transformed down their three columns, into a row of `room`, and then along that row. A point's first
+// register tile does so on its way, since writing the weights out beforehand would cost as much as the products of a
+// small image. Only the middle column belongs to no point.
+INLINE void start_raw_row(const Chunk *c, int i, global vec *room) {
+    const Weights middle = {c->weights + c->plane, 3 * c->plane, room + c->plane, point_value(i)};
+    if (is_tap(i)) return;
+    if (opens_pair(i, c->first)) keep_all(&middle, c->plane, OPENING);
+    else keep_all(&middle, c->plane, CLOSING);
+}
+
+// Returns the finished weights of point (i, j), and counts off the tiles that it has multiplied to get them.
+INLINE const global vec *start_raw_point(const Chunk *c, Work *w, int i, int j, global vec *room, int *tiles) {
+    const long plane = c->plane, column = 2 * (j == INFINITE) * plane;
+    const global vec *row = is_tap(i) ? c->weights + 6 * (i == INFINITE) * plane : room;
+    const int point = is_tap(j) ? i : j;
+    if (is_tap(point) || *tiles <= 0) return row + column;
+    Weights u = {row, plane, room + 3 * plane, point_value(point)};
+    if (is_tap(j)) u.from = c->weights + column, u.stride = 3 * plane, u.kept = room + column;
+    if (opens_pair(point, c->first)) multiply(w, u, OPENING, FEWEST_ROWS);  // a low tile leaves registers for the taps
+    else multiply(w, u, CLOSING, FEWEST_ROWS);
+    *tiles -= FEWEST_ROWS;
+    return u.kept;
+}
+
+INLINE void fetch_some(Fetches *list) {
+    if (list->next == list->end) return;
+    UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH(list->next->start + i * CACHE_LINE);
+    advance(list, FETCHED_LINES * CACHE_LINE);
+}
+
+// `room` is null if the weights are finished. Raw ones are prefetched a chunk ahead.
+OUTLINED void multiply_dense(const Chunk *chunk, long step, global vec *room, Fetches *fetches) {
+    const Chunk c = *chunk;
+    const Point *point = c.points;
+    const global vec *next = c.weights;
+    Work w = {0, 0, c.pitch, c.blocks, c.fresh, 0, (const global char *)(c.weights + 9 * c.plane), step};
+    ROLLED for (int i = c.first; i < c.span; i++) {
+        if (room) start_raw_row(&c, i, room);
+        ROLLED for (int n = c.first; n < c.span; n++, point++) {
+            w.inputs = c.inputs + point->inputs + point->start, w.products = c.products + point->products;
+            w.coming_inputs = (const global char *)(c.inputs + point[1].inputs);
+            int left = point->tiles;
+            Weights u = {next};
+            if (room) u.from = start_raw_point(&c, &w, i, point->column, room, &left);
+            else w.coming_weights = ahead_of(next, c.plane), next += c.plane;
+            ROLLED for (int height; left > 0; left -= height) {
+                height = next_height(left);
+                WITH_HEIGHT(height, multiply, &w, u, FINISHED);
+                fetch_some(fetches);
+            }
         }
-}
-
-// The rows for point i. Points are asked for in order, from `first` on.
-INLINE const global vec *weight_rows(const global vec *raw, long count, int i, int first, global vec *room) {
-    if (i == ZERO || i == INFINITE) return raw + 2 * (i == INFINITE) * count;
-    const bool opens_pair = i > ONE ? i % 2 == 0 : i == MINUS_ONE || first > MINUS_ONE;
-    if (opens_pair) transform_weights(raw, count, point_value(MAX(i, ONE)), room);
-    return point_value(i) > 0.0f ? room : room + count;
+    }
 }

@@ -1,41 +1,48 @@
-// One point's products over those channels of a chunk that are not zero. Leaving out a zero changes no sum.
-#include "cpu/winograd_dense.cl"
+// A chunk's products over those of its channels that are not zero. Leaving out a zero changes no sum.
+#include "cpu/winograd_points.cl"
 
 #define ROUND 4  // channels between prefetches
 #define EACH_WIDE_SUM(t, v) UNROLL for (int v = 0; v < WIDE_VECTORS; v++) UNROLL for (int t = 0; t < GROUP; t++)
 
 INLINE void add_channel(vec (*sums)[WIDE_VECTORS], const global vec *inputs, const global vec *weights,
                         const global Live *live, long i) {
-    const global float *in = (const global float *)inputs + live->inputs[i];
-    const global vec *u = (const global vec *)((const global float *)weights + live->weights[i]);
+    const uint place = live->places[i];
+    const global float *in = (const global float *)inputs + (place & 0xffff);
+    const global vec *u = (const global vec *)((const global float *)weights + (place >> 16));
     EACH_WIDE_SUM(t, v) sums[t][v] += in[t * LANES] * u[v];
 }
 
 // Prefetches are spread among the products, since a burst of them stalls the processor. A round fetches a line of
-// inputs, one of a tensor's row, and one and a half of weights: about what a batch's groups use up together.
-OUTLINED void multiply_live(const Work *w, const global vec *weights, const global Live *live, int groups,
-                            const global vec *zeros, Fetches *fetches) {
-    const global char *coming_inputs = w->coming_inputs, *coming_weights = w->coming_weights;
-    const global vec *inputs = w->inputs;
-    global vec *products = w->products;
-    const bool fresh = w->fresh;
-    ROLLED for (; groups; groups--, live++, inputs += GROUP, products += GROUP * WIDE_VECTORS) {
-        const global vec *before = fresh ? zeros : products;
-        vec sums[GROUP][WIDE_VECTORS];
-        EACH_WIDE_SUM(t, v) sums[t][v] = before[t * WIDE_VECTORS + v];
-        const global char *coming_row = fetches->next->start;
-        const long count = live->count, whole = count & -ROUND, bytes = CACHE_LINE / ROUND;
-        ROLLED for (long i = 0; i < whole; i += ROUND)
-            UNROLL for (int k = 0; k < ROUND; k++) {
-                if (k == 0) PREFETCH(coming_weights);
-                if (k == 1) PREFETCH(coming_inputs + i * bytes);
-                if (k == 2) PREFETCH(coming_weights + CACHE_LINE), coming_weights += 3 * CACHE_LINE / 2;
-                if (k == 3) PREFETCH(coming_row + i * bytes);
-                add_channel(sums, inputs, weights, live, i + k);
-            }
-        ROLLED for (long i = whole; i < count; i++) add_channel(sums, inputs, weights, live, i);
-        coming_inputs += whole * bytes;
-        advance(fetches, whole * bytes);
-        EACH_WIDE_SUM(t, v) products[t * WIDE_VECTORS + v] = sums[t][v];
+// weights and one of a tensor's row. The inputs are read in order, so the processor fetches them by itself.
+INLINE void multiply_group(const global vec *inputs, const global vec *weights, const global Live *live,
+                           const global vec *before, global vec *products, const global char **coming, Fetches *fetches) {
+    vec sums[GROUP][WIDE_VECTORS];
+    EACH_WIDE_SUM(t, v) sums[t][v] = before[t * WIDE_VECTORS + v];
+    const global char *coming_row = fetches->next->start;
+    const long count = live->count, whole = count & -ROUND, bytes = CACHE_LINE / ROUND;
+    ROLLED for (long i = 0; i < whole; i += ROUND)
+        UNROLL for (int k = 0; k < ROUND; k++) {
+            if (k == 0) PREFETCH(*coming + i * bytes);
+            if (k == 2) PREFETCH(coming_row + i * bytes);
+            add_channel(sums, inputs, weights, live, i + k);
+        }
+    ROLLED for (long i = whole; i < count; i++) add_channel(sums, inputs, weights, live, i);
+    *coming += whole * bytes;
+    advance(fetches, whole * bytes);
+    EACH_WIDE_SUM(t, v) products[t * WIDE_VECTORS + v] = sums[t][v];
+}
+
+OUTLINED void multiply_live(const Chunk *c, const global Live *lists, const global vec *zeros, Fetches *fetches) {
+    const global vec *weights = c->weights;
+    const Point *stop = c->points + (c->span - c->first) * (c->span - c->first);
+    ROLLED for (const Point *point = c->points; point < stop; point++, weights += c->plane) {
+        const global vec *inputs = c->inputs + point->inputs + point->start * c->blocks;
+        const global Live *live = lists + (uint)point->start / GROUP;
+        const global char *coming = ahead_of(weights, c->plane);
+        global vec *products = c->products + point->products;
+        ROLLED for (int left = point->tiles; left > 0; left -= GROUP, live++) {
+            multiply_group(inputs, weights, live, c->fresh ? zeros : products, products, &coming, fetches);
+            inputs += GROUP * c->blocks, products += GROUP * WIDE_VECTORS;
+        }
     }
 }

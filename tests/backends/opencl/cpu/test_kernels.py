@@ -10,6 +10,7 @@ from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.cpu import scatter, winograd
 from unetcl.backends.opencl.devices import list_devices
 from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.backends.opencl.plan import Table
 from unetcl.errors import InputError
 from unetcl.graph import Window, ops
 from unetcl.graph.builder import RandomGraph
@@ -92,6 +93,43 @@ def test_bits_depend_on_neither_threads_nor_batch(scatter_narrow):
     expected = np.concatenate([engine_for(graph, threads=1).run(image[None], Job()) for image in pixels])
     for threads in 1, 2, 3, 64:
         assert engine_for(graph, threads=threads).run(pixels, Job()).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("window", [None, Window(7, 2, 21, 17)])
+def test_no_cut_into_patches_changes_a_pixels_partner(scatter_narrow, window):
+    """The source's rows have an odd length, so pairs reach from one into the next."""
+    net = RandomGraph(70)
+    net.conv(net.add(ops.Resize("nearest"), net.relu(net.input)), 16)
+    pixels, job = pixels_of(1, 13, 9, 70), Job(window=window)
+    results = {
+        assert_right(engine_for(net.graph(), threads=n), pixels, job).tobytes() for n in (1, 2, 3, 5, 64)
+    }
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("vector_width", [4, 8, 16])
+def test_scatter_takes_any_share_of_zeros_in_either_pixel_of_a_pair(vector_width):
+    net = RandomGraph(515)
+    net.conv(net.relu(net.input), 30)
+    shares = np.float32([0, 0.01, 0.03, 0.3, 0.5, 0.97, 1])
+    shares = np.stack(np.meshgrid(shares, shares), -1).reshape(-1, 1, 2, 1)
+    pixels = np.abs(pixels_of(49, 1, 2, 515)) * (np.random.default_rng(0).random((49, 1, 2, 515)) < shares)
+    engine = engine_for(net.graph(), vector_width)
+    assert kernels_of(engine, pixels)[-2] == "scatter"
+    assert_right(engine, pixels, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 64])
+def test_workers_that_share_transformed_inputs_never_use_the_last_images(threads):
+    net = RandomGraph(200)
+    net.conv(net.input, 160)
+    alone, together = (engine_for(net.graph(), threads=n) for n in (1, threads))
+    images = pixels_of(40, 1, 14, 14, 200)
+    launches = together.planner.tuned(images[0].shape, np.float32, Job()).launches
+    assert isinstance(launches[-2].args[-2], Table)  # the states of the shared blocks
+    for pixels in images:
+        assert together.run(pixels, Job()).tobytes() == alone.run(pixels, Job()).tobytes()
+    assert_right(together, images[0])
 
 
 @given(st.integers(0, 35), st.integers(0, 43), st.integers(1, 30), st.integers(1, 30))

@@ -54,9 +54,9 @@ def test_raw_weights_are_only_rearranged():
     net = RandomGraph(16)
     net.conv(net.input, 32)
     block = last_block(net)
-    packed = winograd.pack_weights(block, winograd.Method(6, True, 8, 12), AVX2).reshape(2, 2, 3, 8, 2, 3, 8)
+    packed = winograd.pack_weights(block, winograd.Method(6, True, 8, 12), AVX2).reshape(2, 2, 3, 3, 8, 2, 8)
     for output, channel, y, x in np.ndindex(32, 16, 3, 3):
-        place = output // 16, channel // 8, y, channel % 8, output // 8 % 2, x, output % 8
+        place = output // 16, channel // 8, y, x, channel % 8, output // 8 % 2, output % 8
         assert packed[place] == block.conv.weights[output, channel, y, x]
 
 

@@ -1,4 +1,4 @@
-"""Launches of kernels/cpu/scatter.cl, whose opening comment explains patches, pairs and layouts.
+"""Launches of kernels/cpu/scatter.cl, whose opening comment explains patches, pairs, rounds and layouts.
 
 A ReLU leaves about half of its outputs zero. Skipping those beats Winograd where that saves the least: on a
 wide upsampled source, and on an image so small that transforming the weights costs as much as using them.
@@ -19,8 +19,9 @@ from unetcl.graph.shape import Array, ceil_div
 LEAST_CHANNELS = 512
 _SMALL_IMAGE = 7 * 7  # pixels
 _CHUNK_BYTES = 24 << 10  # of the weights for one row of taps: they stay in the first-level cache
+_MAX_CHUNK = 256  # channels, as in the kernel
 _PATCH_PIXELS, _PATCH_COLUMNS = 512, 64  # of the source
-_ENTRY_BYTES = 12
+_ROUND_BYTES, _ROUND_CHANNELS = 40, 3  # all but the last of a chunk have at least so many
 
 
 def _suits(source: Source) -> bool:
@@ -78,18 +79,17 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     out = plan.output(block.output)
 
     tile = choose_tile(plan.hardware.vector_width, lanes, out.shape.channels)
-    chunk = _CHUNK_BYTES // (3 * 4 * tile.panel * lanes)
+    chunk = min(_CHUNK_BYTES // (3 * 4 * tile.panel), _MAX_CHUNK) // lanes
     parts = out.shape.batch * tile.panels(out.shape.channels)
     rows, columns = cut_work(out.window, up, ceil_div(workers, parts))
 
-    height, width = (
-        min((n >> up) + 3, limit) for n, limit in zip((rows, columns), source.shape[2:], strict=True)
-    )
+    # With the halo, and with rows taken by twos.
+    height, width = min((rows >> up) + 5, source.shape.height), min((columns >> up) + 3, source.shape.width)
     pairs, blocks = ceil_div(height * width, 2), plan.layout.blocks(source.shape.channels)
     sizes = (
         (3 * pairs + width + 1) * 6 * 4 * tile.panel,
         (pairs * ceil_div(blocks, chunk) + 1) * 4,
-        (pairs * blocks * lanes + 1) * _ENTRY_BYTES,
+        pairs * ceil_div(blocks, chunk) * ceil_div(chunk * lanes, _ROUND_CHANNELS) * _ROUND_BYTES,
     )
     *places, end = np.cumsum([ceil_div(size, 4 * lanes) for size in sizes])
     scratch, share = launch.scratch(plan, int(end) * 4 * lanes)
