@@ -104,10 +104,6 @@ INLINE uint4 to_bf16(float8 x) {
                    to_bf16_pair(x.s6, x.s7));
 }
 
-INLINE void store_local(uint to, uint4 v) {
-    asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
-}
-
 INLINE void load_chunk(uint to, uint halo_pixels, const Share *share, ulong plane_bytes, uint chunk, uint planes,
                        uint loader, local ulong *full) {
     float8 x[HALO_SHARE];
@@ -139,17 +135,20 @@ INLINE void load_halos(local Shared *shared, uint loader) {
             if (job.first_steps == (part % 2 ? job.steps : 0)) continue;
             const uint2 chunks = chunks_of(&job, layer, part % 2);
             const Source source = layer->source[part % 2];
+            const Order order = source.order;
             const uint pitch = source.steps.pitch, halo_pixels = source.steps.plane, batch = layer->grid.batch;
             const uint left = job.left + part / 2 * (pitch - 2);
-            const ulong plane_bytes = (ulong)(batch * source.rows.height * source.rows.width) * PIXEL_BYTES;
+            const ulong plane_bytes = (ulong)order.pixels * PIXEL_BYTES;
             const ulong from = layer->address[FIRST_SOURCE + part % 2];
+            const uint strip_bits = 31 - clz(order.pitch), strip_gap = TRAY && order.strip ? order.strip - order.pitch : 0;
             Share share;
             EACH(i, HALO_SHARE) {
                 const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16;
-                const uint x = left + at - row * pitch - 1;
-                const int line = line_at(source.rows, batch, (job.top >> source.upsampled) + row - 1);
-                const int pixel = pixel_at(at < halo_pixels ? line : -1, x >> source.upsampled, source.rows.width);
-                share.address[i] = from + (ulong)(uint)max(pixel, 0) * PIXEL_BYTES, share.real[i] = pixel >= 0;
+                const uint x = left + at - row * pitch - 1 >> source.upsampled;
+                const int line = line_at(source.rows, batch, (job.top >> source.upsampled) + row - 1, order.period);
+                const uint pixel = line * order.pitch + x + (x >> strip_bits) * strip_gap;
+                share.real[i] = (at < halo_pixels) & (line >= 0) & (x < source.rows.width);
+                share.address[i] = from + (ulong)(share.real[i] ? pixel : 0) * PIXEL_BYTES;
             }
             if (ring.step == first_step) AWAIT(shared->ready, n);
             uint chunk = chunks.x;

@@ -11,6 +11,7 @@
 // Runs use the sets in turn and clear the other, so nothing has to be reset between runs.
 #include "gpu/tensor/load.cl"
 #include "gpu/tensor/teams.cl"
+#include "gpu/tensor/tray.cl"
 #include "gpu/tensor/deliver.cl"
 
 #define GROUP_SIZE 512
@@ -25,6 +26,9 @@ INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_c
         if (n >= QUEUE) AWAIT(shared->published, n - QUEUE);
         local Job *job = shared->jobs + n % QUEUE;
         if (lane < words) ((local uint *)job)[lane] = word;
+        sync_warp();
+        if (index < job_count && lane < 2)
+            shared->operands[n % QUEUE][lane] = operands_of(shared->layers[job->layer].source + !job->first_steps, lane);
         sync_warp();
         if (lane == 0) job->counter += set, ARRIVE(shared->posted, n);
         if (index >= job_count) return;
@@ -43,6 +47,7 @@ INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_c
 // One work-item. It bears the wait for the stores to land, so that the teams need not.
 INLINE void publish_jobs(local Shared *shared, uint last_layer, global uint *state) {
     bool ending = false;
+    uint trays = 0;
     ROLLED for (uint n = 0;; n++) {
         await_or_trap(ADDRESS(shared->posted + n % QUEUE), n / QUEUE % 2);
         const local Job *job = shared->jobs + n % QUEUE;
@@ -50,6 +55,7 @@ INLINE void publish_jobs(local Shared *shared, uint last_layer, global uint *sta
         if (job->layer < 0) return;
         const uint counter = job->counter, stores = job->split + 1 == shared->layers[job->layer].splits;
         state[counter ^ 1] = 0;
+        if (TRAY && shared->layers[job->layer].grid.strip) store_trays(shared, job, shared->layers + job->layer, &trays);
         await_or_trap(ADDRESS(shared->done + n % QUEUE), n / QUEUE % 2);
         if (stores) count_finished(state + counter, job->tiles);
         ARRIVE(shared->published, n);
@@ -76,7 +82,7 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
     asm volatile("exit; //sm_90 only");  // the first build is wanted for its PTX alone; the host removes this
 #endif
     local Shared shared __attribute__((aligned(128)));
-    const uint id = get_local_id(0), lane = id % 32, warp = from_lane(id / 32, 0), words = sizeof(Layer) / 8;
+    const uint id = kept(get_local_id(0)), lane = id % 32, warp = from_lane(id / 32, 0), words = sizeof(Layer) / 8;
     const uint ticket = id == 2 * TEAM + LOADERS ? take_ticket(state + JOB_TICKET, job_count) : 0;
     for (uint i = id; i < layer_count * words; i += GROUP_SIZE) {
         const ulong word = tables[i];
@@ -84,21 +90,21 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         const ulong base = (ulong)(n == 1 ? arena : n == 2 ? a : n == 3 ? b : n == 4 ? c : n == 5 ? d : e);
         ((local ulong *)shared.layers)[i] = n ? base + (word << 8 >> 8) : word;
     }
-    if (id < SLOTS) {
-        prepare(shared.claimed + id, 1), prepare(shared.full + id, LOADERS + WEIGHT_ARRIVALS);
-        prepare(shared.empty + id, 2 * TEAM / 32);
-    }
-    if (id == 0) prepare(shared.ending, 1);
-    if (id < QUEUE) {
-        prepare(shared.posted + id, 1), prepare(shared.ready + id, 1), prepare(shared.loading_last + id, 1);
-        prepare(shared.done + id, 2 * TEAM / 32), prepare(shared.published + id, 1);
+    if (lane == 0) {  // there is a warp for each slot; the lanes of one would take turns
+        prepare(shared.claimed + warp, 1), prepare(shared.full + warp, LOADERS + WEIGHT_ARRIVALS);
+        prepare(shared.empty + warp, 2 * TEAM / 32);
+        if (warp < QUEUE) {
+            prepare(shared.posted + warp, 1), prepare(shared.ready + warp, 1), prepare(shared.loading_last + warp, 1);
+            prepare(shared.done + warp, 2 * TEAM / 32), prepare(shared.published + warp, 1);
+        }
+        if (warp == QUEUE) prepare(shared.ending, 1), prepare(shared.laid, 2 * TEAM / 32), prepare(shared.cleared, 1);
     }
     fence_for_tensor_cores();
     barrier(CLK_LOCAL_MEM_FENCE);
 
     if (warp < 8) {
         REGISTERS("inc", 200, 192);
-        compute_jobs(&shared, state, warp, lane);
+        compute_jobs(&shared, state, id, warp, lane);
     } else if (warp < 12) {
         REGISTERS("dec", 64, 88);
         load_halos(&shared, id - 2 * TEAM);

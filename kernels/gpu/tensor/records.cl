@@ -21,6 +21,14 @@ typedef struct {
     uint per_period;  // 2^32 / period, rounded up
 } Rows;
 
+// How a plane's pixels lie in memory: in plain rows, or in strips. See tray.cl.
+typedef struct {
+    uint period;  // rows from one image to the next
+    uint pitch;   // pixels from one row to the next
+    uint strip;   // from one strip of `pitch` columns to the next, or 0
+    uint pixels;  // from one plane to the next
+} __attribute__((aligned(16))) Order;
+
 // Where a team finds its matrices in a stage, in units of 16 bytes. See operands.cl.
 typedef struct {
     uint first, weights;  // the first tap's top left pixel, and its weights
@@ -42,16 +50,26 @@ typedef struct {
     Start start[2];  // of each team. The first's weights follow the halo.
     Steps steps;
     Rows rows;
+    Order order;
     uint upsampled, planes, chunks;
     uint weights;  // where they start, in 16 bytes
 } Source;
+
+typedef struct {
+    Start start;
+    Steps steps;
+} Operands;
+
+INLINE Operands operands_of(const local Source *source, uint team) {
+    const Operands o = {source->start[team], source->steps};
+    return o;
+}
 
 // How the teams' sums lie in the output.
 typedef struct {
     Rows rows;
     uint batch, planes;
-    uint pixels;            // of a plane
-    uint only_relu;         // follows the sums, and perhaps a pool
+    uint pixels, strip;     // as in Order
     uint team_rows;         // from the first team's first row to the second's
     uint spacing;           // of a team's rows: 2 where the teams take alternate ones
     uint warp_rows;         // from a warp's first row to the next warp's
@@ -75,7 +93,7 @@ typedef struct {
     uint after, heads;
     float slope;          // below zero: 0 is ReLU, 1 is no activation
     uint expected[3];     // a finished band's count, in the layers that write the sources and the residual
-    uint unused;
+    uint only_relu;       // follows the sums, and perhaps a pool
 } Layer;
 
 typedef struct {
@@ -102,10 +120,10 @@ INLINE uint2 chunks_of(const Job *job, const local Layer *layer, int source) {
 
 INLINE uint stage_bytes(const local Layer *layer, int source) { return layer->source[source].start[0].bytes; }
 
-// The row of the batch at a row of the tall image; or -1 in the padding.
-INLINE int line_at(Rows rows, uint batch, uint row) {
+// A row of the tall image, counted with `period` rows to an image instead; or -1 in the padding.
+INLINE int line_at(Rows rows, uint batch, uint row, uint period) {
     const uint image = mul_hi(row, rows.per_period), y = row - image * rows.period;
-    return (image < batch) & (y < rows.height) ? image * rows.height + y : -1;
+    return (image < batch) & (y < rows.height) ? image * period + y : -1;
 }
 
 // A pixel, counted through the batch; or -1 in the padding.

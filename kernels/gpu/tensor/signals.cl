@@ -10,15 +10,23 @@
 #define QUEUE 4   // jobs that a work-group holds
 #define SLOTS 16  // stages that the ring holds at most
 
+// A tile of 32 KB and its pool, each in up to 8 planes. Two spare pixels between planes spread them over the banks.
+#define TRAY (WGMMA && HALF)
+#define TRAY_POOLED (2048 + 8 * 2)
+#define TRAY_PIXELS (TRAY_POOLED + 512 + 8 * 2)
+
 typedef struct {
     uint4 ring[RING_BYTES / 16];
+    uint4 tray[TRAY ? TRAY_PIXELS : 1];
     float4 parameters[QUEUE][PARAMETER_BYTES / 16];
     uint4 imported[IMPORT_BYTES / 16];
     Job jobs[QUEUE];
+    Operands operands[QUEUE][2];  // each team's, in a job's first stage
     Layer layers[MAX_LAYERS];
     ulong claimed[SLOTS], full[SLOTS], empty[SLOTS];  // a stage has room; it is loaded; it has been multiplied
     // A job is in the queue; its inputs exist; it is nearly loaded; it is stored; others have been told so.
     ulong posted[QUEUE], ready[QUEUE], loading_last[QUEUE], done[QUEUE], published[QUEUE];
+    ulong laid[1], cleared[1];  // the tray holds a tile; it may take another
     ulong ending[1];  // the work-group has reached the last layer
 } Shared;
 
@@ -68,6 +76,9 @@ INLINE uint from_lane(uint value, uint lane) {
     return value;
 }
 
+// The same value, which the compiler must now keep: it would read an id afresh, behind a tile's stores.
+INLINE uint kept(uint value) { return from_lane(value, value % 32); }
+
 // A loop that the whole warp leaves together lets the compiler keep using its uniform registers.
 INLINE bool any_lane(bool condition) {
     uint result;
@@ -94,6 +105,10 @@ INLINE float4 load_fresh(ulong address) {
     asm volatile("ld.global.cg.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "l"(address)
                  : "memory");
     return (float4)(x, y, z, w);
+}
+
+INLINE void store_local(uint to, uint4 v) {
+    asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
 // A stage is one chunk's halo and weights. Stages differ in size from layer to layer, so each warp follows

@@ -4,54 +4,50 @@
 
 #define PATCHES 1
 #define OUTPUTS 32
-#include "gpu/tensor/shaped/job.cl"
+#include "gpu/tensor/shaped/tile.cl"
 #define PATCHES 2
 #define OUTPUTS 32
-#include "gpu/tensor/shaped/job.cl"
+#include "gpu/tensor/shaped/tile.cl"
 #define PATCHES 4
 #define OUTPUTS 32
-#include "gpu/tensor/shaped/job.cl"
+#include "gpu/tensor/shaped/tile.cl"
 #define PATCHES 1
 #define OUTPUTS 64
-#include "gpu/tensor/shaped/job.cl"
+#include "gpu/tensor/shaped/tile.cl"
 #define PATCHES 2
 #define OUTPUTS 64
-#include "gpu/tensor/shaped/job.cl"
+#include "gpu/tensor/shaped/tile.cl"
 #if WGMMA && HALF
 #define PATCHES 2
 #define OUTPUTS 128
-#include "gpu/tensor/shaped/job.cl"
+#include "gpu/tensor/shaped/tile.cl"
 #endif
 
 // For a team whose rows lie below the last image.
-INLINE void skip_job(local Shared *shared, const Job *job, Ring *ring, uint lane) {
-    const local Layer *layer = shared->layers + job->layer;
-    ROLLED for (uint part = 0; part < 2 * job->tiles; part++) {
-        const uint2 chunks = chunks_of(job, layer, part % 2);
-        const uint bytes = stage_bytes(layer, part % 2);
-        ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring->step++) {
-            next_stage(ring, bytes);
-            AWAIT(shared->full, ring->step);
-            sync_warp();
-            WARP_ARRIVES(shared->empty, ring->step, lane);
-        }
+INLINE void skip_tile(local Shared *shared, Turn *turn, Ring *ring, uint team, uint lane) {
+    const local Layer *layer = shared->layers + turn->job.layer;
+    ROLLED for (uint step = 0; step < turn->job.steps; step++, ring->step++) {
+        next_stage(ring, stage_bytes(layer, step >= turn->job.first_steps));
+        AWAIT(shared->full, ring->step);
+        sync_warp();
+        WARP_ARRIVES(shared->empty, ring->step, lane);
     }
+    end_turn(shared, turn, lane);
+    next_turn(shared, turn, team);
 }
 
-INLINE void compute_jobs(local Shared *shared, global uint *state, uint warp, uint lane) {
+INLINE void compute_jobs(local Shared *shared, global uint *state, uint id, uint warp, uint lane) {
     Ring ring = {0};
-    Job job;
-    ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
-        switch (warp / 4 < job.teams ? job.shape : 6) {
-#define SHAPE(index, name) case index: compute_job##name(shared, n, &job, &ring, state, warp, lane); break
+    Turn turn = {.id = id};
+    read_turn(shared, &turn, warp / 4);
+    ROLLED while (turn.job.layer >= 0)
+        switch (warp / 4 < turn.job.teams ? turn.job.shape : 6) {
+#define SHAPE(index, name) case index: compute_tile##name(shared, &turn, &ring, state, warp, lane); break
             SHAPE(0, 1x32); SHAPE(1, 2x32); SHAPE(2, 4x32); SHAPE(3, 1x64); SHAPE(4, 2x64);
 #if WGMMA && HALF
             SHAPE(5, 2x128);
 #endif
-            case 6: skip_job(shared, &job, &ring, lane); break;
+            case 6: skip_tile(shared, &turn, &ring, warp / 4, lane); break;
             default: __builtin_unreachable();
         }
-        sync_warp();
-        WARP_ARRIVES(shared->done, n, lane);
-    }
 }

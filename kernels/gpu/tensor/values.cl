@@ -59,6 +59,11 @@ INLINE void store_pixel_if(bool wanted, ulong address, const uint *words) {
                        "r"(words[4 * j + 2]), "r"(words[4 * j + 3]));
 }
 
+// On a tray whose planes have this many pixels.
+INLINE void lay_pixel(uint tray, uint pixels, uint plane, uint pixel, const uint *words) {
+    store_local(tray + 16 * (plane * (pixels + 2) + pixel), (uint4)(words[0], words[1], words[2], words[3]));
+}
+
 INLINE ulong place_in(ulong tensor, uint pixels, uint plane, int pixel) {
     ulong place = tensor + (ulong)plane * pixels * PIXEL_BYTES;
     asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(place) : "r"(pixel), "n"(PIXEL_BYTES));

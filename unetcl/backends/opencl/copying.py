@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import pairwise
 
 import numpy as np
 
@@ -10,8 +9,7 @@ from unetcl.graph.shape import Array, ceil_div
 
 PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
 PIECES, LEAST_PIECE = 24, 32 << 10  # on one core; bytes
-# On several. Each piece has to wake them, so there are few, and the first is small for an early start.
-SHARED_ENDS = 0.1, 0.3, 0.6, 1
+SHARED_PIECE = 768 << 10  # on several. OpenCV gives a core 64 KB at a time, so a smaller one is no quicker.
 LEAST_SHARED, LEAST_THREADS = 2 << 20, 4  # bytes
 
 Copy = Callable[[Array, Array], None]  # to, from; both are bytes
@@ -26,8 +24,7 @@ def pieces(nbytes: int, least: int) -> list[slice]:
 def way_to_stream(nbytes: int) -> tuple[Copy, list[slice]]:
     """One core copies a large image more slowly than the GPU's first layers take it in."""
     if nbytes >= LEAST_SHARED and (copy := _shared_copy()):
-        ends = [min(ceil_div(int(share * nbytes), PAGE) * PAGE, nbytes) for share in SHARED_ENDS]
-        return copy, [slice(*pair) for pair in pairwise([0, *ends])]
+        return copy, pieces(nbytes, SHARED_PIECE)
     return np.copyto, pieces(nbytes, max(nbytes // PIECES, LEAST_PIECE))
 
 

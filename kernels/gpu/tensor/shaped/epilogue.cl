@@ -2,29 +2,38 @@
 
 // It goes by the work-item's id, which the compiler does not know to be alike in a warp: the arithmetic
 // units for such values are slower.
-INLINE Targets SHAPED(targets_of)(Grid grid, const local Layer *layer, const Job *job, uint tile) {
-    const uint id = get_local_id(0), plane = job->first_output / 8 + id % 4, width = grid.rows.width;
-    const uint2 first = (uint2)(job->left + tile * grid.tile_width + id / 4 % 8,
-                                id / TEAM * grid.team_rows + id / 32 % 4 * grid.warp_rows);
+INLINE Targets SHAPED(targets_of)(const local Layer *layer, const local Job *place, uint tile, uint id) {
+    const Grid grid = layer->grid;
+    const Job job = *place;
+    const bool tray = FITS_TRAY && grid.strip, odd = id & 4;  // the column
+    const uint plane = job.first_output / 8 + id % 4, width = tray ? grid.tile_width : grid.rows.width;
+    const uint left = tray ? 0 : job.left + tile * grid.tile_width;
+    const int top = tray ? 0 : job.line;
+    const uint2 first = (uint2)(left + id / 4 % 8, id / TEAM * grid.team_rows + id / 32 % 4 * grid.warp_rows);
     Targets t = {.pixels = grid.pixels, .plane = plane, .planes_left = grid.planes - plane,
                  .out = layer->address[OUTPUT], .pooled_out = layer->address[POOLED],
-                 .only_relu = HALF && grid.only_relu};
-    if (job->line >= 0 && job->left + (tile + 1) * grid.tile_width <= width)  // all of the tile is in one image
+                 .only_relu = HALF && layer->only_relu, .tray = tray};
+    if (top >= 0 && left + grid.tile_width <= width)  // all of the tile is in one image
         EACH_PATCH(i) {
-            const uint2 at = first + (uint2)(0, job->line) + OFFSET_OF(i, grid.patch);
+            const uint2 at = first + (uint2)(0, top) + OFFSET_OF(i, grid.patch);
             EACH(r, 2) t.pixel[i][r] = (at.y + r * grid.spacing) * width + at.x;
-            t.pooled[i] = id & 4 ? -1 : at.y / 2 * (width / 2) + at.x / 2;
+            if (i % 2 == 0 || odd) t.pooled[i / 2] = at.y / 2 * (width / 2) + at.x / 2;
         }
     else
         EACH_PATCH(i) EACH(r, 2) {
-            const uint2 at = first + (uint2)(0, job->top) + OFFSET_OF(i, grid.patch);
-            const int line = line_at(grid.rows, grid.batch, at.y + r * grid.spacing);
+            const uint2 at = first + (uint2)(0, job.top) + OFFSET_OF(i, grid.patch);
+            const int line = line_at(grid.rows, grid.batch, at.y + r * grid.spacing, grid.rows.height);
             t.pixel[i][r] = pixel_at(line, at.x, width);
-            if (r == 0) t.pooled[i] = pixel_at(id & 4 ? -1 : line >> 1, at.x / 2, width / 2);
+            if (r == 0 && (i % 2 == 0 || odd)) t.pooled[i / 2] = pixel_at(line >> 1, at.x / 2, width / 2);
         }
+    if (PATCHES == 1 && odd) t.pooled[0] = -1;
     // Now, and not where they are used.
-    EACH_PATCH(i) asm volatile("" : "+r"(t.pixel[i][0]), "+r"(t.pixel[i][1]), "+r"(t.pooled[i]));
+    EACH_PATCH(i) asm volatile("" : "+r"(t.pixel[i][0]), "+r"(t.pixel[i][1]), "+r"(t.pooled[i / 2]));
     return t;
+}
+
+INLINE void SHAPED(add_bias)(float *sums, const Lanes *bias) {
+    EACH_GROUP(g) EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) += bias[g].lane[c];
 }
 
 // Residual, activation, scale and shift.
@@ -71,29 +80,35 @@ INLINE void SHAPED(store_heads)(const float *sums, Targets t, const local float4
     }
 }
 
-INLINE void SHAPED(store_tile)(const float *sums, Targets t, const bool relu) {
+INLINE void SHAPED(store_tile)(const float *sums, Targets t, uint tray, uint lane, const bool relu, const bool to_tray) {
+    enum { TILE = 128 * PATCHES };  // pixels
     uint words[PATCHES][OUTPUTS / 32][2][WORDS];
     EACH_GROUP(g) EACH_PATCH(i) EACH(r, 2) {
-        if (relu) encode_relu(words[i][g][r], PLANE_OF(i, r, g));
-        else encode(words[i][g][r], PLANE_OF(i, r, g));
-        store_pixel_if(REAL(t.pixel[i][r], g), PLACE(t.out, t.pixels, t.pixel[i][r], g), words[i][g][r]);
+        uint *w = words[i][g][r];
+        if (relu) encode_relu(w, PLANE_OF(i, r, g));
+        else encode(w, PLANE_OF(i, r, g));
+        if (to_tray) lay_pixel(tray, TILE, lane % 4 + 4 * g, t.pixel[i][r], w);
+        else store_pixel_if(REAL(t.pixel[i][r], g), PLACE(t.out, t.pixels, t.pixel[i][r], g), w);
     }
     if (t.pooled_out)
-        EACH_GROUP(g) EACH_PATCH(i) {
+        EACH_GROUP(g) EACH(k, (PATCHES + 1) / 2) {
             uint best[WORDS];
             EACH(j, WORDS) {
-                best[j] = larger_word(words[i][g][0][j], words[i][g][1][j]);
-                best[j] = larger_word(best[j], swap_lanes(best[j], 4));
+                const int other = (2 * k + 1) % PATCHES;
+                const uint first = larger_word(words[2 * k][g][0][j], words[2 * k][g][1][j]);
+                const uint second = larger_word(words[other][g][0][j], words[other][g][1][j]);
+                best[j] = larger_word(lane & 4 ? second : first, swap_lanes(lane & 4 ? first : second, 4));
             }
-            store_pixel_if(REAL(t.pooled[i], g), PLACE(t.pooled_out, t.pixels / 4, t.pooled[i], g), best);
+            if (to_tray) lay_pixel(tray + 16 * TRAY_POOLED, TILE / 4, lane % 4 + 4 * g, t.pooled[k], best);
+            else store_pixel_if(REAL(t.pooled[k], g), PLACE(t.pooled_out, t.pixels / 4, t.pooled[k], g), best);
         }
 }
 
 INLINE void SHAPED(finish_tile)(float *sums, Targets t, const local Layer *layer, const local float4 *parameters,
                                 uint lane) {
-    if (t.only_relu) return SHAPED(store_tile)(sums, t, true);
+    if (t.only_relu) return SHAPED(store_tile)(sums, t, 0, lane, true, false);
     const uint heads = OUTPUTS <= 64 ? layer->heads : 0, rows = layer->parameter_rows;
     SHAPED(activate)(sums, t, layer, parameters, lane);
     if (heads) SHAPED(store_heads)(sums, t, parameters, rows, heads, lane);
-    else SHAPED(store_tile)(sums, t, false);
+    else SHAPED(store_tile)(sums, t, 0, lane, false, false);
 }

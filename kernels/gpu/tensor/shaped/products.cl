@@ -49,6 +49,8 @@ INLINE void SHAPED(multiply_stage)(float *sums, Operands o, uint stage) {
 
 #else
 
+INLINE void SHAPED(settle)(float *sums) {}
+
 INLINE void SHAPED(multiply_stage)(float *sums, Operands o, uint stage) {
     const Steps steps = o.steps;
     const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32 % 4;

@@ -3,7 +3,8 @@
 // even runs and 0 in odd ones.
 
 // True for the last job.
-INLINE bool SHAPED(gather_splits)(float *sums, uint splits, const Job *job, global uint *state, uint warp, uint lane) {
+INLINE bool SHAPED(gather_splits)(float *sums, uint splits, const local Job *job, global uint *state, uint warp,
+                                  uint lane) {
     enum { QUADS = SUMS / 4, TOGETHER = !WGMMA ? 4 : SUMS < 64 ? 16 : 8 };  // loads in flight
     enum { STEP = MAX(TOGETHER, QUADS) };
     const uint total = (splits - 1) * QUADS, mark = ~job->counter & 1;

@@ -13,10 +13,10 @@ from unetcl.backends.opencl.tensor import packing
 from unetcl.backends.opencl.tensor.layer import Conv, slope_of
 from unetcl.backends.opencl.tensor.records import MAX_LAYERS
 from unetcl.backends.opencl.tensor.schedule import schedule
+from unetcl.backends.opencl.tensor.storage import allocate
 from unetcl.backends.opencl.tensor.tiling import Build, Tiling, interleaved, period, tile_shapes, tilings
 from unetcl.graph import Graph
 from unetcl.graph.fusion import ConvBlock
-from unetcl.graph.shape import ceil_div
 
 GROUP_SIZE = 512
 BUFFER_ARGUMENTS = 5  # for tensors that other launches use too
@@ -114,23 +114,19 @@ class _TensorFamily(Family):
     def _launch(
         self, first: Launch, convs: list[Conv], visible: list[Memory], importing: Plan | None
     ) -> Launch:
-        """Layers of one launch overlap in time, so its hidden tensors share no memory."""
-        addresses: dict[Memory | None, int] = {None: 0} | {
-            memory: n << 56 for n, memory in enumerate(visible, 2)
-        }
-        arena = 0
-        for memory in (memory for conv in convs for memory in conv.writes):
-            if memory and memory not in addresses:
-                addresses[memory] = 1 << 56 | arena
-                arena += ceil_div(memory.nbytes, 1024) * 1024
+        storage = allocate(convs, visible, self.hardware.compute_units)
         pixels = importing.pixels if importing else None
         export = _deliverable(importing, convs[-1]) if importing else None
         layers, jobs, record, delivery, state_words = schedule(
-            convs, addresses, pixels, export, self.hardware.compute_units
+            convs, storage, pixels, export, self.hardware.compute_units
         )
         weights = packing.constant([conv.block for conv in convs], self.build)
         tables = Table(np.concatenate([layers.view(np.uint8), jobs.view(np.uint8)]))
-        buffers = [Memory(arena) if arena else None, *visible, *[None] * (BUFFER_ARGUMENTS - len(visible))]
+        buffers = [
+            Memory(storage.arena) if storage.arena else None,
+            *visible,
+            *[None] * (BUFFER_ARGUMENTS - len(visible)),
+        ]
         args: tuple[object, ...] = (
             tables,
             len(layers),

@@ -1,5 +1,6 @@
 """One convolution of a launch, and the record that tells the kernel all about it."""
 
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,7 +19,20 @@ from unetcl.backends.opencl.tensor.tiling import (
     tap_rows,
 )
 from unetcl.graph.fusion import ConvBlock, Source
-from unetcl.graph.shape import ceil_div
+from unetcl.graph.shape import Shape, ceil_div
+
+
+class Order(NamedTuple):
+    """How a plane's pixels lie in memory. All are in pixels but the first."""
+
+    period: int  # rows from one image to the next
+    pitch: int  # from one row to the next
+    strip: int  # from one strip of `pitch` columns to the next; or 0, if the rows are whole
+    pixels: int  # from one plane to the next
+
+    @classmethod
+    def plain(cls, shape: Shape) -> "Order":
+        return cls(shape.height, shape.width, 0, shape.batch * shape.height * shape.width)
 
 
 class Conv(NamedTuple):
@@ -44,6 +58,12 @@ class Conv(NamedTuple):
     @property
     def paired(self) -> bool:
         return self.tiling.paired(self.build)
+
+    @property
+    def only_relu(self) -> bool:
+        """Whether nothing follows the sums but a ReLU, and perhaps a pool."""
+        block = self.block
+        return slope_of(block) == 0 and not (block.residual or block.after or block.head)
 
     @property
     def team_rows(self) -> int:
@@ -86,7 +106,7 @@ def _operands(conv: Conv, source: Source) -> tuple[Any, Any]:
     return starts, (patches, spacing * pitch, *strides, group, plane, pitch)
 
 
-def describe(layer: np.void, conv: Conv, offset: int) -> int:
+def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | None, Order]) -> int:
     """Fill in a layer whose weights start at this offset, and return where they end."""
     block, build, tiling = conv[:3]
     *starts, parameters, end = accumulate(packing.section_sizes(block, build), initial=offset)
@@ -95,6 +115,7 @@ def describe(layer: np.void, conv: Conv, offset: int) -> int:
         layer["source"][index] = (
             *_operands(conv, source),
             _rows(*source.shape[2:], period(block) >> source.upsampled),
+            strips.get(conv.reads[index], Order.plain(source.shape)),
             source.upsampled,
             ceil_div(source.shape.channels, 8),
             build.chunks(source),
@@ -102,14 +123,14 @@ def describe(layer: np.void, conv: Conv, offset: int) -> int:
         )
     batch, channels, height, width = block.shape
     spacing = 1 + (interleaved(block) and not conv.paired)
-    only_relu = slope_of(block) == 0 and not (block.residual or block.after or block.head)
+    order = strips.get(conv.output.memory, Order.plain(block.shape))
     fields: dict[str, Any] = {
         "grid": (
             _rows(height, width, period(block)),
             batch,
             ceil_div(channels, 8),
-            batch * height * width,
-            only_relu,
+            order.pixels,
+            order.strip,
             conv.team_rows,
             spacing,
             4 if conv.paired else 2 * spacing,
@@ -117,6 +138,7 @@ def describe(layer: np.void, conv: Conv, offset: int) -> int:
             [(0, 2), (8, 0)] if conv.paired else _patch_steps(tiling, spacing),
         ),
         "groups": (1 + conv.paired) * padded_outputs(block) // 8,
+        "only_relu": conv.only_relu,
         "outputs": tiling.outputs,
         "per_pitch": ceil_div(1 << 16, tiling.width + 2),
         "splits": tiling.splits,

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 LONG_JOB_CYCLES = 25000
 SHORT_JOB_CYCLES = 7000  # a team takes about 1000 to begin a job
-HOST_CYCLES_PER_BYTE = 0.12  # of the GPU, while the host copies the image
+HOST_CYCLES_PER_BYTE = 0.09  # of the GPU, while the host copies the image
 HANDOVER_CYCLES = 5000  # from one job's end to the start of a job that waits for it
 SLACK = 0.3  # of a job's time: it may end so much later than foreseen
+TAIL = 4  # layers
 
 
 class Work(NamedTuple):
@@ -34,7 +35,7 @@ def running_order(
     """By a simulation, in which the first free work-group gets the earliest layer that has a band ready.
 
     So deep layers run while the host is still copying the image. If the launch delivers the result, the last
-    two layers go down the image together, so that the host can copy that too as it comes.
+    few layers go down the image together, so that the host can copy that too as it comes.
     """
     copied = image_bytes * HOST_CYCLES_PER_BYTE
     finished: list[list[float]] = [[] for _ in layers]
@@ -42,7 +43,7 @@ def running_order(
     free = [0.0] * units
     waiting = list(range(len(layers)))
     if delivers:
-        waiting[-2:] = waiting[-2:][::-1]
+        waiting[-TAIL:] = waiting[-TAIL:][::-1]
 
     def ready(layer: int) -> float:
         band, time = len(finished[layer]), free[0]

@@ -12,15 +12,22 @@ def _words(names: str) -> list[tuple[str, str]]:
 
 
 ROWS = np.dtype(_words("height width period per_period"))
+ORDER = np.dtype(_words("period pitch strip pixels"))
 START = np.dtype(_words("first weights bytes tap_rows"))
 STEPS = np.dtype([("patch", "u4", 2), *_words("row channels taps group plane pitch")])
 SOURCE = np.dtype(
-    [("start", START, 2), ("steps", STEPS), ("rows", ROWS), *_words("upsampled planes chunks weights")]
+    [
+        ("start", START, 2),
+        ("steps", STEPS),
+        ("rows", ROWS),
+        ("order", ORDER),
+        *_words("upsampled planes chunks weights"),
+    ]
 )
 GRID = np.dtype(
     [
         ("rows", ROWS),
-        *_words("batch planes pixels only_relu team_rows spacing warp_rows tile_width"),
+        *_words("batch planes pixels strip team_rows spacing warp_rows tile_width"),
         ("patch", "u4", (2, 2)),
     ]
 )
@@ -33,7 +40,7 @@ LAYER = np.dtype(
         *_words("groups outputs per_pitch parameters parameter_rows after heads"),
         ("slope", "f4"),
         ("expected", "u4", 3),
-        ("unused", "u4"),
+        ("only_relu", "u4"),
     ]
 )
 JOB = np.dtype(

@@ -1,7 +1,7 @@
 """The tables for one launch: its layers, its jobs, and what each job waits for. See records.cl."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from unetcl.backends.opencl.tensor.bands import Writer, band_tops, bands_needed
 from unetcl.backends.opencl.tensor.layer import Conv, describe
 from unetcl.backends.opencl.tensor.order import LONG_JOB_CYCLES, SHORT_JOB_CYCLES, Work, running_order
 from unetcl.backends.opencl.tensor.records import COUNTER_WORDS, DELIVERY, FIRST_COUNTER, JOB, LAYER, PIXELS
+from unetcl.backends.opencl.tensor.storage import Storage
 from unetcl.backends.opencl.tensor.tiling import TILE_SHAPES, Tiling, period, tall_rows, tile_cycles
 from unetcl.backends.opencl.tensor.transfers import IMPORT_ROWS, describe_delivery, describe_import
 from unetcl.graph.shape import Array, ceil_div
@@ -31,7 +32,7 @@ def _parked_words(tiling: Tiling) -> int:
 
 def schedule(
     convs: Sequence[Conv],
-    addresses: Mapping[Memory | None, int],
+    storage: Storage,
     pixels: Pixels | None,
     export: Export | None,
     units: int,
@@ -53,8 +54,8 @@ def schedule(
         down = len(tops)
         first_counter, parked = words, ceil_div(words + COUNTER_WORDS * down, 32) * 32
         words = parked + down * across * deep * _parked_words(tiling)
-        weights = describe(layer, conv, weights)
-        layer["address"] = [addresses[memory] for memory in (*conv.writes, *conv.reads)]
+        weights = describe(layer, conv, weights, storage.strips)
+        layer["address"] = [storage.addresses[memory] for memory in (*conv.writes, *conv.reads)]
 
         cycles, count = tile_cycles(block, tiling, build), across * deep * tiling.splits
         one_wave = down * count <= units and sum(map(build.chunks, block.sources)) <= 16 * tiling.splits
@@ -75,6 +76,8 @@ def schedule(
         tables = {run: _jobs(conv, tops, run, first_counter, parked) for run in set(runs)}
         for table in tables.values():
             table["layer"], table["waits"] = number, waits[:, None]
+            if layer["grid"]["strip"]:
+                table["teams"] = 2  # the tray waits for both
         jobs.append([tables[run] for run in runs])
         work.append(Work(down, cycles * count, (jobs[-1][0].shape[1], jobs[-1][1].shape[1]), needs))
         for tensor, scale in (conv.output, 1), (conv.pooled, 2):

@@ -28,9 +28,14 @@ class Build(NamedTuple):
         return 128 if self.wgmma and self.half else 64
 
     @property
+    def has_tray(self) -> bool:
+        """See tray.cl."""
+        return self.wgmma and self.half
+
+    @property
     def ring_bytes(self) -> int:
-        """With 25 KB of tables, all of Hopper's local memory, or of the smallest Ampere's."""
-        return (202 if self.wgmma else 74) * 1024
+        """With 25 KB of tables and any tray, all of Hopper's local memory, or of the smallest Ampere's."""
+        return (73 if not self.wgmma else 161 if self.has_tray else 201) * 1024
 
     def chunks(self, source: Source) -> int:
         return ceil_div(source.shape.channels, self.chunk)
