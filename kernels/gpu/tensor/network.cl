@@ -27,8 +27,7 @@ INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_c
         local Job *job = shared->jobs + n % QUEUE;
         if (lane < words) ((local uint *)job)[lane] = word;
         sync_warp();
-        if (index < job_count && lane < 2)
-            shared->operands[n % QUEUE][lane] = operands_of(shared->layers[job->layer].source + !job->first_steps, lane);
+        if (lane < 2) write_brief(shared->briefs[n % QUEUE] + lane, job, shared->layers, lane);
         sync_warp();
         if (lane == 0) job->counter += set, ARRIVE(shared->posted, n);
         if (index >= job_count) return;

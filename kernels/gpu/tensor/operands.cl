@@ -18,7 +18,7 @@
 #define SHAPED(name) JOIN(JOIN(name, PATCHES), JOIN(x, OUTPUTS))
 #define PAIRED (WGMMA && HALF && PATCHES == 4)
 #define SUMS (PATCHES * OUTPUTS / 2)  // of each work-item
-#define CAN_SPLIT (PATCHES < 4 && OUTPUTS < 128)
+#define CAN_SPLIT (PATCHES < 4)
 #define FITS_TRAY (TRAY && SUMS == 64)
 #define EACH_PATCH(i) EACH(i, PATCHES)
 #define EACH_GROUP(g) EACH(g, OUTPUTS / 32)
@@ -33,32 +33,6 @@
 // A team's patch i lies at (i & 1) * step[0] + (i >> 1) * step[1].
 #define OFFSET_OF(i, step) (((i) & 1 ? (step)[0] : 0) + ((i) & 2 ? (step)[1] : 0))
 
-// The tile that a team does next, with all that its first products need.
-typedef struct {
-    uint n, tile;  // the work-group's nth job, and the tile in that
-    uint trays;    // tiles laid on the tray so far
-    uint id;       // the work-item's
-    Job job;
-    Operands operands;
-} Turn;
-
-INLINE void read_turn(local Shared *shared, Turn *turn, uint team) {
-    next_job(shared, turn->n, &turn->job);
-    turn->operands = shared->operands[turn->n % QUEUE][team];
-}
-
-INLINE void next_turn(local Shared *shared, Turn *turn, uint team) {
-    const bool last = turn->tile + 1 == turn->job.tiles;
-    turn->n += last, turn->tile = last ? 0 : turn->tile + 1;
-    read_turn(shared, turn, team);
-}
-
-// After a job's last tile, tells the publisher.
-INLINE void end_turn(local Shared *shared, const Turn *turn, uint lane) {
-    sync_warp();
-    WARP_ARRIVES(shared->done, turn->n, lane | turn->tile + 1 ^ turn->job.tiles);
-}
-
 // Where this lane's sums go.
 typedef struct {
     int pixel[4][2], pooled[2];  // -1 for nowhere. Of two patches, even columns pool the first and odd ones the second.
@@ -67,7 +41,6 @@ typedef struct {
     uint plane;        // this lane's first
     int planes_left;   // from there on
     bool only_relu;
-    bool tray;         // the pixels are those of the tile
 } Targets;
 
 #define REAL(pixel, g) ((pixel) >= 0 && 4 * (g) < t.planes_left)

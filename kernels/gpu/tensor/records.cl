@@ -77,6 +77,12 @@ typedef struct {
     uint2 patch[2];         // columns and rows; see OFFSET_OF
 } __attribute__((aligned(16))) Grid;
 
+// How a team's sums lie on the tray. Each step has pixels of the tile in its low half, and of the pool in its high one.
+typedef struct {
+    uint tensors;  // 0 if the layer does not use the tray, 2 if it pools
+    uint first, warp, row, patch[2];
+} __attribute__((aligned(8))) Tray;
+
 enum { OUTPUT, POOLED, FIRST_SOURCE, SECOND_SOURCE, RESIDUAL, ADDRESSES };
 
 typedef struct {
@@ -85,6 +91,7 @@ typedef struct {
     uint splits;               // jobs that share a tile's input channels
     Source source[2];
     Grid grid;
+    Tray tray[2];
     uint groups;          // of 8 columns of weights, padded to a multiple of 4
     uint outputs;         // of a tile
     uint per_pitch;       // 2^16 / the halo's width, rounded up
@@ -111,6 +118,13 @@ typedef struct {
     uint counter;  // counts the finished tiles of its band: its row of tiles
     struct { uint first, count; } waits[3];
 } __attribute__((aligned(16))) Job;
+
+// See turns.cl.
+typedef struct {
+    Operands operands;  // of the first stage
+    Tray tray;
+    uint layer, shape, tiles, steps, first_steps, parameter_rows;
+} Brief;
 
 // The chunks of one source that a job multiplies.
 INLINE uint2 chunks_of(const Job *job, const local Layer *layer, int source) {

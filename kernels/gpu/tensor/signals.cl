@@ -21,7 +21,7 @@ typedef struct {
     float4 parameters[QUEUE][PARAMETER_BYTES / 16];
     uint4 imported[IMPORT_BYTES / 16];
     Job jobs[QUEUE];
-    Operands operands[QUEUE][2];  // each team's, in a job's first stage
+    Brief briefs[QUEUE][2];
     Layer layers[MAX_LAYERS];
     ulong claimed[SLOTS], full[SLOTS], empty[SLOTS];  // a stage has room; it is loaded; it has been multiplied
     // A job is in the queue; its inputs exist; it is nearly loaded; it is stored; others have been told so.
@@ -59,7 +59,14 @@ INLINE void await(uint barrier, uint lap) {
                  ::"r"(barrier), "r"(lap) : "memory");
 }
 
-// The same, but ends the kernel with an error after several seconds, where a fault would have hung the GPU.
+INLINE bool is_over(uint barrier, uint lap) {
+    uint over;
+    asm volatile("{ .reg .pred over; " POLL " over, [%1], %2;\n" BACK_OFF "selp.u32 %0, 1, 0, over; }"
+                 : "=r"(over) : "r"(barrier), "r"(lap) : "memory");
+    return over;
+}
+
+// As `await`, but ends the kernel with an error after several seconds, where a fault would have hung the GPU.
 INLINE void await_or_trap(uint barrier, uint lap) {
     asm volatile("{ .reg .pred over, late; .reg .u64 limit, now;\n"
                  "mov.u64 limit, %%clock64; add.u64 limit, limit, 0x400000000;\n"

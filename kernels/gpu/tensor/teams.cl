@@ -1,4 +1,5 @@
 // The two teams that multiply, and the shapes of tile that they know: TILE_SHAPES on the host.
+#include "gpu/tensor/turns.cl"
 #include "gpu/tensor/wgmma.cl"
 #include "gpu/tensor/mma.cl"
 
@@ -17,17 +18,12 @@
 #define PATCHES 2
 #define OUTPUTS 64
 #include "gpu/tensor/shaped/tile.cl"
-#if WGMMA && HALF
-#define PATCHES 2
-#define OUTPUTS 128
-#include "gpu/tensor/shaped/tile.cl"
-#endif
 
 // For a team whose rows lie below the last image.
 INLINE void skip_tile(local Shared *shared, Turn *turn, Ring *ring, uint team, uint lane) {
-    const local Layer *layer = shared->layers + turn->job.layer;
-    ROLLED for (uint step = 0; step < turn->job.steps; step++, ring->step++) {
-        next_stage(ring, stage_bytes(layer, step >= turn->job.first_steps));
+    const local Layer *layer = shared->layers + turn->brief.layer;
+    ROLLED for (uint step = 0; step < turn->brief.steps; step++, ring->step++) {
+        next_stage(ring, stage_bytes(layer, step >= turn->brief.first_steps));
         AWAIT(shared->full, ring->step);
         sync_warp();
         WARP_ARRIVES(shared->empty, ring->step, lane);
@@ -39,15 +35,12 @@ INLINE void skip_tile(local Shared *shared, Turn *turn, Ring *ring, uint team, u
 INLINE void compute_jobs(local Shared *shared, global uint *state, uint id, uint warp, uint lane) {
     Ring ring = {0};
     Turn turn = {.id = id};
-    read_turn(shared, &turn, warp / 4);
-    ROLLED while (turn.job.layer >= 0)
-        switch (warp / 4 < turn.job.teams ? turn.job.shape : 6) {
+    read_brief(shared, &turn, warp / 4);
+    ROLLED for (;;)
+        switch (turn.brief.shape) {
 #define SHAPE(index, name) case index: compute_tile##name(shared, &turn, &ring, state, warp, lane); break
             SHAPE(0, 1x32); SHAPE(1, 2x32); SHAPE(2, 4x32); SHAPE(3, 1x64); SHAPE(4, 2x64);
-#if WGMMA && HALF
-            SHAPE(5, 2x128);
-#endif
-            case 6: skip_tile(shared, &turn, &ring, warp / 4, lane); break;
-            default: __builtin_unreachable();
+            case NO_ROWS: skip_tile(shared, &turn, &ring, warp / 4, lane); break;
+            default: return;
         }
 }

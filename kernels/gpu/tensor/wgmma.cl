@@ -6,8 +6,6 @@
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FIRST_32 FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FIRST_64 FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                          ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define TEXT(n, types, sums, a_and_b, options) \
     SM90A "wgmma.mma_async.sync.aligned.m64n" n types " {" sums "}, " a_and_b ", 1, 1, 1" options ";"
 
@@ -16,9 +14,6 @@
     asm volatile(TEXT("32", types, FIRST_16, "%16, %17", options) : SUMS_16(0) : "l"(a), "l"(b))
 #define PRODUCT_64(types, options) \
     asm volatile(TEXT("64", types, FIRST_32, "%32, %33", options) : SUMS_16(0), SUMS_16(16) : "l"(a), "l"(b))
-#define PRODUCT_128(types, options)                                \
-    asm volatile(TEXT("128", types, FIRST_64, "%64, %65", options) \
-                 : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : "l"(a), "l"(b))
 
 // 8x8 matrices from `start`: `k_step` to the next 8 channels and `row_step` to the next 8 rows.
 INLINE ulong descriptor(uint start, uint k_step, uint row_step) { return upsample(row_step, start + (k_step << 16)); }

@@ -5,17 +5,15 @@
 INLINE Targets SHAPED(targets_of)(const local Layer *layer, const local Job *place, uint tile, uint id) {
     const Grid grid = layer->grid;
     const Job job = *place;
-    const bool tray = FITS_TRAY && grid.strip, odd = id & 4;  // the column
-    const uint plane = job.first_output / 8 + id % 4, width = tray ? grid.tile_width : grid.rows.width;
-    const uint left = tray ? 0 : job.left + tile * grid.tile_width;
-    const int top = tray ? 0 : job.line;
+    const bool odd = id & 4;  // the column
+    const uint plane = job.first_output / 8 + id % 4, width = grid.rows.width, left = job.left + tile * grid.tile_width;
     const uint2 first = (uint2)(left + id / 4 % 8, id / TEAM * grid.team_rows + id / 32 % 4 * grid.warp_rows);
     Targets t = {.pixels = grid.pixels, .plane = plane, .planes_left = grid.planes - plane,
                  .out = layer->address[OUTPUT], .pooled_out = layer->address[POOLED],
-                 .only_relu = HALF && layer->only_relu, .tray = tray};
-    if (top >= 0 && left + grid.tile_width <= width)  // all of the tile is in one image
+                 .only_relu = HALF && layer->only_relu};
+    if (job.line >= 0 && left + grid.tile_width <= width)  // all of the tile is in one image
         EACH_PATCH(i) {
-            const uint2 at = first + (uint2)(0, top) + OFFSET_OF(i, grid.patch);
+            const uint2 at = first + (uint2)(0, job.line) + OFFSET_OF(i, grid.patch);
             EACH(r, 2) t.pixel[i][r] = (at.y + r * grid.spacing) * width + at.x;
             if (i % 2 == 0 || odd) t.pooled[i / 2] = at.y / 2 * (width / 2) + at.x / 2;
         }
@@ -29,6 +27,14 @@ INLINE Targets SHAPED(targets_of)(const local Layer *layer, const local Job *pla
     if (PATCHES == 1 && odd) t.pooled[0] = -1;
     // Now, and not where they are used.
     EACH_PATCH(i) asm volatile("" : "+r"(t.pixel[i][0]), "+r"(t.pixel[i][1]), "+r"(t.pooled[i / 2]));
+    return t;
+}
+
+INLINE Targets SHAPED(places_on)(Tray tray, uint id) {
+    const uint column = id / 4 % 8, first = tray.first + id / 32 % 4 * tray.warp + (column | column / 2 << 16);
+    Targets t = {.pooled_out = tray.tensors > 1};
+    EACH_PATCH(i) EACH(r, 2) t.pixel[i][r] = first + OFFSET_OF(i, tray.patch) + r * tray.row & 0xffff;
+    EACH(k, PATCHES / 2) t.pooled[k] = first + OFFSET_OF(2 * k, tray.patch) + column % 2 * tray.patch[0] >> 16;
     return t;
 }
 
@@ -107,7 +113,7 @@ INLINE void SHAPED(store_tile)(const float *sums, Targets t, uint tray, uint lan
 INLINE void SHAPED(finish_tile)(float *sums, Targets t, const local Layer *layer, const local float4 *parameters,
                                 uint lane) {
     if (t.only_relu) return SHAPED(store_tile)(sums, t, 0, lane, true, false);
-    const uint heads = OUTPUTS <= 64 ? layer->heads : 0, rows = layer->parameter_rows;
+    const uint heads = layer->heads, rows = layer->parameter_rows;
     SHAPED(activate)(sums, t, layer, parameters, lane);
     if (heads) SHAPED(store_heads)(sums, t, parameters, rows, heads, lane);
     else SHAPED(store_tile)(sums, t, 0, lane, false, false);

@@ -1,16 +1,21 @@
 // A team's share of a tile.
 //
-// Reads of local memory queue behind a tile's stores, and the tensor cores rest meanwhile. So with a large tile
-// the team reads all that the epilogue and the next tile need while the last products still run.
+// With a large tile it reads what the epilogue and the next tile need while the last products still run.
 #include "gpu/tensor/shaped/products.cl"
 #include "gpu/tensor/shaped/splits.cl"
 #include "gpu/tensor/shaped/epilogue.cl"
 
+INLINE void SHAPED(end_products)(local Shared *shared, float *sums, const Ring *ring, uint lane) {
+    if (!STAGES_RUNNING) return;
+    SHAPED(settle)(sums);
+    WARP_ARRIVES(shared->empty, ring->step - 1, lane);
+}
+
 INLINE void SHAPED(compute_tile)(local Shared *shared, Turn *next, Ring *ring, global uint *state, uint warp,
                                  uint lane) {
-    enum { SMALL = WGMMA && SUMS <= 32, AHEAD = STAGES_RUNNING && !SMALL };
+    enum { SMALL = WGMMA && SUMS <= 32 };
     const Turn turn = *next;
-    const local Layer *layer = shared->layers + turn.job.layer;
+    const local Layer *layer = shared->layers + turn.brief.layer;
     const local Job *job = shared->jobs + turn.n % QUEUE;
     const local float4 *parameters = shared->parameters[turn.n % QUEUE];  // they come with the job's first stage
     Targets targets;
@@ -20,9 +25,9 @@ INLINE void SHAPED(compute_tile)(local Shared *shared, Turn *next, Ring *ring, g
     SHAPED(settle)(sums);
 
     // The operands change outside the inner loop, so that they stay in uniform registers.
-    Operands o = turn.operands;
-    uint step = 0, stop = turn.job.first_steps ? turn.job.first_steps : turn.job.steps;
-    ROLLED for (;; stop = turn.job.steps, o = operands_of(layer->source + 1, warp / 4)) {
+    Operands o = turn.brief.operands;
+    uint step = 0, stop = turn.brief.first_steps ? turn.brief.first_steps : turn.brief.steps;
+    ROLLED for (;; stop = turn.brief.steps, o = operands_of(layer->source + 1, warp / 4)) {
         ROLLED do {
             const uint stage = next_stage(ring, o.start.bytes);
             AWAIT(shared->full, ring->step);
@@ -31,31 +36,31 @@ INLINE void SHAPED(compute_tile)(local Shared *shared, Turn *next, Ring *ring, g
             WARP_ARRIVES(shared->empty, ring->step - STAGES_RUNNING, lane | (STAGES_RUNNING && !step));
             ring->step++;
         } while (++step < stop);
-        if (step == turn.job.steps) break;
+        if (step == turn.brief.steps) break;
     }
 
     Lanes bias[OUTPUTS / 32];
-    EACH_GROUP(g) bias[g] = parameter(parameters, layer->parameter_rows, g, 0, lane);
-    const uint splits = CAN_SPLIT ? layer->splits : 1;
-    if (!SMALL) targets = SHAPED(targets_of)(layer, job, turn.tile, turn.id);
-    next->trays += targets.tray;
-    if (targets.tray) AWAIT(shared->cleared, next->trays);  // the first such wait is over at once
-    if (AHEAD) next_turn(shared, next, warp / 4);
-    if (STAGES_RUNNING) {
-        SHAPED(settle)(sums);
-        WARP_ARRIVES(shared->empty, ring->step - 1, lane);
-    }
-    if (targets.tray) {
+    EACH_GROUP(g) bias[g] = parameter(parameters, turn.brief.parameter_rows, g, 0, lane);
+    if (FITS_TRAY && turn.brief.tray.tensors) {
+        const bool clear = is_over(ADDRESS(shared->cleared), ++next->trays % 2);  // at first, at once
+        next_turn(shared, next, warp / 4);
+        if (!clear) AWAIT(shared->cleared, next->trays);
+        SHAPED(end_products)(shared, sums, ring, lane);
         SHAPED(add_bias)(sums, bias);
-        SHAPED(store_tile)(sums, targets, ADDRESS(shared->tray), lane, true, true);
+        SHAPED(store_tile)(sums, SHAPED(places_on)(turn.brief.tray, turn.id), ADDRESS(shared->tray), lane, true, true);
         sync_warp();
         WARP_ARRIVES(shared->laid, 0, lane);
-    } else if (splits == 1 || SHAPED(gather_splits)(sums, splits, job, state, warp, lane)) {
+        return end_turn(shared, &turn, lane);
+    }
+    const uint splits = CAN_SPLIT ? layer->splits : 1;
+    if (!SMALL) targets = SHAPED(targets_of)(layer, job, turn.tile, turn.id);
+    SHAPED(end_products)(shared, sums, ring, lane);
+    if (splits == 1 || SHAPED(gather_splits)(sums, splits, job, state, warp, lane)) {
         SHAPED(add_bias)(sums, bias);
         SHAPED(finish_tile)(sums, targets, layer, parameters, lane);
     }
     end_turn(shared, &turn, lane);
-    if (!AHEAD) next_turn(shared, next, warp / 4);
+    next_turn(shared, next, warp / 4);
 }
 
 #undef PATCHES

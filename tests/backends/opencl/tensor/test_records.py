@@ -13,7 +13,7 @@ from unetcl.backends.opencl.tensor.records import JOB, LAYER
 from unetcl.graph.builder import random_unet
 
 # Patches, outputs and columns: the cases in teams.cl.
-SHAPES = [(1, 32, 32), (2, 32, 32), (4, 32, 64), (1, 64, 64), (2, 64, 64), (2, 128, 128)]
+SHAPES = [(1, 32, 32), (2, 32, 32), (4, 32, 64), (1, 64, 64), (2, 64, 64)]
 
 
 def offset_of(patch, steps):

@@ -106,6 +106,16 @@ def _operands(conv: Conv, source: Source) -> tuple[Any, Any]:
     return starts, (patches, spacing * pitch, *strides, group, plane, pitch)
 
 
+def _trays(conv: Conv, warp_rows: int, spacing: int, patches: list[tuple[int, int]]) -> list[Any]:
+    """Each team's steps on the tray."""
+
+    def step(x: int, y: int) -> int:
+        return y * conv.tiling.width + x + (y * conv.tiling.width // 4 + x // 2 << 16)
+
+    rest = step(0, warp_rows), step(0, spacing), [step(*patch) for patch in patches]
+    return [(1 + bool(conv.pooled), step(0, team * conv.team_rows), *rest) for team in (0, 1)]
+
+
 def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | None, Order]) -> int:
     """Fill in a layer whose weights start at this offset, and return where they end."""
     block, build, tiling = conv[:3]
@@ -124,6 +134,11 @@ def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | N
     batch, channels, height, width = block.shape
     spacing = 1 + (interleaved(block) and not conv.paired)
     order = strips.get(conv.output.memory, Order.plain(block.shape))
+    warp_rows, patches = (
+        (4, [(0, 2), (8, 0)]) if conv.paired else (2 * spacing, _patch_steps(tiling, spacing))
+    )
+    if order.strip:
+        layer["tray"] = _trays(conv, warp_rows, spacing, patches)
     fields: dict[str, Any] = {
         "grid": (
             _rows(height, width, period(block)),
@@ -133,9 +148,9 @@ def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | N
             order.strip,
             conv.team_rows,
             spacing,
-            4 if conv.paired else 2 * spacing,
+            warp_rows,
             tiling.width,
-            [(0, 2), (8, 0)] if conv.paired else _patch_steps(tiling, spacing),
+            patches,
         ),
         "groups": (1 + conv.paired) * padded_outputs(block) // 8,
         "only_relu": conv.only_relu,

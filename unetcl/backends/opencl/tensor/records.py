@@ -31,12 +31,14 @@ GRID = np.dtype(
         ("patch", "u4", (2, 2)),
     ]
 )
+TRAY = np.dtype([*_words("tensors first warp row"), ("patch", "u4", 2)])
 LAYER = np.dtype(
     [
         ("address", "u8", 5),
         *_words("lead splits"),
         ("source", SOURCE, 2),
         ("grid", GRID),
+        ("tray", TRAY, 2),
         *_words("groups outputs per_pitch parameters parameter_rows after heads"),
         ("slope", "f4"),
         ("expected", "u4", 3),

@@ -8,7 +8,7 @@ from unetcl.graph.fusion import ConvBlock, Source
 from unetcl.graph.shape import ceil_div
 
 # (patches of 8×8 pixels for each of two teams, outputs): the cases in teams.cl.
-TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64), (2, 128))
+TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64))
 MAX_HALO = 5 * 128  # pixels
 PARAMETER_BYTES = 2048
 
@@ -24,18 +24,14 @@ class Build(NamedTuple):
         return 16 if self.half else 8
 
     @property
-    def max_sums(self) -> int:
-        return 128 if self.wgmma and self.half else 64
-
-    @property
     def has_tray(self) -> bool:
         """See tray.cl."""
         return self.wgmma and self.half
 
     @property
     def ring_bytes(self) -> int:
-        """With 25 KB of tables and any tray, all of Hopper's local memory, or of the smallest Ampere's."""
-        return (73 if not self.wgmma else 161 if self.has_tray else 201) * 1024
+        """With 27 KB of tables and any tray, all of Hopper's local memory, or of the smallest Ampere's."""
+        return (71 if not self.wgmma else 159 if self.has_tray else 199) * 1024
 
     def chunks(self, source: Source) -> int:
         return ceil_div(source.shape.channels, self.chunk)
@@ -134,11 +130,11 @@ def parameter_rows(block: ConvBlock) -> int:
 
 def tile_shapes(block: ConvBlock, build: Build) -> Iterator[Tiling]:
     for patches, outputs in TILE_SHAPES:
-        if patches * outputs // 2 > build.max_sums or padded_outputs(block) % outputs:
+        if padded_outputs(block) % outputs:
             continue
         if 4 * outputs * parameter_rows(block) > PARAMETER_BYTES:
             continue
-        if block.head and not outputs == padded_outputs(block) <= 64:
+        if block.head and outputs != padded_outputs(block):
             continue
         for across in 4, 2, 1:
             tiling = Tiling(patches, across, outputs)
@@ -157,7 +153,7 @@ def tilings(block: ConvBlock, build: Build, units: int) -> list[Tiling]:
     chunks, found = sum(map(build.chunks, block.sources)), []
     for shape in tile_shapes(block, build):
         found.append(shape)
-        if shape.patches < 4 and shape.outputs < 128:  # CAN_SPLIT in the kernel
+        if shape.patches < 4:  # CAN_SPLIT in the kernel
             most = min(chunks // 2, 1.5 * units / math.prod(shape.grid(block)))
             found += [shape._replace(splits=splits) for splits in (2, 3, 4, 6, 8, 12, 16) if splits <= most]
     return sorted(found, key=lambda tiling: cycles(block, tiling, build, units))
