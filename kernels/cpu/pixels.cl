@@ -19,8 +19,11 @@ INLINE float pixel_value(const global uchar *pixels, int type, size_t at) {
 
 OUTLINED void import_row(const global uchar *pixels, int type, size_t first, long channels, int width, int left,
                          float scale, float shift, global float *out, long lanes, int out_width) {
-    ROLLED for (int x = 0; x < out_width; x++, out += lanes)
-        *out = pixel_value(pixels, type, first + mirror(x - left, width, 0) * channels) * scale + shift;
+    long x = 0;
+    if (type == UINT8 && !left)  // the usual case, with nothing to mirror
+        ROLLED for (; x < MIN(width, out_width); x++) out[x * lanes] = pixels[first + x * channels] * scale + shift;
+    ROLLED for (; x < out_width; x++)
+        out[x * lanes] = pixel_value(pixels, type, first + mirror(x - left, width, 0) * channels) * scale + shift;
 }
 
 WORKER void import_pixels(const global uchar *pixels, int type, int height, int width, int top, int left,

@@ -19,8 +19,7 @@
 #include "cpu/winograd_multiply.cl"
 #include "cpu/winograd_output.cl"
 
-// With `states`, there are `inputs` for each batch. Else each worker has its own.
-typedef struct { const global vec *sources[2], *weights, *head; global vec *inputs; volatile global uint *states; } Buffers;
+typedef struct { const global vec *sources[2], *weights, *head; global vec *scratch; volatile global uint *states; } Buffers;
 
 // What is needed after a panel's products: its outputs, and its share of the next batch's inputs.
 INLINE void plan_fetches(Fetches *list, const Layer *l, const Buffers *b, const Target *target, const Batch *batch,
@@ -57,8 +56,10 @@ RARELY void run_tasks(const Layer *l, const Buffers *b, Scratch *scratch, const 
             find_batch(l, held, &batch);
             find_batch(l, held + 1, &next);
             update_points(l, &batch, &points);
-            scratch->inputs = b->inputs + (size_t)(b->states ? held : queue->worker) * l->inputs_size;
-            scratch->states = b->states ? b->states + held * input_blocks(l) : 0;
+            if (b->states) {  // a shared batch lies in the scratch of the worker with its number
+                scratch->inputs = b->scratch + (size_t)held * l->scratch_size + l->inputs_at;
+                scratch->states = b->states + held * input_blocks(l);
+            }
             transform_batch(l, &batch, b->sources, scratch, queue);
         }
         // Workers start on different panels, so that they do not all wait for the same weights.
@@ -77,11 +78,11 @@ RARELY void run_tasks(const Layer *l, const Buffers *b, Scratch *scratch, const 
 WORKER void winograd(const Layer layer, const global vec *first, const global vec *second, const global vec *weights,
                      const global Parameters *parameters, const global vec *residual, Activation activation,
                      const global vec *head, global vec *out, global vec *pooled, const global vec *zeros,
-                     global vec *own, global vec *inputs, volatile global uint *states, volatile global Stretch *stretches) {
+                     global vec *all_scratch, volatile global uint *states, volatile global Stretch *stretches) {
     const Layer l = layer;
-    own += get_global_id(0) * l.scratch_size;
-    const Buffers buffers = {{first, second}, weights, head, inputs, states};
-    Scratch scratch = {own, 0, own + l.weights_at, (global Live *)(own + l.live_at), 0, zeros};
+    global vec *own = all_scratch + get_global_id(0) * l.scratch_size;
+    const Buffers buffers = {{first, second}, weights, head, all_scratch, states};
+    Scratch scratch = {own, own + l.inputs_at, own + l.weights_at, (global Live *)(own + l.live_at), 0, zeros};
     const Target target = {{parameters, residual, activation, l.rescale}, out, pooled, own + l.pixels_at};
     Queue queue = open_queue(stretches);
     run_tasks(&l, &buffers, &scratch, &target, &queue);

@@ -17,8 +17,7 @@ typedef struct {
     Region output;      // the window starts on even positions
     int size, last_height, last_width;  // of a tile; and of those in the last row and column, which may be smaller
     int batches, chunk, raw, vectors, rescale, head_channels;  // the chunk counts blocks
-    int inputs_size;                                    // of a batch, in vectors
-    int weights_at, live_at, pixels_at, scratch_size;   // a worker's scratch, in vectors; products come first
+    int inputs_at, weights_at, live_at, pixels_at, scratch_size;  // a worker's scratch, in vectors; products come first
 } Layer;
 
 // Behind a ReLU, a channel is often zero all over a few neighbouring tiles. A register tile of half the height, a

@@ -8,7 +8,7 @@ typedef struct { int column, start, tiles, inputs, products; } Point;
 // Each source's points, row by row, for batches with these `ends`. The one after them only says what to prefetch.
 typedef struct { int ends[KINDS]; Point of[2][MAX_SPAN * MAX_SPAN + 1]; } Points;
 
-OUTLINED void list_points(const Layer *l, const Batch *batch, const Source *s, Point *point) {
+RARELY void list_points(const Layer *l, const Batch *batch, const Source *s, Point *point) {
     const int span = l->size + 2, up = s->upsampled, side = slots_along(l, s);
     const int stride = slot_pitch(l, s, input_pitch(l, batch)), pitch = product_pitch(l, batch);
     const int after_narrow = batch->ends[NARROW] - (skips_zeros(l) ? batch->ends[NARROW] % GROUP : 0);

@@ -63,8 +63,13 @@ class RandomGraph:
         return Graph(tuple(self.nodes), (self.nodes[-1].name,))
 
 
-def random_unet(width: int = 32, depth: int = 5, inputs: int = 3, outputs: int = 1, seed: int = 0) -> Graph:
-    """ZF_UNET_224's topology, which the defaults give at full size."""
+def random_unet(
+    width: int = 32, depth: int = 5, inputs: int = 3, outputs: int = 1, seed: int = 0, bottom: int = 0
+) -> Graph:
+    """ZF_UNET_224's topology, which the defaults give at full size.
+
+    `bottom` adds a layer of so many channels before the way up.
+    """
     net = RandomGraph(inputs, seed)
 
     def block(x: str, channels: int) -> str:
@@ -77,6 +82,7 @@ def random_unet(width: int = 32, depth: int = 5, inputs: int = 3, outputs: int =
         skips.append(block(x, width << level))
         x = net.add(ops.Pool("max", (2, 2), (2, 2)), skips[-1])
     x = block(x, width << depth)
+    x = net.relu(net.conv(x, bottom)) if bottom else x
     for level in reversed(range(depth)):
         x = block(net.add(ops.Concat(), net.add(ops.Resize("nearest"), x), skips[level]), width << level)
     net.add(ops.Activation("sigmoid"), net.conv(x, outputs, (1, 1)))

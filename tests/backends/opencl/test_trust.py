@@ -12,6 +12,7 @@ from tests.backends.opencl.helpers import (
 )
 from unetcl.backends.engine import Job
 from unetcl.backends.opencl import programs, trust
+from unetcl.backends.opencl.cpu import scatter
 from unetcl.backends.opencl.devices import select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.files import resource
@@ -118,3 +119,16 @@ def test_model_runs_when_no_tuned_kernel_builds(device, monkeypatch, trials, cap
     assert dict(engine.tuned_tensors(Job().network_input(PIXELS)))
     assert_agrees_with_numpy(engine)
     assert "instead of the" in caplog.text and "planted" in caplog.text
+
+
+def test_kernel_for_the_widest_layers_is_checked_when_a_model_first_needs_it(
+    device, monkeypatch, trials, caplog
+):
+    if select_device(device).kind != "cpu":
+        pytest.skip("only the CPU has that kernel")
+    assert used(device, random_unet(32, 1)) == ["cpu"]
+    pack = scatter.pack_weights
+    monkeypatch.setattr(scatter, "pack_weights", lambda *args: 1.01 * pack(*args))
+    assert used(device, random_unet(32, 1, bottom=512)) == []
+    assert used(device, random_unet(32, 1)) == ["cpu"]
+    assert len(trials) == 2 and "off by" in caplog.text

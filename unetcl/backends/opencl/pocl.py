@@ -11,6 +11,7 @@ from typing import Any
 from unetcl.cores import usable_cores
 
 _WHEEL = ("PoCL 3.0", "LLVM 14")
+WITHOUT_HEADER = "-D_OPENCL_H_"  # a build option: the wheel takes its standard header for read
 _CPU_TYPE = 2  # CL_DEVICE_TYPE_CPU
 _CPU_NAME_OFFSET = 640  # of `llvm_cpu` in the wheel's device structure
 _BEFORE_AVX512 = "znver3"  # what LLVM 14 and 15 call Zen 4, and so build no AVX-512 for
@@ -37,9 +38,13 @@ def is_cpu(device: Any) -> bool:
     return bool(device.type & _CPU_TYPE) and "Portable Computing Language" in device.platform.name
 
 
+def is_wheel(device: Any) -> bool:
+    return is_cpu(device) and all(part in device.platform.version for part in _WHEEL)
+
+
 def prepare(device: Any) -> str | None:
     """Make a PoCL CPU device ready to build, or say why it cannot."""
-    wheel = all(part in device.platform.version for part in _WHEEL)
+    wheel = is_wheel(device)
     if wheel and not shutil.which("ld"):  # PoCL would abort the process
         return "PoCL needs a linker, and there is no `ld` on PATH. Install binutils."
     if device.version.endswith("-generic") and not (wheel and rename_cpu(device, "generic", _known_cpu())):

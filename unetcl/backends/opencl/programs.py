@@ -95,9 +95,15 @@ class Programs:
                     deque(map(Programs(self.device).get, missing), 0)
                 return_free_memory()
 
+    def _brings_header(self, program: Program) -> bool:
+        """Whether kernels/cpu/builtins.cl stands in for the driver's header."""
+        return program.file.startswith("cpu/") and pocl.is_wheel(self.device.handle)
+
     def _source(self, program: Program) -> tuple[str, Path]:
         """The program's text, and where its binary is kept."""
         text, hardware = source_text(program), self.device.hardware
+        if self._brings_header(program):
+            text = read_kernel("cpu/builtins.cl") + text
         # Processors of one name can differ, and machines can share a cache.
         target = (self.device.handle.version, *pocl.processor_flags()) if hardware.kind == "cpu" else ()
         return text, disk.entry(
@@ -120,10 +126,11 @@ class Programs:
         return built
 
     def _compile(self, program: Program, *source: Any) -> Any:
+        options = ["-cl-std=CL1.2", "-w", *[pocl.WITHOUT_HEADER] * self._brings_header(program)]
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
-                return cl.Program(self.context, *source).build("-cl-std=CL1.2 -w", cache_dir=False)
+                return cl.Program(self.context, *source).build(options, cache_dir=False)
         except cl.Error as error:
             log = str(error).splitlines()
             cause = next((line for line in log if "error" in line.lower()), log[0]).strip()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 RETRY_SECONDS = 24 * 3600  # a failure may have had a passing cause, such as a full disk
 _PIXELS = 1, 16, 24  # batch, height and width of the trial
+_WIDE = 512  # channels
 _JOB = Job((1 / 64,), (-2,))  # for 8-bit pixels, which some kernels read from host memory themselves
 
 
@@ -38,15 +39,25 @@ class Trust:
         used = {launch.family for launch in plan.launches}
         names = [family.name for family in engine.planner.families if family.name in used]
         for index, name in reversed(list(enumerate(names))):
-            if name not in self._sound:
+            if (checked := _checked(name, plan)) not in self._sound:
                 if problem := _verdict(engine, names[index:], plan):
                     return name, problem
-                self._sound.add(name)
+                self._sound.add(checked)
         return None
 
 
+def _is_wide(plan: Plan) -> bool:
+    """Whether it has the CPU's kernel for the widest layers, which only a wide trial reaches."""
+    return any(launch.kernel == "scatter" for launch in plan.launches)
+
+
+def _checked(family: str, plan: Plan) -> str:
+    """What a verdict is about."""
+    return f"{family}, wide" if _is_wide(plan) else family
+
+
 def _verdict(engine: "OpenCLEngine", names: list[str], plan: Plan) -> str | None:
-    path = _entry(engine, names[0])
+    path = _entry(engine, _checked(names[0], plan))
     with suppress(ValueError, KeyError, TypeError):
         record = json.loads((cache.read(path) or b"")[:])
         if record["problem"] is None or 0 <= time.time() - record["time"] < RETRY_SECONDS:
@@ -92,7 +103,8 @@ def _networks(model: Graph, plan: Plan) -> Iterator[Graph]:
     from unetcl.graph.builder import RandomGraph, random_unet
 
     def unet(width: int) -> Graph:
-        *nodes, _ = random_unet(width, 1, model.input_channels, plan.shapes[model.outputs[0]].channels)
+        ends = model.input_channels, plan.shapes[model.outputs[0]].channels
+        *nodes, _ = random_unet(width, 1, *ends, bottom=_WIDE * _is_wide(plan))
         return Graph(tuple(nodes), (nodes[-1].name,))  # its logits
 
     convolutions = [index for index, node in enumerate(model) if isinstance(node.op, ops.Conv)]

@@ -9,7 +9,7 @@ from unetcl.backends.opencl.cpu import launch
 from unetcl.backends.opencl.cpu.direct import FEW_CHANNELS
 from unetcl.backends.opencl.cpu.tile import RegisterTile, choose_tile
 from unetcl.backends.opencl.layout import PLANAR, pad_axis
-from unetcl.backends.opencl.plan import Constant, Memory, Plan, Table
+from unetcl.backends.opencl.plan import Constant, Plan, Table
 from unetcl.graph import Window
 from unetcl.graph.fusion import ConvBlock, is_dense
 from unetcl.graph.shape import Array, ceil_div
@@ -130,7 +130,7 @@ def pack_weights(block: ConvBlock, method: Method, tile: RegisterTile) -> Array:
 
 
 def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles: int) -> list[int]:
-    """The needs of a batch: inputs, products, weights, live channels, and pixels on their way out."""
+    """A worker's needs for a batch: products, inputs, weights, live channels, and pixels on their way out."""
     span, inputs, lists = method.size + 2, _SPARE_ROWS, 0
     for source in block.sources:
         chunks = ceil_div(source.shape.channels, method.chunk)
@@ -140,7 +140,7 @@ def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles
     for_head = tiles * method.size**2 * ceil_div(block.shape.channels, tile.lanes) if block.head else 0
     products = span**2 * ((tiles + _SPARE_ROWS) * tile.vectors + _GAP)
     room, live = 4 * method.chunk * tile.vectors * method.raw, ceil_div(lists * (_MAX_CHUNK + 1), tile.lanes)
-    return [(size + 1) & ~1 for size in (inputs, products, room, live, _RUN_PIXELS + for_head)]
+    return [(size + 1) & ~1 for size in (products, inputs, room, live, _RUN_PIXELS + for_head)]
 
 
 def _head_weights(head: ConvBlock, lanes: int) -> Constant:
@@ -168,7 +168,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     workers = plan.hardware.compute_units
     batches = count_batches(tiles, method.batch, parts, tile, workers)
 
-    inputs, *sizes = _scratch_vectors(block, method, tile, ceil_div(tiles, batches * tile.rows) * tile.rows)
+    sizes = _scratch_vectors(block, method, tile, ceil_div(tiles, batches * tile.rows) * tile.rows)
     scratch, share = launch.scratch(plan, sum(sizes) * lanes * 4)
     # Lists of live channels are made block after block, so their inputs cannot be shared out.
     shared = batches < min(workers, batches * parts) and tile == register_tile
@@ -181,14 +181,13 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     options = *tiling, method.chunk // lanes, method.raw, tile.vectors, epilogue.rescale, head_channels
     packing = "raw" if method.raw else method.size, method.chunk
     key = block.nodes, "cpu winograd", tile[:2], packing, tuple(source.upsampled for source in block.sources)
-    places = *np.cumsum(sizes[:-1]), share // (lanes * 4)
     zeros = _RUN_PIXELS + 2  # a run's row in the padding
     launch.launch_workers(
         plan,
         "winograd",
         {**register_tile.defines, "ACTIVATION": epilogue.kind},
         batches * parts,
-        (*first, *second, *block.shape, *window, *options, inputs, *places),
+        (*first, *second, *block.shape, *window, *options, *np.cumsum(sizes[:-1]), share // (lanes * 4)),
         sources[0],
         sources[-1],
         Constant(key, lambda: pack_weights(block, method, tile)),
@@ -198,6 +197,5 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         pooled,
         Constant(("cpu zeros", zeros, lanes), lambda: np.zeros((zeros, lanes), np.float32)),
         scratch,
-        Memory((batches if shared else workers) * inputs * lanes * 4),
         Table(np.zeros(batches * blocks, np.uint32)) if shared else None,
     )

@@ -1,0 +1,27 @@
+// As much of OpenCL C's standard header as the CPU kernels use. The PoCL wheel parses all of that header for each
+// program, which takes longer than many a program does, so there the host puts this in its place.
+#define VECTORS_OF(type)                                      \
+    typedef type type##2 __attribute__((ext_vector_type(2))); \
+    typedef type type##4 __attribute__((ext_vector_type(4))); \
+    typedef type type##8 __attribute__((ext_vector_type(8))); \
+    typedef type type##16 __attribute__((ext_vector_type(16)));
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+typedef unsigned long ulong;
+typedef __SIZE_TYPE__ size_t;
+VECTORS_OF(float) VECTORS_OF(int) VECTORS_OF(uint)
+
+#define as_int4(x) __builtin_astype((x), int4)
+#define as_int8(x) __builtin_astype((x), int8)
+#define as_int16(x) __builtin_astype((x), int16)
+#define INFINITY __builtin_inff()
+#define M_LOG2E_F 1.4426950408889634f
+#define M_SQRT1_2_F 0.7071067811865476f
+
+#define BUILT_IN __attribute__((overloadable))
+#define PURE BUILT_IN __attribute__((const))
+#define MATHS_OF(type) PURE type erf(type), exp(type), expm1(type), fabs(type), log1p(type), tanh(type);
+MATHS_OF(float4) MATHS_OF(float8) MATHS_OF(float16)
+PURE size_t get_global_id(uint), get_global_size(uint), get_local_id(uint);
+BUILT_IN int atomic_inc(volatile global int *), atomic_or(volatile global int *, int);
