@@ -207,6 +207,7 @@ def _networks() -> Iterator[Case]:
         yield Case(f"{name} uint8 padded mask", Shape(2, 3, 9, 17), build, job, np.uint8)
         job = bytes_._replace(pads=(0, 0, 2, 1), window=Window(0, 0, 70, 43))
         yield Case(f"{name} uint8 cropped", Shape(2, 3, 70, 43), build, job, np.uint8)
+        yield Case(f"{name} large tiles", Shape(2, 3, 60, 44), build, bytes_, np.uint8, units=2)
         job = Job((1e-4,) * 3, (-3,) * 3, (0, 0, 3, 1), Window(0, 0, 9, 19))
         yield Case(f"{name} uint16 cropped", Shape(1, 3, 9, 19), build, job, np.uint16)
         build = partial(unet, width=width, depth=1)

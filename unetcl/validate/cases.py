@@ -28,6 +28,7 @@ class Case:
     more_shapes: tuple[Shape, ...] = ()  # then run on the same engine
     # Which of a family's settings are tried: the one it chooses, one for each of its kernels, or all.
     settings: Literal["chosen", "each kernel", "all"] = "chosen"
+    units: int | None = None  # plan as for a device of so few compute units, which gets the largest tiles
 
     @property
     def group(self) -> str:

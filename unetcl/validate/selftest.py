@@ -109,6 +109,8 @@ def _engines(
         engine.planner.layout = Layout(suite.lanes, suite.precision == "fp16")
         yield None, engine
         return
+    for each in engine.planner.families:
+        each.hardware = each.hardware._replace(compute_units=case.units or each.hardware.compute_units)
     steps = engine.planner.steps(graph.shapes(case.job.input_shape(pixels.shape)))
     block, family = next(((step, family) for step, family in steps if step.name == subject), (None, None))
     if not isinstance(block, ConvBlock) or family is None:

@@ -8,7 +8,8 @@ from unetcl.backends.opencl.tensor.layer import Conv, Order
 from unetcl.backends.opencl.tensor.tiling import period, tall_rows
 from unetcl.graph.shape import ceil_div
 
-STRIPS_GROWTH = 1.5  # the most memory that a tensor may take in strips, against its plain size
+# In strips, a plane may take so many times its pixels, and so many more.
+STRIPS_GROWTH, STRIPS_SPARE = 1.6, 4096
 
 
 class Storage(NamedTuple):
@@ -24,26 +25,21 @@ def _strips(conv: Conv, scale: int) -> Order:
     return Order(period(block) // scale, tiling.width // scale, strip, strip * tiling.grid(block)[1])
 
 
-def _suits_strips(conv: Conv, units: int) -> bool:
-    """The detour through local memory delays a tile, so it pays only where work-groups have more to do."""
-    tiling, (batch, _, height, width) = conv.tiling, conv.block.shape
-    down, across, deep = tiling.grid(conv.block)
-    able = conv.build.has_tray and tiling.patches * tiling.outputs == 128 and conv.only_relu
-    small = _strips(conv, 1).pixels < min(STRIPS_GROWTH * batch * height * width, 1 << 31)
-    return able and small and tiling.splits == 1 and down * across * deep > WAVES * units
+def _suits_strips(conv: Conv) -> bool:
+    tiling, plain = conv.tiling, Order.plain(conv.block.shape)
+    fills_tray = conv.build.has_tray and tiling.patches * tiling.outputs == 128 and tiling.splits == 1
+    most = min(STRIPS_GROWTH * plain.pixels + STRIPS_SPARE, 1 << 31)
+    return fills_tray and conv.only_relu and _strips(conv, 1).pixels < most
 
 
-WAVES = 1
-
-
-def allocate(convs: Sequence[Conv], visible: Sequence[Memory], units: int) -> Storage:
+def allocate(convs: Sequence[Conv], visible: Sequence[Memory]) -> Storage:
     """Layers of one launch overlap in time, so its hidden tensors share no memory."""
     addresses: dict[Memory | None, int] = {None: 0} | {memory: n << 56 for n, memory in enumerate(visible, 2)}
     plain = {*visible, *(conv.residual.memory for conv in convs if conv.residual)}
     strips: dict[Memory | None, Order] = {}
     arena = 0
     for conv in convs:
-        in_strips = plain.isdisjoint(conv.writes) and _suits_strips(conv, units)
+        in_strips = plain.isdisjoint(conv.writes) and _suits_strips(conv)
         for scale, memory in enumerate(conv.writes, 1):
             if not memory or memory in addresses:
                 continue
