@@ -21,7 +21,8 @@ INLINE void arrive_after_copies(local ulong *barrier) {
 
 // One warp's copy of weights, which `barrier` will wait for. They are the first to leave the L2 cache.
 // With `last` the warp also arrives there.
-INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulong *barrier, uint lane, const bool last) {
+INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulong *barrier, uint lane,
+                       const bool last) {
 #if WGMMA
 #define BULK_COPY(expect) \
     asm volatile("{ .reg .b64 policy; .reg .pred p; elect.sync _|p, -1;\n" \
@@ -78,7 +79,8 @@ INLINE void copy_pixel(uint to, ulong from, bool real) {
                  ::"r"(to), "l"(from), "r"((uint)real) : "memory");
 }
 
-// This loop can be what limits small tiles, so it ends early.
+// This loop can be what limits small tiles, so it ends early. As in FlashAttention 3, the barrier alone orders
+// these copies before the tensor cores' reads.
 INLINE void load_chunk(uint to, uint halo_pixels, const Share *share, ulong plane_bytes, uint chunk, uint planes,
                        uint loader, local ulong *full) {
     const bool pair = 2 * chunk + 1 < planes;
@@ -140,7 +142,8 @@ INLINE void load_halos(local Shared *shared, uint loader) {
             const uint left = job.left + part / 2 * (pitch - 2);
             const ulong plane_bytes = (ulong)order.pixels * PIXEL_BYTES;
             const ulong from = layer->address[FIRST_SOURCE + part % 2];
-            const uint strip_bits = 31 - clz(order.pitch), strip_gap = TRAY && order.strip ? order.strip - order.pitch : 0;
+            const uint strip_bits = 31 - clz(order.pitch);
+            const uint strip_gap = TRAY && order.strip ? order.strip - order.pitch : 0;
             Share share;
             EACH(i, HALO_SHARE) {
                 const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16;

@@ -5,7 +5,8 @@
 // have started, however many work-groups the GPU runs at once, and one layer begins while another ends.
 //
 // A work-group is two teams that multiply, 128 work-items that load halos, and four warps with a task each:
-// to fetch jobs, to load weights, to announce finished jobs, and to import the image and deliver the result.
+// to fetch jobs, to load weights, to store and announce finished jobs, and to import the image and deliver
+// the result.
 //
 // state: the next job, pixels and parcel; then two sets of counters, and the partial sums of split tiles.
 // Runs use the sets in turn and clear the other, so nothing has to be reset between runs.
@@ -52,9 +53,10 @@ INLINE void publish_jobs(local Shared *shared, uint last_layer, global uint *sta
         const local Job *job = shared->jobs + n % QUEUE;
         if (!ending && (uint)job->layer >= last_layer) ending = true, ARRIVE(shared->ending, 0);
         if (job->layer < 0) return;
-        const uint counter = job->counter, stores = job->split + 1 == shared->layers[job->layer].splits;
+        const local Layer *layer = shared->layers + job->layer;
+        const uint counter = job->counter, stores = job->split + 1 == layer->splits;
         state[counter ^ 1] = 0;
-        if (TRAY && shared->layers[job->layer].grid.strip) store_trays(shared, job, shared->layers + job->layer, &trays);
+        if (TRAY && layer->grid.strip) store_trays(shared, job, layer, &trays);
         await_or_trap(ADDRESS(shared->done + n % QUEUE), n / QUEUE % 2);
         if (stores) count_finished(state + counter, job->tiles);
         ARRIVE(shared->published, n);

@@ -28,7 +28,8 @@ INLINE void store_trays(local Shared *shared, const local Job *job, const local 
     ROLLED for (uint tile = job->tiles; tile; tile--, first += grid.strip) {
         await_or_trap(ADDRESS(shared->laid), (*trays)++ % 2);
         fence_for_tensor_cores();
-        if (pooled) store_planes(shared->tray + TRAY_POOLED, pooled, first / 4, grid.pixels / 4, count / 4, plane, planes);
+        if (pooled)
+            store_planes(shared->tray + TRAY_POOLED, pooled, first / 4, grid.pixels / 4, count / 4, plane, planes);
         store_planes(shared->tray, out, first, grid.pixels, count, plane, planes);
         asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
         ARRIVE(shared->cleared, 0);

@@ -86,7 +86,8 @@ INLINE void SHAPED(store_heads)(const float *sums, Targets t, const local float4
     }
 }
 
-INLINE void SHAPED(store_tile)(const float *sums, Targets t, uint tray, uint lane, const bool relu, const bool to_tray) {
+INLINE void SHAPED(store_tile)(const float *sums, Targets t, uint tray, uint lane, const bool relu,
+                               const bool to_tray) {
     enum { TILE = 128 * PATCHES };  // pixels
     uint words[PATCHES][OUTPUTS / 32][2][WORDS];
     EACH_GROUP(g) EACH_PATCH(i) EACH(r, 2) {

@@ -1,6 +1,6 @@
 // A team's share of a tile.
 //
-// With a large tile it reads what the epilogue and the next tile need while the last products still run.
+// The sums start from zero and get their bias last, so that nothing but the brief precedes the first product.
 #include "gpu/tensor/shaped/products.cl"
 #include "gpu/tensor/shaped/splits.cl"
 #include "gpu/tensor/shaped/epilogue.cl"
@@ -41,7 +41,7 @@ INLINE void SHAPED(compute_tile)(local Shared *shared, Turn *next, Ring *ring, g
 
     Lanes bias[OUTPUTS / 32];
     EACH_GROUP(g) bias[g] = parameter(parameters, turn.brief.parameter_rows, g, 0, lane);
-    if (FITS_TRAY && turn.brief.tray.tensors) {
+    if (FITS_TRAY && turn.brief.tray.tensors) {  // it reads ahead while the last products run
         const bool clear = is_over(ADDRESS(shared->cleared), ++next->trays % 2);  // at first, at once
         next_turn(shared, next, warp / 4);
         if (!clear) AWAIT(shared->cleared, next->trays);

@@ -23,10 +23,10 @@ from unetcl.graph.shape import Shape, ceil_div
 
 
 class Order(NamedTuple):
-    """How a plane's pixels lie in memory. All are in pixels but the first."""
+    """How a plane's pixels lie in memory."""
 
     period: int  # rows from one image to the next
-    pitch: int  # from one row to the next
+    pitch: int  # pixels from one row to the next
     strip: int  # from one strip of `pitch` columns to the next; or 0, if the rows are whole
     pixels: int  # from one plane to the next
 

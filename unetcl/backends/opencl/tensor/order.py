@@ -10,7 +10,7 @@ SHORT_JOB_CYCLES = 7000  # a team takes about 1000 to begin a job
 HOST_CYCLES_PER_BYTE = 0.09  # of the GPU, while the host copies the image
 HANDOVER_CYCLES = 5000  # from one job's end to the start of a job that waits for it
 SLACK = 0.3  # of a job's time: it may end so much later than foreseen
-TAIL = 4  # layers
+TAIL = 4  # last layers: they take about as long as the host needs to copy the result
 
 
 class Work(NamedTuple):
