@@ -1,5 +1,5 @@
 // As much of OpenCL C's standard header as the CPU kernels use. The PoCL wheel parses all of that header for each
-// program, which takes longer than many a program does, so there the host puts this in its place.
+// program, a tenth of a second every time, so on the wheel the host puts this file in its place.
 #define VECTORS_OF(type)                                      \
     typedef type type##2 __attribute__((ext_vector_type(2))); \
     typedef type type##4 __attribute__((ext_vector_type(4))); \

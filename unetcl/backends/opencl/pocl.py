@@ -11,7 +11,7 @@ from typing import Any
 from unetcl.cores import usable_cores
 
 _WHEEL = ("PoCL 3.0", "LLVM 14")
-WITHOUT_HEADER = "-D_OPENCL_H_"  # a build option: the wheel takes its standard header for read
+WITHOUT_HEADER = "-D_OPENCL_H_"  # a build option: the include guard of the wheel's standard header
 _CPU_TYPE = 2  # CL_DEVICE_TYPE_CPU
 _CPU_NAME_OFFSET = 640  # of `llvm_cpu` in the wheel's device structure
 _BEFORE_AVX512 = "znver3"  # what LLVM 14 and 15 call Zen 4, and so build no AVX-512 for
