@@ -19,17 +19,25 @@ INLINE void arrive_after_copies(local ulong *barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(ADDRESS(barrier)) : "memory");
 }
 
-// One warp's copy of weights, which `barrier` will wait for. They are the first to leave the L2 cache.
-// With `last` the warp also arrives there.
-INLINE void copy_block(uint to, const global uint4 *from, uint bytes, local ulong *barrier, uint lane,
+// Whether weights are the first to leave the L2 cache.
+INLINE ulong cache_policy(bool fleeting) {
+    ulong first = 0, normal = 0;
+#if WGMMA
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0; createpolicy.fractional.L2::evict_normal.b64 %1, 1.0;"
+        : "=l"(first), "=l"(normal));
+#endif
+    return fleeting ? first : normal;
+}
+
+// One warp's copy of weights, which `barrier` will wait for. With `last` the warp also arrives there.
+INLINE void copy_block(uint to, const global uint4 *from, uint bytes, ulong policy, local ulong *barrier, uint lane,
                        const bool last) {
 #if WGMMA
 #define BULK_COPY(expect) \
-    asm volatile("{ .reg .b64 policy; .reg .pred p; elect.sync _|p, -1;\n" \
-                 "createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @p " expect " [%3], %2;\n" \
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p " expect " [%3], %2;\n" \
                  "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint" \
-                 " [%0], [%1], %2, [%3], policy; }" \
-                 ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)) : "memory")
+                 " [%0], [%1], %2, [%3], %4; }" \
+                 ::"r"(to), "l"((ulong)from), "r"(bytes), "r"(ADDRESS(barrier)), "l"(policy) : "memory")
     if (last) BULK_COPY("mbarrier.arrive.expect_tx.shared.b64 _,");
     else BULK_COPY("mbarrier.expect_tx.shared.b64");
 #else
@@ -46,6 +54,7 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
         const local Layer *layer = shared->layers + job.layer;
         const uint steps = job.tiles * job.steps, first_step = ring.step, rows = layer->parameter_rows;
+        const ulong policy = cache_policy(layer->fleeting);
         const uint late_step = first_step + steps - min(steps, layer->lead);
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
             const local Source *source = layer->source + part % 2;
@@ -59,8 +68,8 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
                 if (ring.step == first_step)
                     copy_block(ADDRESS(shared->parameters[n % QUEUE]),
                                weights + layer->parameters + job.first_output / 4 * rows,
-                               4 * rows * layer->outputs, full, lane, false);
-                copy_block(stage + halo, from, bytes - halo, full, lane, true);
+                               4 * rows * layer->outputs, policy, full, lane, false);
+                copy_block(stage + halo, from, bytes - halo, policy, full, lane, true);
                 WARP_ARRIVES(shared->loading_last, n, lane | ring.step ^ late_step);
             }
         }

@@ -100,7 +100,8 @@ typedef struct {
     uint after, heads;
     float slope;          // below zero: 0 is ReLU, 1 is no activation
     uint expected[3];     // a finished band's count, in the layers that write the sources and the residual
-    uint only_relu;       // follows the sums, and perhaps a pool
+    ushort only_relu;     // follows the sums, and perhaps a pool
+    ushort fleeting;      // its weights are the first to leave the L2 cache
 } Layer;
 
 typedef struct {

@@ -42,7 +42,8 @@ LAYER = np.dtype(
         *_words("groups outputs per_pitch parameters parameter_rows after heads"),
         ("slope", "f4"),
         ("expected", "u4", 3),
-        ("only_relu", "u4"),
+        ("only_relu", "u2"),
+        ("fleeting", "u2"),
     ]
 )
 JOB = np.dtype(

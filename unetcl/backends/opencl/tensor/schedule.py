@@ -85,6 +85,7 @@ def schedule(
                 writers[tensor.memory] = Writer(
                     first_counter, across * deep, period(block), tiling.height, -int(tops[0]), scale, number
                 )
+    layers["fleeting"] = weights > storage.arena  # with small inputs, weights would push out the tensors
     order = running_order(work, import_bands, pixels.memory.nbytes if pixels else 0, bool(export), units)
     listed = np.concatenate([jobs[layer][short][band] for layer, band, short in order])
     delivery = describe_delivery(export, writers[export.source.memory]) if export else np.zeros((), DELIVERY)
