@@ -8,7 +8,7 @@ import numpy as np
 from unetcl.graph.shape import Array, ceil_div
 
 PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
-PIECES, LEAST_PIECE = 24, 32 << 10  # on one core; bytes
+PIECES, LEAST_PIECE = 24, 64 << 10  # on one core; bytes
 SHARED_PIECE = 768 << 10  # on several. OpenCV gives a core 64 KB at a time, so a smaller one is no quicker.
 LEAST_SHARED, LEAST_THREADS = 2 << 20, 4  # bytes
 

@@ -19,6 +19,7 @@ from unetcl.graph.shape import Array, ceil_div
 
 LEAST_COPY = 16 << 10  # pixels of the result
 NOT_FINITE = 2  # a parcel's receipt
+MOST_RECLAIMED, READ_SECONDS = 512 << 10, 40e-6  # bytes of pixels; from their copy until the GPU has them
 LONGEST_WATCH = 0.02  # seconds; after that the driver does the waiting, and reports any fault
 
 
@@ -101,6 +102,8 @@ class DeliveredRun(StreamedRun):
         values, parcel, parcels = self._values, self._parcel, self._parcels
         result = np.empty(self._window.size, values.dtype)
         result.fill(0)  # while there is nothing else to do: it is then mapped, and in the cache
+        if len(self._bytes) <= MOST_RECLAIMED:
+            self._reclaim()
         if len(result) < len(values):
             self._await(parcels)
             result.reshape(self._window.shape)[:] = self._window
@@ -111,6 +114,17 @@ class DeliveredRun(StreamedRun):
             result[done * parcel : there * parcel] = values[done * parcel : there * parcel]
             done = there
         return result
+
+    def _reclaim(self) -> None:
+        """The GPU's reads take the pinned pixels from this core's cache, which halves the next copy's speed.
+
+        So the core writes them again while it waits. No byte changes, so too soon does no harm.
+        """
+        limit = time.perf_counter() + READ_SECONDS
+        while not self._count(self._address):
+            if time.perf_counter() > limit:
+                self._bytes |= 0
+                return
 
     def _await(self, parcels: int) -> int:
         """Wait for this many parcels, and return how many there are."""

@@ -114,7 +114,7 @@ class _TensorFamily(Family):
     def _launch(
         self, first: Launch, convs: list[Conv], visible: list[Memory], importing: Plan | None
     ) -> Launch:
-        storage = allocate(convs, visible)
+        storage = allocate(convs, visible, self.hardware.compute_units)
         pixels = importing.pixels if importing else None
         export = _deliverable(importing, convs[-1]) if importing else None
         layers, jobs, record, delivery, state_words = schedule(

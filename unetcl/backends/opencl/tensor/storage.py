@@ -1,5 +1,6 @@
 """Where a launch's tensors lie, and in which order their pixels do. See tray.cl."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,21 +26,23 @@ def _strips(conv: Conv, scale: int) -> Order:
     return Order(period(block) // scale, tiling.width // scale, strip, strip * tiling.grid(block)[1])
 
 
-def _suits_strips(conv: Conv) -> bool:
+def _suits_strips(conv: Conv, units: int) -> bool:
+    """The tray delays a tile, so it pays only where a work-group has another to go on with."""
     tiling, plain = conv.tiling, Order.plain(conv.block.shape)
     fills_tray = conv.build.has_tray and tiling.patches * tiling.outputs == 128 and tiling.splits == 1
     most = min(STRIPS_GROWTH * plain.pixels + STRIPS_SPARE, 1 << 31)
-    return fills_tray and conv.only_relu and _strips(conv, 1).pixels < most
+    several = math.prod(tiling.grid(conv.block)) > units
+    return fills_tray and several and conv.only_relu and _strips(conv, 1).pixels < most
 
 
-def allocate(convs: Sequence[Conv], visible: Sequence[Memory]) -> Storage:
+def allocate(convs: Sequence[Conv], visible: Sequence[Memory], units: int) -> Storage:
     """Layers of one launch overlap in time, so its hidden tensors share no memory."""
     addresses: dict[Memory | None, int] = {None: 0} | {memory: n << 56 for n, memory in enumerate(visible, 2)}
     plain = {*visible, *(conv.residual.memory for conv in convs if conv.residual)}
     strips: dict[Memory | None, Order] = {}
     arena = 0
     for conv in convs:
-        in_strips = plain.isdisjoint(conv.writes) and _suits_strips(conv)
+        in_strips = plain.isdisjoint(conv.writes) and _suits_strips(conv, units)
         for scale, memory in enumerate(conv.writes, 1):
             if not memory or memory in addresses:
                 continue
