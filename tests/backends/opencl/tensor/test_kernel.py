@@ -10,7 +10,7 @@ from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.backends.opencl.streaming import DeliveredRun, StreamedRun
 from unetcl.errors import InputError
 from unetcl.graph import Graph, Shape, Window
-from unetcl.graph.builder import random_unet
+from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.validate.measure import measure
 
 
@@ -126,6 +126,36 @@ def test_it_needs_no_number_of_work_groups_to_run_at_once(engine_for, groups):
     expected = NumpyEngine(engine.graph).run(pixels, job)
     for _ in range(3):
         assert measure(engine.run(pixels, job), expected).passes(TOLERANCE[engine.precision])
+
+
+@pytest.mark.parametrize(("width", "shape"), [(32, (3, 60, 92)), (20, (1, 132, 36)), (72, (2, 44, 68))])
+def test_the_tiles_of_large_inputs_match_numpy_and_repeat(engine_for, width, shape):
+    engine = engine_for(logits(width, 2), guarded=True)
+    engine.planner.families[0].hardware = engine.device.hardware._replace(compute_units=3)
+    pixels = np.random.default_rng(6).integers(0, 256, (*shape, 3), np.uint8)
+    job = Job((1 / 256,) * 3, (-0.5,) * 3)
+    first = engine.run(pixels, job)
+    assert measure(first, NumpyEngine(engine.graph).run(pixels, job)).passes(TOLERANCE[engine.precision])
+    engine.run(255 - pixels, job)
+    np.testing.assert_array_equal(engine.run(pixels, job), first)
+
+
+@pytest.mark.parametrize(
+    ("weight", "pixel", "overflows"), [(-1e3, 1e3, False), (-1e6, 1, True), (-1, 1e6, True)]
+)
+def test_a_relu_hides_no_overflow_and_invents_none(engine_for, weight, pixel, overflows):
+    net = RandomGraph(16)
+    conv = net.conv(net.input, 32)
+    net.relu(conv)
+    graph = net.graph()
+    graph[conv].op.weights[:] = -1
+    graph[conv].op.weights[5, :, 1, 1] = weight
+    engine, pixels = engine_for(graph), np.full((1, 16, 16, 16), pixel, np.float32)
+    if overflows and engine.precision == "fp16":
+        with pytest.raises(InputError, match="overflowed"):
+            engine.run(pixels, Job())
+    else:
+        assert not engine.run(pixels, Job()).any()
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])

@@ -83,6 +83,16 @@ def test_packed_weights_compute_the_convolution(half, tolerance, low, skip, outp
     assert not found[outputs:].any()
 
 
+def test_a_weight_beyond_fp16_is_packed_as_nan_which_no_relu_hides():
+    net = RandomGraph(16)
+    conv = net.conv(net.input, 64)
+    graph = net.graph()
+    graph[conv].op.weights[:3, 0, 0, 0] = -7e4, 7e4, 6e4
+    (block,) = fuse(graph, graph.shapes(Shape(1, 16, 8, 8)), [lambda block: True])[-1:]
+    packed = packing.pack(block, Build(True, True))[0].view(np.float16)
+    assert (np.isnan(packed).sum(), np.isinf(packed).sum(), np.nanmax(packed)) == (2, 0, 6e4)
+
+
 def launch_of(graph, name, precision, shape, pick=0, hardware=HOPPER):
     (family,) = choose_families(hardware, precision, [name])
     family.setting = lambda block: (variants := family.variants(block))[pick % len(variants)]
