@@ -9,14 +9,15 @@ enum { FINITE = 1, NOT_FINITE };
 
 typedef struct {
     uint pixels, parcel;  // in all, a multiple of 4; in a parcel, a multiple of 512
-    uint first_counter, expected, band;  // of the last layer: a finished band's count, and its rows
+    uint first_counter, expected;  // of the last layer: a finished band's count
+    uint band, lift;  // a band's rows, and those of the first that lie above the image
     uint sigmoid, mask;
     float threshold;
 } Delivery;
 
-INLINE uint band_of(Rows rows, uint band, uint pixel) {
+INLINE uint band_of(Rows rows, Delivery d, uint pixel) {
     const uint row = pixel / rows.width;
-    return (row + row / rows.height * (rows.period - rows.height)) / band;
+    return (row + row / rows.height * (rows.period - rows.height) + d.lift) / d.band;
 }
 
 // Returns NaN unless all four values are finite.
@@ -38,8 +39,8 @@ INLINE void deliver(local Shared *shared, const local Layer *last, Delivery d, u
         if (parcel >= parcels) return;
         if (!outbox) continue;  // the ticket counter keeps step with the others
         const uint start = parcel * d.parcel, stop = min(start + d.parcel, d.pixels);
-        const uint last_band = band_of(last->grid.rows, d.band, stop - 1);
-        for (uint band = band_of(last->grid.rows, d.band, start) + lane; band <= last_band; band += 32)
+        const uint last_band = band_of(last->grid.rows, d, stop - 1);
+        for (uint band = band_of(last->grid.rows, d, start) + lane; band <= last_band; band += 32)
             await_count(state + d.first_counter + 2 * band + set, d.expected);
         sync_warp();
         float check = 0.0f;

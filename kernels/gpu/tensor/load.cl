@@ -54,6 +54,7 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
     ROLLED for (uint n = 0; next_job(shared, n, &job); n++) {
         const local Layer *layer = shared->layers + job.layer;
         const uint steps = job.tiles * job.steps, first_step = ring.step, rows = layer->parameter_rows;
+        const uint first_group = job.first_output * layer->columns / 8;
         const ulong policy = cache_policy(layer->fleeting);
         const uint late_step = first_step + steps - min(steps, layer->lead);
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
@@ -61,7 +62,7 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
             const uint2 chunks = chunks_of(&job, layer, part % 2);
             const uint bytes = stage_bytes(layer, part % 2), halo = 16 * source->start[0].weights;
             const uint group = source->steps.group, stride = layer->groups * group;
-            const global uint4 *from = weights + source->weights + job.first_output / 8 * group + chunks.x * stride;
+            const global uint4 *from = weights + source->weights + first_group * group + chunks.x * stride;
             ROLLED for (uint chunk = chunks.x; chunk < chunks.y; chunk++, ring.step++, from += stride) {
                 const uint stage = claim_stage(shared, &ring, bytes, lane);
                 local ulong *full = shared->full + ring.step % SLOTS;

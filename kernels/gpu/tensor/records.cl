@@ -93,7 +93,8 @@ typedef struct {
     Grid grid;
     Tray tray[2];
     uint groups;          // of 8 columns of weights, padded to a multiple of 4
-    uint outputs;         // of a tile
+    ushort outputs;       // of a tile
+    ushort columns;       // of weights for each output: 2 with paired rows
     uint per_pitch;       // 2^16 / the halo's width, rounded up
     uint parameters;      // where they start, in 16 bytes: [32 outputs][parameter_rows][32]
     uint parameter_rows;  // bias; scale and shift with `after`; each head's weights, then their biases

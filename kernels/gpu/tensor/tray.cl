@@ -22,7 +22,7 @@ INLINE void store_trays(local Shared *shared, const local Job *job, const local 
 #if TRAY
     const Grid grid = layer->grid;
     const uint count = layer->outputs == 32 ? 512 : 256, plane = job->first_output / 8;
-    const uint planes = min(layer->outputs / 8, grid.planes - plane);
+    const uint planes = min(layer->outputs / 8u, grid.planes - plane);
     const ulong out = layer->address[OUTPUT], pooled = layer->address[POOLED];
     int first = (job->left >> 31 - clz(grid.tile_width)) * grid.strip + job->top * grid.tile_width;
     ROLLED for (uint tile = job->tiles; tile; tile--, first += grid.strip) {

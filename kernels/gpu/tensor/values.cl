@@ -20,10 +20,9 @@ INLINE void encode(uint *words, float8 plane) {
     const Lanes v = {plane};
     EACH(j, 4) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(words[j]) : "f"(v.lane[2 * j]), "f"(v.lane[2 * j + 1]));
 }
-// With ReLU. An infinite input spoils every channel, so one of them keeps it from hiding: times 0 it is NaN.
+// With ReLU, which keeps a NaN. See `add_bias` for infinities.
 INLINE void encode_relu(uint *words, float8 plane) {
-    Lanes v = {plane};
-    v.lane[0] = fma(v.lane[0], 0.0f, v.lane[0]);
+    const Lanes v = {plane};
     EACH(j, 4) asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(words[j]) : "f"(v.lane[2 * j]), "f"(v.lane[2 * j + 1]));
 }
 INLINE uint larger_word(uint a, uint b) {

@@ -38,8 +38,13 @@ INLINE Targets SHAPED(places_on)(Tray tray, uint id) {
     return t;
 }
 
+// In fp16 only an infinite input makes a sum infinite, and it spoils all of that pixel's. So one of them gives a
+// factor that turns them all into NaN, which no ReLU hides.
 INLINE void SHAPED(add_bias)(float *sums, const Lanes *bias) {
-    EACH_GROUP(g) EACH_PATCH(i) EACH(r, 2) EACH(c, 8) SUM(i, r, g, c) += bias[g].lane[c];
+    EACH_PATCH(i) EACH(r, 2) {
+        const float one = HALF ? fma(SUM(i, r, 0, 0), 0.0f, 1.0f) : 1.0f;
+        EACH_GROUP(g) EACH(c, 8) SUM(i, r, g, c) = fma(SUM(i, r, g, c), one, bias[g].lane[c]);
+    }
 }
 
 // Residual, activation, scale and shift.

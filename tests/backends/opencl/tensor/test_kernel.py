@@ -9,7 +9,7 @@ from unetcl.backends.opencl.devices import select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.backends.opencl.streaming import DeliveredRun, StreamedRun
 from unetcl.errors import InputError
-from unetcl.graph import Graph, Shape, Window
+from unetcl.graph import Graph, Shape, Window, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.validate.measure import measure
 
@@ -156,6 +156,30 @@ def test_a_relu_hides_no_overflow_and_invents_none(engine_for, weight, pixel, ov
             engine.run(pixels, Job())
     else:
         assert not engine.run(pixels, Job()).any()
+
+
+def test_an_overflow_reaches_every_channel(engine_for):
+    net = RandomGraph(16)
+    conv = net.conv(net.input, 4)
+    net.add(ops.Channels((1,)), net.relu(conv))
+    graph = net.graph()
+    graph[conv].op.weights[:] = -1e-3
+    engine, pixels = engine_for(graph), np.zeros((1, 8, 8, 16), np.float32)
+    if engine.precision != "fp16":
+        pytest.skip("it is no overflow in fp32")
+    pixels[0, 4, 4, 3] = 1e5
+    with pytest.raises(InputError, match="overflowed"):
+        engine.run(pixels, Job())
+
+
+def test_a_head_on_upsampled_rows_is_delivered_whole(engine_for):
+    net = RandomGraph(3)
+    wide = net.add(ops.Resize("nearest"), net.relu(net.conv(net.input, 32)))
+    net.conv(net.relu(net.conv(wide, 32)), 1, (1, 1))
+    engine, job = engine_for(net.graph(), guarded=True), Job((1 / 256,) * 3, (-0.5,) * 3)
+    pixels = np.random.default_rng(7).integers(0, 256, (2, 144, 200, 3), np.uint8)
+    expected = NumpyEngine(engine.graph).run(pixels, job)
+    assert measure(engine.run(pixels, job), expected).passes(TOLERANCE[engine.precision])
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e25])

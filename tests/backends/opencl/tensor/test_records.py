@@ -36,7 +36,10 @@ def load_stage(layer, source, job, left, chunk, values, weights):
     halo, channels = np.zeros((len(real), 16)), values[:, 16 * chunk : 16 * chunk + 16]
     halo[real, : channels.shape[1]] = channels[image[real], :, y[real], x[real]]
     stage[: 2 * len(halo)] = np.concatenate([halo[:, :8], halo[:, 8:]])
-    first = source["weights"] + (chunk * layer["groups"] + job["first_output"] // 8) * steps["group"]
+    first = (
+        source["weights"]
+        + (chunk * layer["groups"] + job["first_output"] * layer["columns"] // 8) * steps["group"]
+    )
     stage[start["weights"] :] = weights[first : first + len(stage) - start["weights"]]
     return stage
 
@@ -97,7 +100,7 @@ def signed(records, dtype):
 
 @settings(max_examples=8)
 @given(
-    st.sampled_from([(5, 2), (24, 1), (40, 1), (64, 1)]),
+    st.sampled_from([(5, 2), (24, 1), (40, 1), (64, 1), (72, 1)]),
     st.tuples(st.integers(1, 3), st.integers(1, 12), st.integers(1, 10)),
     st.integers(0, 50),
     st.sampled_from([1, 132]),

@@ -40,7 +40,7 @@ def trays_of(layer, job, left):
 
 
 @given(
-    st.sampled_from([20, 32, 64]),
+    st.sampled_from([20, 32, 48, 64]),
     st.tuples(st.integers(1, 3), st.integers(1, 30), st.integers(1, 20)),
     st.sampled_from([0, 0, 1, 2, 3]),
     st.sampled_from([1, 3]),

@@ -162,7 +162,9 @@ def test_every_job_waits_for_the_rows_it_reads_and_follows_their_jobs(kind, size
     delivery, last = launch.args[15], layers[-1]
     assert delivery["pixels"] == batch * height * width <= MOST_PARCELS * int(delivery["parcel"])
     for image, y in np.ndindex(batch, height):
-        band = (image * int(last["grid"]["rows"]["period"]) + y) // int(delivery["band"])
+        band = (image * int(last["grid"]["rows"]["period"]) + y + int(delivery["lift"])) // int(
+            delivery["band"]
+        )
         counter = int(delivery["first_counter"]) + 2 * band
         assert (writers[last["address"][0], (image, y)], counts[counter]) == (counter, delivery["expected"])
 
@@ -188,6 +190,19 @@ def test_the_rows_that_are_imported_together_fit_in_local_memory(channels, width
     assert (segments - 1) * size < shape.width <= segments * size
     assert IMPORT_ROWS % rows == 0
     assert ((2 if pad else 1) * size * channels + 30) * rows <= 4096
+
+
+def test_a_head_on_paired_upsampled_rows_is_delivered_from_the_band_that_writes_it():
+    net = RandomGraph(3)
+    wide = net.add(ops.Resize("nearest"), net.relu(net.conv(net.input, 32)))
+    net.conv(net.relu(net.conv(wide, 32)), 1, (1, 1))
+    launch, _ = launch_of(net.graph(), "wgmma", "fp16", (1, 256, 256))
+    jobs, delivery = launch.args[0].values[2 * LAYER.itemsize :].view(JOB), launch.args[15]
+    jobs = jobs[jobs["layer"] == 1]
+    assert set(jobs["shape"]) == {2} and jobs["top"].min() == -1
+    for row in jobs["top"].clip(0), (jobs["top"] + 31).clip(0, 511):
+        band = (row + delivery["lift"]) // delivery["band"]
+        np.testing.assert_array_equal(delivery["first_counter"] + 2 * band, jobs["counter"])
 
 
 def test_the_whole_unet_is_one_launch_and_its_export():

@@ -154,6 +154,7 @@ def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | N
         ),
         "groups": (1 + conv.paired) * padded_outputs(block) // 8,
         "only_relu": conv.only_relu,
+        "columns": 1 + conv.paired,
         "outputs": tiling.outputs,
         "per_pitch": ceil_div(1 << 16, tiling.width + 2),
         "splits": tiling.splits,

@@ -34,6 +34,7 @@ def constant(blocks: Sequence[ConvBlock], build: Build) -> Constant:
             block.nodes,
             *((s.shape.channels, s.upsampled) for s in block.sources),
             block.head and block.head.nodes,
+            *section_sizes(block, build),
         )
         for block in blocks
     ]
@@ -68,10 +69,13 @@ def fold_rows(weights: Array) -> Array:
 
 
 def pair_rows(weights: Array, source: Source) -> Array:
-    """Twice the outputs: those of a row, then those of the row below, on all the rows that either meets."""
+    """For each 32 outputs, those of a row, then those of the row below, on all the rows that either meets."""
     if source.upsampled:
-        return np.concatenate(np.split(fold_rows(weights), 2, 2)[::-1])
-    both = np.concatenate([np.pad(weights, [(0, 0), (0, 0), (n, 1 - n), (0, 0)]) for n in (0, 1)])
+        rows = np.split(fold_rows(weights), 2, 2)[::-1]
+    else:
+        rows = [np.pad(weights, [(0, 0), (0, 0), (n, 1 - n), (0, 0)]) for n in (0, 1)]
+    shape = rows[0].shape[1:]
+    both = np.stack([row.reshape(-1, 32, *shape) for row in rows], 1).reshape(-1, *shape)
     if is_thin(source):
         return np.concatenate([pad_axis(both[:, :, row::2], 1, 8) for row in (0, 1)], 1)
     return both

@@ -39,7 +39,10 @@ LAYER = np.dtype(
         ("source", SOURCE, 2),
         ("grid", GRID),
         ("tray", TRAY, 2),
-        *_words("groups outputs per_pitch parameters parameter_rows after heads"),
+        ("groups", "u4"),
+        ("outputs", "u2"),
+        ("columns", "u2"),
+        *_words("per_pitch parameters parameter_rows after heads"),
         ("slope", "f4"),
         ("expected", "u4", 3),
         ("only_relu", "u2"),
@@ -64,4 +67,6 @@ PIXELS = np.dtype(
         ("scaling", "f4", (2, 4)),
     ]
 )
-DELIVERY = np.dtype([*_words("pixels parcel first_counter expected band sigmoid mask"), ("threshold", "f4")])
+DELIVERY = np.dtype(
+    [*_words("pixels parcel first_counter expected band lift sigmoid mask"), ("threshold", "f4")]
+)

@@ -37,11 +37,8 @@ class Build(NamedTuple):
         return ceil_div(source.shape.channels, self.chunk)
 
     def can_pair(self, block: ConvBlock) -> bool:
-        """Whether one product can make two rows. See operands.cl.
-
-        With an upsampled source its tiles start on odd rows, which the delivery of a head does not allow for.
-        """
-        return self.wgmma and self.half and is_narrow(block) and not (block.head and interleaved(block))
+        """Whether one product can make two rows. See operands.cl."""
+        return self.wgmma and self.half and is_narrow(block)
 
     def group_bytes(self, source: Source, paired: bool) -> int:
         """One chunk's weights for 8 columns, both teams' if they differ."""
@@ -96,7 +93,8 @@ def interleaved(block: ConvBlock) -> bool:
 
 
 def is_narrow(block: ConvBlock) -> bool:
-    return padded_outputs(block) == 32
+    """Whether its tiles can have only 32 outputs."""
+    return padded_outputs(block) % 64 > 0
 
 
 def is_thin(source: Source) -> bool:

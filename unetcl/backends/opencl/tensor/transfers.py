@@ -38,4 +38,6 @@ def describe_delivery(export: Export, writer: Writer) -> Array:
     pixels = math.prod(export.source.shape)
     parcel = ceil_div(pixels, PARCEL_STEP * MOST_PARCELS) * PARCEL_STEP
     form = export.sigmoid, export.threshold is not None, export.threshold or 0
-    return np.array((pixels, parcel, writer.first_counter, writer.expected, writer.band, *form), DELIVERY)
+    return np.array(
+        (pixels, parcel, writer.first_counter, writer.expected, writer.band, writer.lift, *form), DELIVERY
+    )
