@@ -53,6 +53,28 @@ def test_same_padding_puts_the_odd_pixel_last_and_same_lower_first():
     assert conv((2, 4), padding="same_lower").pads(shape) == (1, 2, 0, 1)
 
 
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [
+        (conv((3, 3), padding="same", dilation=(1, 2**31 - 1)), "window of 4,294,967,295 pixels"),
+        (conv((3, 3), padding="same", dilation=(1025, 1)), "padding of 1,025 pixels"),
+        (conv((3, 3), stride=(2**31 - 1, 1)), "stride of 2,147,483,647 pixels"),
+        (ops.Pool("max", (2, 2), (2, 2), (0, 5000, 0, 0)), "padding of 5,000 pixels"),
+        (ops.ConvTranspose(conv((2, 2)).weights, conv((2, 2)).bias, crop=(0, 0, -9999, 0)), "crop of 9,999"),
+        (ops.Pad((2**30, 0, -(2**30), 0)), "padding of 1,073,741,824 pixels"),
+    ],
+)
+def test_an_absurd_window_is_refused_by_name(op, message):
+    with pytest.raises(ModelError, match=f"'odd' has a {message}"):
+        Graph((INPUT, Node("odd", op, ("image",))), ("odd",))
+
+
+def test_wide_but_real_windows_are_accepted():
+    wide = Node("wide", conv((3, 3), padding="same", dilation=(1024, 512)), ("image",))
+    whole = Node("whole", ops.Pool("average", (4096, 4096), (4096, 4096)), ("wide",))
+    assert Graph((INPUT, wide, whole), ("whole",)).shapes(Shape(1, 3, 4096, 4096))["whole"][2:] == (1, 1)
+
+
 def test_shape_error_names_the_layer_and_both_shapes():
     with pytest.raises(ShapeError, match=r"'concat_\d+' cannot take 1×8×6×8 and 1×4×7×8"):
         random_unet(4, 1).shapes(Shape(1, 3, 7, 8))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from unetcl.errors import ModelError, ShapeError
+from unetcl.graph.limits import excess
 from unetcl.graph.ops import Input, Op
 from unetcl.graph.shape import Shape
 
@@ -44,6 +45,8 @@ class Graph:
                 raise ModelError(f"Two layers are named {node.name!r}.")
             if missing := [name for name in node.inputs if name not in seen]:
                 raise ModelError(f"Layer {node.name!r} reads {missing[0]!r}, which does not come before it.")
+            if problem := excess(node.op):
+                raise ModelError(f"Layer {node.part_of or node.name!r} has {problem}.")
             seen.add(node.name)
         if not self.outputs or not seen.issuperset(self.outputs):
             raise ModelError(f"The model's outputs {list(self.outputs)} are not among its layers.")

@@ -1,0 +1,24 @@
+"""Windows and paddings that no trained network has. They would overflow the kernels' indices, or fill memory."""
+
+from unetcl.graph import ops
+
+MOST_PIXELS = 1 << 16
+MOST_PADDING = 1 << 10  # round a window's input, which NumPy pads in memory
+
+
+def excess(op: ops.Op) -> str | None:
+    """What is too large in this op, if anything."""
+    sizes: list[tuple[str, tuple[int, ...], int]] = []
+    if isinstance(op, ops.Sliding | ops.ConvTranspose):
+        sizes += ("window", op.span, MOST_PIXELS), ("stride", op.stride, MOST_PIXELS)
+    if isinstance(op, ops.Sliding):
+        padding = tuple(span // 2 for span in op.span) if isinstance(op.padding, str) else op.padding
+        sizes.append(("padding", padding, MOST_PADDING))
+    elif isinstance(op, ops.ConvTranspose):
+        sizes.append(("crop", op.crop, MOST_PADDING))
+    elif isinstance(op, ops.Pad):
+        sizes.append(("padding", op.pads, MOST_PIXELS))
+    for name, values, most in sizes:
+        if (largest := max(map(abs, values))) > most:
+            return f"a {name} of {largest:,} pixels, but {most:,} is the most that unetcl runs"
+    return None
