@@ -112,6 +112,11 @@ def test_isolation_passes_on_sound_kernels(dumps):
     assert report["passed"] and f"{dumps.name} tuned" in report["layers"][3]["checks"]
 
 
+def test_isolation_states_the_tolerance_of_fused_kernels_too(dumps):
+    text = unetcl("compare", "--no-torch", "--isolate").stdout
+    assert "tolerance 1e-05" in text and f"{dumps.name} tuned: tolerance 0.0001" in text
+
+
 def test_two_devices_are_compared_with_each_other_each_by_its_precision(dumps):
     shutil.copytree(dumps, dumps.with_name("gpu-2"))
     run = json.loads(Path("results/run.json").read_text())

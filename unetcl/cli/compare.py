@@ -121,6 +121,8 @@ def _print(result: "Comparison", report: Path | None) -> None:
             click.echo(
                 printable(f"{side.label}: {side.description}, {side.precision}, tolerance {side.tolerance:g}")
             )
+        elif result.isolated:  # a fused kernel then has a tolerance of its own
+            click.echo(printable(f"{side.label}: tolerance {side.tolerance:g}"))
     click.echo()
     _print_layers(result)
     click.echo()

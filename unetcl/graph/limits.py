@@ -1,4 +1,4 @@
-"""Windows and paddings that no trained network has. They would overflow the kernels' indices, or fill memory."""
+"""Windows and paddings that no trained network has. They would overflow indices, or fill memory."""
 
 from unetcl.graph import ops
 
