@@ -41,7 +41,7 @@ def stand_in(test_data, tmp_path_factory):
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs once on each usable OpenCL device, given as "PLATFORM:DEVICE"."""
     if "device" in metafunc.fixturenames:
-        from unetcl.backends.opencl.devices import list_devices
+        from unetcl.backends.opencl.runtime.devices import list_devices
 
         usable = [device for device in list_devices() if device.problem is None]
         metafunc.parametrize(

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from tests.backends.opencl.helpers import in_child
-from unetcl.backends.opencl import pocl
-from unetcl.backends.opencl.devices import list_devices
+from unetcl.backends.opencl.runtime import pocl
+from unetcl.backends.opencl.runtime.devices import list_devices
 from unetcl.cores import usable_cores
 
 POCL = [device for device in list_devices() if pocl.is_cpu(device.handle) and not device.problem]
@@ -44,7 +44,7 @@ def test_pocl_starts_a_thread_for_each_core_of_the_affinity_and_children_are_not
     code = f"""
         import os
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        from unetcl.backends.opencl.devices import select_device
+        from unetcl.backends.opencl.runtime.devices import select_device
         print(select_device({POCL[0].id!r}).hardware.compute_units, "POCL_MAX_PTHREAD_COUNT" in os.environ)
     """
     assert in_child(code) == "1 False\n"
@@ -52,7 +52,7 @@ def test_pocl_starts_a_thread_for_each_core_of_the_affinity_and_children_are_not
 
 @needs_pocl
 def test_threads_limit_the_queue_and_so_the_plain_kernels_too():
-    from unetcl.backends.opencl.programs import programs_for
+    from unetcl.backends.opencl.runtime.programs import programs_for
 
     assert programs_for(POCL[0]).queue(1).device.max_compute_units == 1
     assert programs_for(POCL[0]).queue().device.max_compute_units == POCL[0].hardware.compute_units

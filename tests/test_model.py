@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import unetcl
-from tests.jobs import zoo
+from tests.batch import zoo
 from tests.leaks import live_objects
 from unetcl.errors import DeviceMemoryError
 from unetcl.graph.builder import RandomGraph
@@ -226,7 +226,7 @@ def test_a_model_says_why_it_cannot_be_pickled():
 
 
 def test_changing_sizes_leave_memory_flat_and_the_bits_the_same(device, monkeypatch):
-    """A short form of scripts/soak.py, with caches that fill sooner."""
+    """A short form of scripts/checks/soak.py, with caches that fill sooner."""
     opencl = "backends.opencl.engine._PLANS_KEPT", "backends.opencl.planner._FUSIONS_KEPT"
     for name in "model._SHORTCUTS_KEPT", "jobs.limits._CHOICES_KEPT", *opencl:
         monkeypatch.setattr(f"unetcl.{name}", 4)

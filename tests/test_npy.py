@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from tests.jobs import zoo
+from tests.batch import zoo
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import UnetclError
 from unetcl.formats import store

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from unetcl.backends import open_engine
-from unetcl.backends.engine import Job
-from unetcl.backends.opencl.devices import select_device
+from unetcl.backends.engine import RunSpec
+from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.formats.keras import read_keras
 from unetcl.formats.source import Preprocessing, ReadOptions
 
 DATA = Path(__file__).parent / "data" / "zf_unet"
 LOGITS = "conv2d_23"
-SCALING = Job((1 / 256,) * 3, (-0.5,) * 3)
+SCALING = RunSpec((1 / 256,) * 3, (-0.5,) * 3)
 
 
 def error(found, expected):

@@ -11,18 +11,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from unetcl.backends import open_engine
-from unetcl.backends.engine import Job, Precision
+from unetcl.backends.engine import Precision, RunSpec
 from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.formats.source import ReadOptions, Source
 from unetcl.graph import Window
 from unetcl.graph.shape import Array
-from unetcl.images.preprocess import fixed_scaling
-from unetcl.images.tiling import crop
-from unetcl.jobs.frames import Frames, frames_of, joined
-from unetcl.jobs.limits import Limits
-from unetcl.jobs.memory import parse_bytes
-from unetcl.jobs.network import Network
-from unetcl.jobs.runner import Request, Runner, assembled, check_request
+from unetcl.segment.budget import Limits
+from unetcl.segment.frames import Frames, frames_of, joined
+from unetcl.segment.memory import parse_bytes
+from unetcl.segment.network import Network
+from unetcl.segment.preprocess import fixed_scaling
+from unetcl.segment.runner import Request, Runner, assembled, check_request
+from unetcl.segment.tiling import crop
 
 log = logging.getLogger("unetcl")
 _SHORTCUTS_KEPT = 256
@@ -104,7 +104,7 @@ class Model:
         self._network = Network.of(source, activation)
         self._engine = open_engine(self._network.graph, device, precision, threads)
         self._runner = Runner(self._network, self._engine, Limits(self._network, self._engine, limit))
-        self._shortcuts: dict[tuple[Any, ...], tuple[Job, Any, Any]] = {}  # calls that are one engine run
+        self._shortcuts: dict[tuple[Any, ...], tuple[RunSpec, Any, Any]] = {}  # calls that are one engine run
 
     @property
     def name(self) -> str:
@@ -211,7 +211,7 @@ class Model:
             pixels = pixels.astype(f"u{pixels.itemsize}" if small else "f4", copy=False)
         return pixels, _AXES[pixels.ndim]
 
-    def _compute(self, pixels: Array, request: Request) -> tuple[Array, Job | None]:
+    def _compute(self, pixels: Array, request: Request) -> tuple[Array, RunSpec | None]:
         """The result, and the job if that one run of the engine gives it for any such pixels."""
         runner, size = self._runner, (pixels.shape[1], pixels.shape[2])
         preprocessing, resize_to = self._network.source.preprocessing, runner.resize_to(request)

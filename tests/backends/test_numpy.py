@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine, evaluate
 from unetcl.errors import InputError
 from unetcl.graph import Window, ops
@@ -89,7 +89,7 @@ def test_max_pool_does_not_read_padding_as_zero():
 
 def test_run_scales_pads_crops_and_thresholds():
     engine, pixels = NumpyEngine(RandomGraph(1).graph()), np.array(X, np.uint8).reshape(1, 2, 3, 1)
-    job = Job((2.0,), (-1.0,), (0, 0, 0, 2), Window(1, 1, 2, 5))
+    job = RunSpec((2.0,), (-1.0,), (0, 0, 0, 2), Window(1, 1, 2, 5))
     assert engine.run(pixels, job).ravel().tolist() == [9, 11, 9, 7]
     assert engine.run(pixels, job._replace(threshold=9)).tolist() == [[[0, 1, 0, 0]]]
 
@@ -99,4 +99,4 @@ def test_overflow_names_the_first_layer_that_is_not_finite():
     big = net.add(ops.Affine(f32(1e38), f32(0)), net.relu(net.input))
     net.relu(big)
     with pytest.raises(InputError, match=big):
-        NumpyEngine(net.graph()).run(np.full((1, 1, 1, 1), 9, np.uint8), Job())
+        NumpyEngine(net.graph()).run(np.full((1, 1, 1, 1), 9, np.uint8), RunSpec())

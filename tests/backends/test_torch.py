@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from unetcl.backends import open_engine
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import evaluate
 from unetcl.graph import Node, Shape, ops
 from unetcl.graph.builder import random_unet
@@ -137,4 +137,4 @@ def test_the_other_ops(size):
 def test_a_whole_network_runs_from_read_only_pixels():
     pixels = normal(2, 12, 20, 3)
     pixels.flags.writeable = False
-    assert_close(ENGINE.run(pixels, Job()), open_engine(ENGINE.graph, "numpy").run(pixels, Job()))
+    assert_close(ENGINE.run(pixels, RunSpec()), open_engine(ENGINE.graph, "numpy").run(pixels, RunSpec()))

@@ -3,8 +3,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from unetcl.backends.opencl import devices
-from unetcl.backends.opencl.hardware import Hardware
+from unetcl.backends.opencl.planning.hardware import Hardware
+from unetcl.backends.opencl.runtime import devices
 from unetcl.cli import main
 
 GPU = devices.Device("1:0", "Acme", Hardware("gpu", "Acme 9000"), None, None)

@@ -11,8 +11,8 @@ import pytest
 import tifffile
 from click.testing import CliRunner
 
-from tests.jobs import zoo
-from tests.jobs.commands import draw, infer, listing, read, report, scratch, start, use_model  # noqa: F401
+from tests.batch import zoo
+from tests.batch.commands import draw, infer, listing, read, report, scratch, start, use_model  # noqa: F401
 from unetcl.cli import main
 from unetcl.graph import ops
 
@@ -129,7 +129,7 @@ def test_an_overlay_drawn_from_pieces_is_that_of_the_whole_image(monkeypatch):
     monkeypatch.setattr("unetcl.images.overlay.MAX_SIDE", 20)
     draw("a.npy", 50, 59)
     infer("a.npy", "--no-dump", "-o", "whole")
-    monkeypatch.setattr("unetcl.jobs.picture._SMALL", 0)
+    monkeypatch.setattr("unetcl.batch.picture._SMALL", 0)
     infer("a.npy", "--no-dump", "--tile", 7)
     assert read("results/a_overlay.png").shape == (17, 20, 3)
     np.testing.assert_array_equal(read("results/a_overlay.png"), read("whole/a_overlay.png"))
@@ -182,7 +182,7 @@ def test_a_wrong_call_is_explained_and_writes_nothing(arguments, message):
 
 
 def test_without_opencl_numpy_stands_in_and_a_gpu_is_an_error(monkeypatch):
-    monkeypatch.setattr("unetcl.backends.opencl.devices._discover", list)
+    monkeypatch.setattr("unetcl.backends.opencl.runtime.devices._discover", list)
     mask = draw("a.png")
     assert "No OpenCL driver" in infer("a.png", device=None).stderr
     np.testing.assert_array_equal(read("results/a/numpy/mask.png"), mask)

@@ -1,4 +1,4 @@
-"""The stored form of the ONNX fixtures, which scripts/make_onnx_fixtures.py writes."""
+"""The stored form of the ONNX fixtures, which scripts/fixtures/make_onnx_fixtures.py writes."""
 
 import lzma
 import math

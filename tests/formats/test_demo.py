@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.formats import demo
 from unetcl.formats.source import Preprocessing
@@ -29,5 +29,5 @@ def test_the_large_kernels_are_whole_glorot_draws_from_their_seeds(source):
 
 def test_the_demo_finds_ellipses_that_it_was_not_trained_on(source):
     images, masks = (np.stack(arrays) for arrays in zip(*map(draw_sample, range(2)), strict=True))
-    found = NumpyEngine(source.graph).run(images, Job((1 / 256,), (-0.5,), threshold=0.5))
+    found = NumpyEngine(source.graph).run(images, RunSpec((1 / 256,), (-0.5,), threshold=0.5))
     assert 2 * (found & masks).sum() / (found.sum() + masks.sum()) > 0.99

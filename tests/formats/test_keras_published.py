@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from unetcl.backends import open_engine
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.errors import ModelError
 from unetcl.formats.keras import read_keras
 from unetcl.formats.source import Preprocessing, ReadOptions
@@ -34,7 +34,7 @@ def error(folder, device):
         )
     else:
         pixels, expected = pixels[None], expected[None]
-    output = engine.run(pixels, Job((1 / 255,), (0.0,)))
+    output = engine.run(pixels, RunSpec((1 / 255,), (0.0,)))
     assert output.shape == expected.shape
     return np.abs(output - expected).max() / np.abs(expected).max()
 

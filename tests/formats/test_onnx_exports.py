@@ -8,7 +8,7 @@ import pytest
 
 from tests.formats import onnx_fixtures as fixtures
 from unetcl.backends import open_engine
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.formats.onnx import read_onnx
 from unetcl.formats.source import ReadOptions
 from unetcl.graph import ops
@@ -35,7 +35,7 @@ def check(source, expected, device):
     for index, name in enumerate(source.graph.outputs):
         engine = open_engine(replace(source.graph, outputs=(name,)), device)
         for size, outputs in expected.items():
-            found = engine.run(np.ascontiguousarray(fixtures.image(size).transpose(0, 2, 3, 1)), Job())
+            found = engine.run(np.ascontiguousarray(fixtures.image(size).transpose(0, 2, 3, 1)), RunSpec())
             wanted = outputs[index]
             if wanted.ndim == 3:  # flattened to N × pixels × classes
                 wanted = wanted.reshape(1, *size, -1).transpose(0, 3, 1, 2)

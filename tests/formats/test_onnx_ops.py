@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.formats.onnx_models import FREE, Net, helper, normal, onnx, read
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import ModelError, ShapeError
 from unetcl.graph import Shape, ops
@@ -32,7 +32,7 @@ def agree(folder, net, sizes=SIZES, channels_last=False):
     source = read(folder, net)
     for size in sizes:
         pixels = normal(1, *size, source.graph.input_channels)
-        found = NumpyEngine(source.graph).run(pixels, Job())
+        found = NumpyEngine(source.graph).run(pixels, RunSpec())
         if not channels_last:
             pixels, found = pixels.transpose(0, 3, 1, 2), found.transpose(0, 3, 1, 2)
         expected = reference(net.model(), np.ascontiguousarray(pixels))
@@ -254,7 +254,7 @@ def test_a_final_decision_is_left_out_with_a_note(folder, op):
     net = Net()
     getattr(net, op)(net.Conv("x", normal(3, 4, 1, 1)), axis=1)
     source, x = read(folder, net), normal(1, 4, 5, 6)
-    mask = NumpyEngine(source.graph).run(x.transpose(0, 2, 3, 1), Job(threshold=0.5))
+    mask = NumpyEngine(source.graph).run(x.transpose(0, 2, 3, 1), RunSpec(threshold=0.5))
     expected = reference(net.model(), x)
     assert np.array_equal(mask, expected[:, 0] if op == "ArgMax" else expected.argmax(1))
     assert op in source.notes[0]

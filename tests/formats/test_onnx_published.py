@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from unetcl.backends import open_engine
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.formats.onnx import read_onnx
 from unetcl.formats.source import ReadOptions
 
@@ -21,7 +21,7 @@ def check(test_data, name, device):
     folder = test_data / "models" / name
     source = read_onnx(next(folder.glob("*.onnx")), ReadOptions())
     pixels = MODELS[name](cv2.imread(str(folder / "input.png"), cv2.IMREAD_UNCHANGED).astype(np.float32))
-    found = open_engine(source.graph, device).run(np.ascontiguousarray(pixels[None]), Job())[0]
+    found = open_engine(source.graph, device).run(np.ascontiguousarray(pixels[None]), RunSpec())[0]
     expected = np.load(folder / "expected.npy")
     assert (found.shape, source.trained_size) == (expected.shape, expected.shape[:2])
     assert np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max()

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.jobs import zoo
-from unetcl.backends.engine import Job
+from tests.batch import zoo
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import ModelError
 from unetcl.graph import ops
@@ -51,7 +51,7 @@ def test_the_receptive_field_is_as_far_as_a_nan_spreads_back(make):
 @given(st.sampled_from(zoo.LOCAL), st.integers(1, 70), st.integers(1, 70))
 def test_every_size_is_padded_to_one_that_runs_and_is_covered(make, height, width):
     geometry = Geometry.of(graph := make())
-    output = NumpyEngine(graph).run(zoo.noise(1, height, width, 1), Job(pads=geometry.fit(height, width)))
+    output = NumpyEngine(graph).run(zoo.noise(1, height, width, 1), RunSpec(pads=geometry.fit(height, width)))
     assert output.shape[1] * geometry.axes[0].step >= height
     assert output.shape[2] * geometry.axes[1].step >= width
 

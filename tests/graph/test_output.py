@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.jobs import zoo
-from unetcl.backends.engine import Job
+from tests.batch import zoo
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import InputError
 from unetcl.graph import ops
@@ -15,7 +15,7 @@ X = np.random.default_rng(0).normal(size=(1, 4, 6, 1)).astype(np.float32)
 
 
 def run(graph, output=None):
-    return NumpyEngine(replace(graph, outputs=(output,)) if output else graph).run(X, Job())
+    return NumpyEngine(replace(graph, outputs=(output,)) if output else graph).run(X, RunSpec())
 
 
 def sigmoid(x):

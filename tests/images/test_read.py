@@ -198,7 +198,8 @@ def test_a_png_its_mask_and_its_overlay_load_no_heavy_library(tmp_path):
     pillow("PNG")(tmp_path / "a.png", noise(8, 8, 3))
     script = """
 import sys, pathlib
-from unetcl.images import overlay, postprocess, preprocess, read, write
+from unetcl.segment import preprocess
+from unetcl.images import overlay, postprocess, read, write
 path = pathlib.Path(sys.argv[1])
 pixels = read.open_image(path, 3).read()
 write.write_mask(path, pixels[..., 0], 1)

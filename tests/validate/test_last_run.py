@@ -10,7 +10,7 @@ import pytest
 from tests.backends.opencl.helpers import offer, plant, toy_family
 from tests.validate.runs import GRAPH, change, compare, failed, infer, renamed, unetcl
 from unetcl.backends.opencl import trust
-from unetcl.backends.opencl.devices import select_device
+from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.graph import Graph, Shape
 from unetcl.graph.builder import random_unet
 from unetcl.validate.dumps import dump_bytes

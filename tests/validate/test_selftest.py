@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from tests.backends.opencl.helpers import offer, plant, toy_family
-from unetcl.backends.opencl.devices import list_devices, select_device
+from unetcl.backends.opencl.runtime.devices import list_devices, select_device
 from unetcl.cli import main
 from unetcl.graph import ops
-from unetcl.validate import workers
+from unetcl.validate import processes as workers
 from unetcl.validate.block_cases import block_cases
 from unetcl.validate.op_cases import op_cases
 from unetcl.validate.selftest import Suite, run_case, suites

@@ -3,13 +3,13 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from unetcl.backends.opencl import family as families
-from unetcl.backends.opencl import plain, settings
-from unetcl.backends.opencl.devices import select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.family import Family
-from unetcl.backends.opencl.layout import Layout
-from unetcl.backends.opencl.plan import Program
+from unetcl.backends.opencl.planning import family as families
+from unetcl.backends.opencl.planning import plain, settings
+from unetcl.backends.opencl.planning.family import Family
+from unetcl.backends.opencl.planning.layout import Layout
+from unetcl.backends.opencl.planning.plan import Program
+from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.cli import main
 from unetcl.formats.source import Source
 from unetcl.graph import Node, ops

@@ -16,7 +16,7 @@ log = logging.getLogger("unetcl")
 def expect_engines(devices: Sequence[str]) -> None:
     """Let OpenCL's drivers load meanwhile, if these devices, or the fastest, are going to need them."""
     if not devices or {device.lower() for device in devices} - {"numpy", "torch"}:
-        from unetcl.backends.opencl.devices import start_drivers
+        from unetcl.backends.opencl.runtime.devices import start_drivers
 
         start_drivers()
 
@@ -37,7 +37,7 @@ def open_engine(
             raise DeviceError(f"PyTorch cannot be imported ({error}). Install the 'torch' extra.") from None
         return TorchEngine(graph)
     if device != "numpy":
-        from unetcl.backends.opencl.devices import NoDeviceError, select_device
+        from unetcl.backends.opencl.runtime.devices import NoDeviceError, select_device
 
         try:
             chosen = select_device(device)

@@ -18,7 +18,7 @@ TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
 FLOOR = 1e-12  # the least divisor, for a reference that is all zero
 
 
-class Job(NamedTuple):
+class RunSpec(NamedTuple):
     """What is done to pixels before the network, and to its output after it.
 
     An engine keeps a plan for each job, so a scaling that differs for every image belongs on the host.
@@ -54,7 +54,7 @@ class Engine(ABC):
     ignores_windows = False  # a job's window saves it no work, but each new window costs it a plan
 
     @abstractmethod
-    def run(self, pixels: Array, job: Job) -> Array:
+    def run(self, pixels: Array, job: RunSpec) -> Array:
         """The graph's first output, by the fastest path, for N×H×W×C pixels: uint8, uint16 or float32.
 
         Returns a new array: N×H×W×C float32, or an N×H×W uint8 mask if the job has a threshold.
@@ -108,7 +108,7 @@ class HostEngine(Engine):
     def layers(self, x: Array) -> Iterator[tuple[str, Array]]:
         return ((node.name, value) for node, value in self.tensors(x) if node.part_of is None)
 
-    def run(self, pixels: Array, job: Job) -> Array:
+    def run(self, pixels: Array, job: RunSpec) -> Array:
         x = job.network_input(pixels)
         output = next(
             value for node, value in self.tensors(x, job.place) if node.name == self.graph.outputs[0]

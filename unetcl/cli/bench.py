@@ -70,7 +70,7 @@ def command(
     """
     from unetcl.backends import open_engine
     from unetcl.formats.open import find_model
-    from unetcl.jobs.memory import default_limit
+    from unetcl.segment.memory import default_limit
     from unetcl.validate import bench
 
     source = find_model(weights, read_options)
@@ -121,7 +121,7 @@ def command(
 
 
 def _default_devices() -> Iterator[str]:
-    from unetcl.backends.opencl.devices import NoDeviceError, select_device
+    from unetcl.backends.opencl.runtime.devices import NoDeviceError, select_device
 
     yield "cpu"
     try:

@@ -21,8 +21,8 @@ def command(as_json: bool) -> None:
       unetcl devices
       unetcl devices --json
     """
-    from unetcl.backends.opencl.devices import list_devices
-    from unetcl.backends.opencl.family import choose_families
+    from unetcl.backends.opencl.planning.family import choose_families
+    from unetcl.backends.opencl.runtime.devices import list_devices
 
     devices: list[dict[str, Any]] = [
         {
@@ -66,7 +66,7 @@ def command(as_json: bool) -> None:
 
 def _choice(wanted: str | None) -> dict[str, str | None]:
     """What `open_engine` would take, or why it would take no OpenCL device."""
-    from unetcl.backends.opencl.devices import NoDeviceError, select_device
+    from unetcl.backends.opencl.runtime.devices import NoDeviceError, select_device
 
     try:
         device = select_device(wanted)

@@ -54,7 +54,7 @@ def command(
     from unetcl.formats.demo import TRAINED
     from unetcl.formats.open import WEIGHTS_FOLDER, open_model
     from unetcl.graph.cost import parameters
-    from unetcl.images.preprocess import describe
+    from unetcl.segment.preprocess import describe
 
     if demo and file:
         raise click.UsageError("Give either FILE or --demo, not both.")

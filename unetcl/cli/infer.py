@@ -21,7 +21,7 @@ def _bands(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
 
 
 def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
-    from unetcl.jobs.memory import parse_bytes
+    from unetcl.segment.memory import parse_bytes
 
     return None if text is None else parse_bytes(text)
 
@@ -115,11 +115,11 @@ def command(
       unetcl infer photos/ --scheduler tcp://head-node:8786
     """
     from unetcl.backends import expect_engines
+    from unetcl.batch.infer import infer
+    from unetcl.batch.inputs import find_inputs
+    from unetcl.batch.options import Options
     from unetcl.formats.open import find_model
-    from unetcl.images.preprocess import describe
-    from unetcl.jobs.infer import infer
-    from unetcl.jobs.inputs import find_inputs
-    from unetcl.jobs.options import Options
+    from unetcl.segment.preprocess import describe
 
     options = Options(**flags)
     if options.scheduler is None:

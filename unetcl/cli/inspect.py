@@ -92,9 +92,9 @@ def _report(source: "Source", size: tuple[int, int]) -> dict[str, Any]:
 
 def _kernels(graph: "Graph", shapes: "dict[str, Shape]", kind: str) -> dict[str, str]:
     """How each node runs on a typical device of this kind. One that needs no work is absent."""
-    from unetcl.backends.opencl.family import choose_families
-    from unetcl.backends.opencl.hardware import Hardware
-    from unetcl.backends.opencl.planner import Planner
+    from unetcl.backends.opencl.planning.family import choose_families
+    from unetcl.backends.opencl.planning.hardware import Hardware
+    from unetcl.backends.opencl.planning.planner import Planner
     from unetcl.graph.fusion import ConvBlock
 
     hardware = Hardware(kind)
@@ -134,7 +134,7 @@ def _times(numbers: Any) -> str:
 
 
 def _print(source: "Source", report: dict[str, Any]) -> None:
-    from unetcl.images.preprocess import describe
+    from unetcl.segment.preprocess import describe
 
     print_table(
         ["Layer", "Op", "C×H×W", "Parameters", "MFLOPs", "CPU", "GPU"],

@@ -14,7 +14,7 @@ from unetcl.cli.output import json_option, print_json, print_table
 from unetcl.errors import InputError
 
 if TYPE_CHECKING:
-    from unetcl.backends.opencl.devices import Device
+    from unetcl.backends.opencl.runtime.devices import Device
     from unetcl.validate.selftest import Suite
 
 _FAILURES_SHOWN = 12  # for each family
@@ -67,7 +67,7 @@ def command(
     import numpy as np
     import pyopencl as cl
 
-    from unetcl.backends.opencl.devices import list_devices, select_device
+    from unetcl.backends.opencl.runtime.devices import list_devices, select_device
     from unetcl.validate.selftest import suites
 
     usable = [device for device in list_devices() if device.problem is None]
@@ -106,7 +106,7 @@ def command(
 def _run(
     device: "Device", suites: list["Suite"], full: bool, match: str, verbose: bool
 ) -> list[dict[str, Any]]:
-    from unetcl.validate.workers import run_suites
+    from unetcl.validate.processes import run_suites
 
     total = sum(match in case.name for suite in suites for case in suite.cases(full))
     hidden, lock = verbose or not sys.stderr.isatty(), threading.Lock()

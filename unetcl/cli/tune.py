@@ -54,8 +54,8 @@ def command(
     from rich.console import Console
     from rich.progress import track
 
-    from unetcl.backends.opencl import settings
-    from unetcl.backends.opencl.devices import select_device
+    from unetcl.backends.opencl.planning import settings
+    from unetcl.backends.opencl.runtime.devices import select_device
     from unetcl.formats.open import find_model
     from unetcl.validate.bench import Workload
     from unetcl.validate.tune import Tuner

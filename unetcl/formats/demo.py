@@ -28,7 +28,7 @@ def open_demo() -> Source:
 
 
 def build_demo() -> Source:
-    """The seeded kernels, and what scripts/train_demo.py trained around them."""
+    """The seeded kernels, and what scripts/fixtures/train_demo.py trained around them."""
     from unetcl.formats.zf_unet import SIZE, zf_unet_graph
 
     with np.load(TRAINED) as trained:

@@ -11,7 +11,7 @@ from unetcl.graph.graph import Graph, Node
 from unetcl.graph.shape import Array, Shape
 
 
-class Source(NamedTuple):
+class Operand(NamedTuple):
     name: str
     shape: Shape  # as stored, before any upsampling
     upsampled: bool  # read through a nearest 2× upsample
@@ -27,7 +27,7 @@ class ConvBlock:
 
     nodes: tuple[str, ...]  # the convolution, then each node of its epilogue
     conv: ops.Conv | ops.ConvTranspose
-    sources: tuple[Source, ...]
+    sources: tuple[Operand, ...]
     input_shape: Shape  # of the joined sources
     shape: Shape
     folded: tuple[ops.Affine, ...] = ()
@@ -133,7 +133,7 @@ class _Fuser:
             for sources in dict.fromkeys(readings):
                 yield replace(block, sources=sources)
 
-    def _sources(self, name: str, upsample: bool) -> tuple[Source, ...]:
+    def _sources(self, name: str, upsample: bool) -> tuple[Operand, ...]:
         node = self.graph[name]
         if isinstance(node.op, ops.Concat):
             return tuple(source for part in node.inputs for source in self._sources(part, upsample))
@@ -141,9 +141,9 @@ class _Fuser:
             return (self._source(node.inputs[0], True),)
         return (self._source(name, False),)
 
-    def _source(self, name: str, upsampled: bool) -> Source:
+    def _source(self, name: str, upsampled: bool) -> Operand:
         op = self.graph[name].op
-        return Source(
+        return Operand(
             name, self.shapes[name], upsampled, isinstance(op, ops.Activation) and op.kind == "relu"
         )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from unetcl.errors import ModelError, ShapeError
-from unetcl.graph.limits import excess
+from unetcl.graph.bounds import excess
 from unetcl.graph.ops import Input, Op
 from unetcl.graph.shape import Shape
 

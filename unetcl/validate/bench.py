@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from unetcl.backends.engine import Engine, HostEngine, Job
+from unetcl.backends.engine import Engine, HostEngine, RunSpec
 from unetcl.formats.source import Source
 from unetcl.graph import Graph, Node, Shape, Window, ops
 from unetcl.graph.cost import flops
@@ -27,7 +27,7 @@ _FEWEST_RUNS = 3
 class Workload(NamedTuple):
     graph: Graph
     pixel_shape: tuple[int, int, int, int]  # N×H×W×C
-    job: Job
+    job: RunSpec
     shapes: dict[str, Shape]
 
     @classmethod
@@ -38,7 +38,7 @@ class Workload(NamedTuple):
         geometry, channels = Geometry.of(graph, source.trained_size), graph.input_channels
         size = size or geometry.fixed_size or source.trained_size or (224, 224)
         window = Window(0, 0, *geometry.output_size(*size))
-        job = Job((1 / 256,) * channels, (-0.5,) * channels, geometry.fit(*size), window)
+        job = RunSpec((1 / 256,) * channels, (-0.5,) * channels, geometry.fit(*size), window)
         pixel_shape = batch, *size, channels
         return cls(graph, pixel_shape, job, graph.shapes(job.input_shape(pixel_shape)))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.graph import Shape, Window, ops
 from unetcl.graph.builder import RandomGraph
 from unetcl.graph.shape import Array
@@ -198,7 +198,7 @@ def unet(net: RandomGraph, width: int, depth: int = 2, classes: int = 1) -> str:
 
 
 def _networks() -> Iterator[Case]:
-    bytes_ = Job((1 / 64, 1 / 100, 1 / 128), (-2, -1, -0.5))
+    bytes_ = RunSpec((1 / 64, 1 / 100, 1 / 128), (-2, -1, -0.5))
     for width in 32, 5:
         name, build = f"network {label(width=width)}", partial(unet, width=width)
         more = Shape(2, 3, 4, 8), Shape(1, 3, 20, 12)
@@ -208,12 +208,12 @@ def _networks() -> Iterator[Case]:
         job = bytes_._replace(pads=(0, 0, 2, 1), window=Window(0, 0, 70, 43))
         yield Case(f"{name} uint8 cropped", Shape(2, 3, 70, 43), build, job, np.uint8)
         yield Case(f"{name} large tiles", Shape(2, 3, 60, 44), build, bytes_, np.uint8, units=2)
-        job = Job((1e-4,) * 3, (-3,) * 3, (0, 0, 3, 1), Window(0, 0, 9, 19))
+        job = RunSpec((1e-4,) * 3, (-3,) * 3, (0, 0, 3, 1), Window(0, 0, 9, 19))
         yield Case(f"{name} uint16 cropped", Shape(1, 3, 9, 19), build, job, np.uint16)
         build = partial(unet, width=width, depth=1)
         for window in Window(17, 21, 22, 30), Window(0, 41, 3, 46):
             yield Case(
-                f"{name} {label(window=tuple(window))}", Shape(2, 3, 38, 46), build, Job(window=window)
+                f"{name} {label(window=tuple(window))}", Shape(2, 3, 38, 46), build, RunSpec(window=window)
             )
         build = partial(unet, width=width, depth=1, classes=3)
         yield Case(
@@ -232,7 +232,12 @@ def _overflows() -> Iterator[Case]:
         for value in np.nan, np.inf, -np.inf, 3e38:
             name = f"overflow {label(width=width, pixel=value)}"
             yield Case(
-                name, shape, build, Job(threshold=0.5), adjust=partial(_spoil, value=value), overflows=True
+                name,
+                shape,
+                build,
+                RunSpec(threshold=0.5),
+                adjust=partial(_spoil, value=value),
+                overflows=True,
             )
         # Beyond fp16 only inside the network: reported there, or else computed rightly.
         name = f"overflow {label(width=width)} of fp16"

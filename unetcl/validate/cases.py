@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.graph import Graph, Shape
 from unetcl.graph.builder import RandomGraph
 from unetcl.graph.shape import Array
@@ -21,7 +21,7 @@ class Case:
     name: str  # its first word is its group
     shape: Shape  # of the input
     build: Callable[[RandomGraph], str]  # adds the nodes, and returns the one that the case is about
-    job: Job = field(default_factory=Job)
+    job: RunSpec = field(default_factory=RunSpec)
     dtype: Any = np.float32
     adjust: Callable[[Array], Array] | None = None  # changes the seeded N×H×W×C pixels
     overflows: bool = False  # an error that names a layer is a right answer

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from unetcl import __version__
-from unetcl.backends.engine import TOLERANCE, Engine, Job
+from unetcl.backends.engine import TOLERANCE, Engine, RunSpec
 from unetcl.errors import InputError
 from unetcl.graph import Graph, Shape
 from unetcl.graph.fusion import ConvBlock, fuse
@@ -45,7 +45,7 @@ def tuned_tensors(engine: Engine, x: Array) -> Iterator[tuple[str, Array]]:
     for name, value in engine.tuned_tensors(x):
         if name == engine.graph.outputs[0]:
             with suppress(InputError):  # not finite, which the tensor at hand shows
-                value = engine.run(x.transpose(0, 2, 3, 1), Job()).transpose(0, 3, 1, 2)
+                value = engine.run(x.transpose(0, 2, 3, 1), RunSpec()).transpose(0, 3, 1, 2)
         yield name, value
 
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unetcl.backends.engine import TOLERANCE, Job, Precision
+from unetcl.backends.engine import TOLERANCE, Precision, RunSpec
 from unetcl.backends.numpy import NumpyEngine, evaluate
-from unetcl.backends.opencl import settings
-from unetcl.backends.opencl.devices import Device
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.family import FAMILIES, choose_families
-from unetcl.backends.opencl.layout import Layout
+from unetcl.backends.opencl.planning import settings
+from unetcl.backends.opencl.planning.family import FAMILIES, choose_families
+from unetcl.backends.opencl.planning.layout import Layout
+from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.errors import DeviceError, InputError
 from unetcl.graph import Graph, Shape
 from unetcl.graph.builder import random_unet
@@ -182,7 +182,7 @@ def _check_tuned(case: Case, engine: OpenCLEngine, shape: Shape) -> float:
     return max(errors)
 
 
-def _check_mask(mask: Array, output: Array, job: Job, margin: float) -> None:
+def _check_mask(mask: Array, output: Array, job: RunSpec, margin: float) -> None:
     """Each pixel's class must be the best, or within rounding of it."""
     if output.shape[-1] == 1:
         output = np.concatenate([np.full_like(output, job.threshold), output], -1)

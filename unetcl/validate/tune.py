@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from unetcl.backends.engine import TOLERANCE, Precision
-from unetcl.backends.opencl import settings
-from unetcl.backends.opencl.devices import Device
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.family import Family
+from unetcl.backends.opencl.planning import settings
+from unetcl.backends.opencl.planning.family import Family
+from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.errors import DeviceError, InputError
 from unetcl.graph.fusion import ConvBlock
 from unetcl.validate.bench import Workload

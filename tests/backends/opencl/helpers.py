@@ -9,20 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
-from unetcl.backends.opencl import engine, plain, programs
-from unetcl.backends.opencl.devices import select_device
-from unetcl.backends.opencl.family import Family
-from unetcl.backends.opencl.layout import Layout
+from unetcl.backends.opencl import engine
+from unetcl.backends.opencl.planning import plain
+from unetcl.backends.opencl.planning.family import Family
+from unetcl.backends.opencl.planning.layout import Layout
+from unetcl.backends.opencl.runtime import programs
+from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.graph import Node
 
 PIXELS = np.random.default_rng(0).standard_normal((1, 6, 10, 3), np.float32)
 
 
 def assert_agrees_with_numpy(engine, pixels=PIXELS):
-    expected = NumpyEngine(engine.graph).run(pixels, Job())
-    np.testing.assert_allclose(engine.run(pixels, Job()), expected, atol=1e-4 * np.abs(expected).max())
+    expected = NumpyEngine(engine.graph).run(pixels, RunSpec())
+    np.testing.assert_allclose(engine.run(pixels, RunSpec()), expected, atol=1e-4 * np.abs(expected).max())
 
 
 def forget_programs(monkeypatch, device, unless=lambda program: False):
@@ -93,7 +95,7 @@ def offer(monkeypatch, *families):
 
 def in_child(code, **environment):
     """What the code prints, in a fresh interpreter."""
-    root = Path(programs.__file__).parents[3]
+    root = Path(programs.__file__).parents[4]
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         env={**os.environ, "PYTHONPATH": os.pathsep.join([str(root), *sys.path]), **environment},

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.backends.opencl.helpers import PIXELS, assert_agrees_with_numpy, forget_programs
-from unetcl.backends.engine import Job
-from unetcl.backends.opencl import cache
-from unetcl.backends.opencl.devices import select_device
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.backends.opencl.runtime import cache
+from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.formats.source import Source
 from unetcl.formats.store import read_store, write_store
 from unetcl.graph.builder import RandomGraph
@@ -94,7 +94,7 @@ def test_mapped_weights_do_not_stay_resident_once_packed(device, folder, tmp_pat
         (size,) = re.findall(rf"{re.escape(str(tmp_path))}/model/.*?\nRss: *(\d+)", maps, re.DOTALL)
         return int(size)
 
-    engine.run(PIXELS, Job())
+    engine.run(PIXELS, RunSpec())
     assert resident() == 0
     assert_agrees_with_numpy(engine)
     assert resident() >= 128 * 128 * 9 * 4 // 1024

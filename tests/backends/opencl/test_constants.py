@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from unetcl.backends.engine import Job
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
-from unetcl.backends.opencl.devices import select_device
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.family import choose_families
-from unetcl.backends.opencl.hardware import Hardware
-from unetcl.backends.opencl.plan import Constant
-from unetcl.backends.opencl.planner import Planner
+from unetcl.backends.opencl.planning.family import choose_families
+from unetcl.backends.opencl.planning.hardware import Hardware
+from unetcl.backends.opencl.planning.plan import Constant
+from unetcl.backends.opencl.planning.planner import Planner
+from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.graph import ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.validate.measure import measure
@@ -38,7 +38,7 @@ def wide_join():
 def test_one_key_stands_for_the_same_bytes_at_every_size(make, hardware, precision):
     planner, seen = Planner(make(), hardware, precision, choose_families(hardware, precision)), {}
     for shape in (1, 2, 2), (1, 6, 6), (3, 6, 8), (1, 16, 16), (2, 30, 14), (1, 200, 120):
-        for launch in planner.tuned((*shape, 3), np.uint8, Job()).launches:
+        for launch in planner.tuned((*shape, 3), np.uint8, RunSpec()).launches:
             for constant in (arg for arg in launch.args if isinstance(arg, Constant)):
                 values = constant.make().tobytes()
                 assert seen.setdefault(constant.key, values) == values, (constant.key, shape)
@@ -50,4 +50,6 @@ def test_a_result_does_not_depend_on_the_size_before_it(device, sides):
     engine = OpenCLEngine(wide_join(), select_device(device))
     for side in sides:
         pixels = np.random.default_rng(side).standard_normal((1, side, side, 3), np.float32)
-        assert measure(engine.run(pixels, Job()), NumpyEngine(engine.graph).run(pixels, Job())).passes(1e-4)
+        assert measure(
+            engine.run(pixels, RunSpec()), NumpyEngine(engine.graph).run(pixels, RunSpec())
+        ).passes(1e-4)

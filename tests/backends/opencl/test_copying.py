@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from unetcl.backends.opencl.copying import LEAST_SHARED, PAGE, way_to_stream
+from unetcl.backends.opencl.runtime.copying import LEAST_SHARED, PAGE, way_to_stream
 
 
 @pytest.fixture(params=[1, 4], scope="module")

@@ -6,7 +6,7 @@ import pyopencl as cl
 import pytest
 
 from unetcl.backends import open_engine
-from unetcl.backends.opencl import devices, pocl
+from unetcl.backends.opencl.runtime import devices, pocl
 from unetcl.errors import DeviceError
 from unetcl.graph.builder import RandomGraph
 

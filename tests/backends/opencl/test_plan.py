@@ -6,11 +6,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unetcl.backends.engine import Job
-from unetcl.backends.opencl.hardware import Hardware
-from unetcl.backends.opencl.layout import Layout
-from unetcl.backends.opencl.plan import Memory, Plan, Program
-from unetcl.backends.opencl.planner import Planner
+from unetcl.backends.engine import RunSpec
+from unetcl.backends.opencl.planning.hardware import Hardware
+from unetcl.backends.opencl.planning.layout import Layout
+from unetcl.backends.opencl.planning.plan import Memory, Plan, Program
+from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.graph import Shape
 from unetcl.graph.builder import random_unet
 
@@ -50,7 +50,7 @@ def test_memories_alive_at_once_never_share_a_slot(nbytes, uses):
 
 
 def test_a_unet_takes_far_less_than_the_sum_of_its_tensors():
-    plan = Planner(random_unet(8, 3), Hardware("cpu"), "fp32", []).tuned((1, 64, 64, 3), np.uint8, Job())
+    plan = Planner(random_unet(8, 3), Hardware("cpu"), "fp32", []).tuned((1, 64, 64, 3), np.uint8, RunSpec())
     assert sum(plan.assign_slots()[1]) < 0.3 * sum(tensor.memory.nbytes for tensor in plan.tensors.values())
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.backends.opencl.helpers import in_child
-from unetcl.backends.opencl import pocl
-from unetcl.backends.opencl.devices import list_devices
+from unetcl.backends.opencl.runtime import pocl
+from unetcl.backends.opencl.runtime.devices import list_devices
 
 WHEELS = [d for d in list_devices() if all(part in d.handle.platform.version for part in pocl._WHEEL)]
 pytestmark = pytest.mark.skipif(
@@ -27,10 +27,10 @@ def test_without_a_linker_numpy_serves_instead_of_an_abort(tmp_path):
 def test_processor_that_the_compiler_does_not_know_is_renamed(tmp_path):
     code = f"""
         import numpy as np
-        from unetcl.backends.opencl import pocl
-        from unetcl.backends.opencl.devices import select_device
+        from unetcl.backends.opencl.runtime import pocl
+        from unetcl.backends.opencl.runtime.devices import select_device
         from unetcl.backends.opencl.engine import OpenCLEngine
-        from unetcl.backends.opencl.programs import BuildError
+        from unetcl.backends.opencl.runtime.programs import BuildError
         from unetcl.graph import Node, ops
         from unetcl.graph.builder import RandomGraph
 
@@ -58,15 +58,15 @@ def test_processor_that_the_compiler_does_not_know_is_renamed(tmp_path):
 def test_first_run_does_not_keep_the_compilers_memory(tmp_path):
     code = f"""
         import re, numpy as np
-        from unetcl.backends.engine import Job
-        from unetcl.backends.opencl.devices import select_device
+        from unetcl.backends.engine import RunSpec
+        from unetcl.backends.opencl.runtime.devices import select_device
         from unetcl.backends.opencl.engine import OpenCLEngine
         from unetcl.graph.builder import RandomGraph
 
         held = lambda: int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
         engine = OpenCLEngine(RandomGraph(1).graph(), select_device({WHEELS[0].id!r}), families=[])
         before = held()
-        print(int(engine.run(np.full((1, 1, 1, 1), 7, np.uint8), Job()).item()), held() - before)
+        print(int(engine.run(np.full((1, 1, 1, 1), 7, np.uint8), RunSpec()).item()), held() - before)
     """
     value, megabytes = map(
         int, in_child(code, UNETCL_CACHE_DIR=str(tmp_path), POCL_CACHE_DIR=str(tmp_path)).split()

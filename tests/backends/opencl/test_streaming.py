@@ -6,14 +6,14 @@ import sys
 import numpy as np
 import pytest
 
-from unetcl.backends.engine import Job
-from unetcl.backends.opencl import programs
-from unetcl.backends.opencl.devices import select_device
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.layout import PLANAR
-from unetcl.backends.opencl.plan import OUTBOX, STREAM, Export, Memory, Plan, Program
-from unetcl.backends.opencl.staging import StagedRun, Staging
-from unetcl.backends.opencl.streaming import DeliveredRun, StreamedRun
+from unetcl.backends.opencl.planning.layout import PLANAR
+from unetcl.backends.opencl.planning.plan import OUTBOX, STREAM, Export, Memory, Plan, Program
+from unetcl.backends.opencl.runtime import programs
+from unetcl.backends.opencl.runtime.devices import select_device
+from unetcl.backends.opencl.runtime.staging import StagedRun, Staging
+from unetcl.backends.opencl.runtime.streaming import DeliveredRun, StreamedRun
 from unetcl.errors import DeviceError, InputError
 from unetcl.graph import Shape, Window
 from unetcl.graph.builder import random_unet
@@ -75,12 +75,12 @@ def images(count):
 
 def assert_sound(engine):
     for pixels in images(2):
-        np.testing.assert_array_equal(engine.run(pixels, Job()), pixels[..., 0] // 2, strict=True)
+        np.testing.assert_array_equal(engine.run(pixels, RunSpec()), pixels[..., 0] // 2, strict=True)
 
 
 def test_each_result_is_its_own_images_and_stays_the_callers(engine, way):
     inputs = [*images(3), images(1)[0, :, ::-1]]
-    results = [engine.run(pixels, Job()) for pixels in inputs]
+    results = [engine.run(pixels, RunSpec()) for pixels in inputs]
     assert [type(run) for run in engine._prepared.values()] == [way]
     for pixels, result in zip(inputs, results, strict=True):
         np.testing.assert_array_equal(result, pixels[..., 0] // 2, strict=True)
@@ -89,7 +89,7 @@ def test_each_result_is_its_own_images_and_stays_the_callers(engine, way):
 @pytest.mark.parametrize("way", [DeliveredRun])
 def test_the_host_crops_a_delivered_result(engine):
     (pixels,) = images(1)
-    found = engine.run(pixels, Job(window=Window(3, 5, 250, 111)))
+    found = engine.run(pixels, RunSpec(window=Window(3, 5, 250, 111)))
     np.testing.assert_array_equal(found, pixels[:, 3:250, 5:111, 0] // 2, strict=True)
 
 
@@ -97,7 +97,7 @@ def test_a_value_that_is_not_finite_is_reported_once(engine):
     (pixels,) = images(1)
     pixels[-1, -1, -1] = 255
     with pytest.raises(InputError, match="overflowed"):
-        engine.run(pixels, Job())
+        engine.run(pixels, RunSpec())
     assert_sound(engine)
 
 
@@ -110,7 +110,7 @@ def test_a_launch_that_fails_once_leaves_later_runs_sound(engine, way):
     else:
         run._first = refusal
     with pytest.raises(DeviceError, match="error -5"):
-        engine.run(images(1)[0], Job())
+        engine.run(images(1)[0], RunSpec())
     assert_sound(engine)
 
 
@@ -130,6 +130,6 @@ def test_an_interrupted_run_is_over_before_the_next(engine, monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(run, step, interrupt)
             patch.setattr(run._executable, "queue", Watched())
-            engine.run(254 - images(1)[0], Job())
+            engine.run(254 - images(1)[0], RunSpec())
         assert finished.pop() is None
         assert_sound(engine)

@@ -10,11 +10,12 @@ from tests.backends.opencl.helpers import (
     offer,
     toy_family,
 )
-from unetcl.backends.engine import Job
-from unetcl.backends.opencl import programs, trust
-from unetcl.backends.opencl.cpu import scatter
-from unetcl.backends.opencl.devices import select_device
+from unetcl.backends.engine import RunSpec
+from unetcl.backends.opencl import trust
 from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.backends.opencl.families.cpu import scatter
+from unetcl.backends.opencl.runtime import programs
+from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.files import resource
 from unetcl.graph import ops
 from unetcl.graph.builder import RandomGraph, random_unet
@@ -103,7 +104,7 @@ def test_check_of_an_unusual_model_builds_no_program_of_its_own(device):
     net = RandomGraph(3)
     net.add(ops.Activation("tanh"), net.conv(net.input, 32, (5, 5), stride=(2, 2)))
     engine = OpenCLEngine(net.graph(), select_device(device))
-    plan = engine.planner.tuned((1, 16, 24, 3), "uint8", Job())
+    plan = engine.planner.tuned((1, 16, 24, 3), "uint8", RunSpec())
     family = next(launch.family for launch in plan.launches if launch.family != "plain")
     assert min(extra for extra, _ in trust._trials(engine, [family], plan)) == 0
 
@@ -116,7 +117,7 @@ def test_model_runs_when_no_tuned_kernel_builds(device, monkeypatch, trials, cap
     )
     forget_programs(monkeypatch, device, unless=lambda program: program.file.startswith("layers"))
     engine = OpenCLEngine(random_unet(4, 1), select_device(device))
-    assert dict(engine.tuned_tensors(Job().network_input(PIXELS)))
+    assert dict(engine.tuned_tensors(RunSpec().network_input(PIXELS)))
     assert_agrees_with_numpy(engine)
     assert "instead of the" in caplog.text and "planted" in caplog.text
 

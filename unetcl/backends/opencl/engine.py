@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from unetcl.backends.engine import Engine, Job, Precision, not_finite
-from unetcl.backends.opencl.buffers import Constants, GuardedPool, Pool
-from unetcl.backends.opencl.devices import Device, check_not_forked
-from unetcl.backends.opencl.executable import Executable
-from unetcl.backends.opencl.family import Family, choose_families
-from unetcl.backends.opencl.plan import Plan
-from unetcl.backends.opencl.planner import Planner
-from unetcl.backends.opencl.programs import BuildError, programs_for
-from unetcl.backends.opencl.staging import StagedRun, Staging
-from unetcl.backends.opencl.streaming import DeliveredRun, StreamedRun
+from unetcl.backends.engine import Engine, Precision, RunSpec, not_finite
+from unetcl.backends.opencl.planning.family import Family, choose_families
+from unetcl.backends.opencl.planning.plan import Plan
+from unetcl.backends.opencl.planning.planner import Planner
+from unetcl.backends.opencl.runtime.buffers import Constants, GuardedPool, Pool
+from unetcl.backends.opencl.runtime.devices import Device, check_not_forked
+from unetcl.backends.opencl.runtime.executable import Executable
+from unetcl.backends.opencl.runtime.programs import BuildError, programs_for
+from unetcl.backends.opencl.runtime.staging import StagedRun, Staging
+from unetcl.backends.opencl.runtime.streaming import DeliveredRun, StreamedRun
 from unetcl.backends.opencl.trust import Trust
 from unetcl.errors import DeviceError, DeviceMemoryError
 from unetcl.graph import Graph, Node, Shape
@@ -151,7 +151,7 @@ class OpenCLEngine(Engine):
             self.planner = Planner(self.graph, self.planner.hardware, self.precision, families)
             self._prepared.clear()
 
-    def _prepare(self, pixels: Array, job: Job) -> Callable[[Array], Array | None]:
+    def _prepare(self, pixels: Array, job: RunSpec) -> Callable[[Array], Array | None]:
         """The quickest way to run this job."""
         executable = self._bind_tuned(lambda: self.planner.tuned(pixels.shape, pixels.dtype, job))
         if len(self._prepared) >= _PLANS_KEPT:
@@ -161,7 +161,7 @@ class OpenCLEngine(Engine):
                 return way(executable, self._staging, pixels)
         return executable.run
 
-    def run(self, pixels: Array, job: Job) -> Array:
+    def run(self, pixels: Array, job: RunSpec) -> Array:
         key = pixels.shape, pixels.dtype, job
         check_not_forked()
         with self._lock:  # `_device`, less a generator's few microseconds
@@ -202,7 +202,7 @@ class OpenCLEngine(Engine):
     def tuned_tensors(self, x: Array) -> Iterator[tuple[str, Array]]:
         pixels = x.transpose(0, 2, 3, 1).astype(np.float32)
         tensors = self._tensors(
-            lambda: self.planner.tuned(pixels.shape, np.float32, Job(), stepwise=True), [pixels]
+            lambda: self.planner.tuned(pixels.shape, np.float32, RunSpec(), stepwise=True), [pixels]
         )
         return ((name, value) for name, value in tensors if self.graph[name].part_of is None)
 
@@ -223,7 +223,9 @@ class OpenCLEngine(Engine):
             self._prepared.clear()
 
     def _plan_for(self, shape: Shape) -> Plan:
-        return self.planner.tuned((shape.batch, shape.height, shape.width, shape.channels), np.float32, Job())
+        return self.planner.tuned(
+            (shape.batch, shape.height, shape.width, shape.channels), np.float32, RunSpec()
+        )
 
     def bytes_needed(self, shape: Shape) -> int:
         return sum(self._plan_for(shape).assign_slots()[1])
@@ -232,7 +234,7 @@ class OpenCLEngine(Engine):
         return self._within_limits(self._plan_for(shape))
 
     def profile(
-        self, pixels: Array, job: Job, *, tuned: bool = True, merged: bool = False, rounds: int = 5
+        self, pixels: Array, job: RunSpec, *, tuned: bool = True, merged: bool = False, rounds: int = 5
     ) -> list[Timing]:
         """The median device time of the upload, of each launch of one path, and of the download.
 

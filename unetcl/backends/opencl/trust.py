@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unetcl import __version__
-from unetcl.backends.engine import FLOOR, TOLERANCE, Job
-from unetcl.backends.opencl import cache
-from unetcl.backends.opencl.plan import Plan
+from unetcl.backends.engine import FLOOR, TOLERANCE, RunSpec
+from unetcl.backends.opencl.planning.plan import Plan
+from unetcl.backends.opencl.runtime import cache
 from unetcl.errors import DeviceError, DeviceMemoryError, InputError, ShapeError
 from unetcl.files import resource
 from unetcl.graph import Graph, ops
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 RETRY_SECONDS = 24 * 3600  # a failure may have had a passing cause, such as a full disk
 _PIXELS = 1, 16, 24  # batch, height and width of the trial
 _WIDE = 512  # channels
-_JOB = Job((1 / 64,), (-2,))  # for 8-bit pixels, which some kernels read from host memory themselves
+_JOB = RunSpec((1 / 64,), (-2,))  # for 8-bit pixels, which some kernels read from host memory themselves
 
 
 class Trust:

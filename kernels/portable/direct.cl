@@ -1,0 +1,116 @@
+// Direct 3×3 convolution, for layers with too few inputs to repay Winograd's transforms, or no room for its weights.
+// A work-group computes GROUP_HEIGHT × GROUP_WIDTH pixels of one slab of outputs, and a work-item 8 pixels of
+// ITEM_QUADS quads. The group stages a quad of inputs at a time in local memory, while the next is on its way.
+// weights: [slab][input][tap][SLAB], with each source padded to whole quads.
+#include "portable/block.cl"
+
+// Rows of pixels of a work-group.
+#ifndef GROUP_HEIGHT
+#define GROUP_HEIGHT 8
+#endif
+// Columns of pixels of a work-group.
+#ifndef GROUP_WIDTH
+#define GROUP_WIDTH 16
+#endif
+// Quads of outputs that a work-item sums: 1 or 2.
+#ifndef ITEM_QUADS
+#define ITEM_QUADS 1
+#endif
+// Columns of a work-item's pixels: 2 or 4.
+#ifndef ITEM_WIDTH
+#define ITEM_WIDTH 4
+#endif
+
+#define ITEM_HEIGHT (8 / ITEM_WIDTH)
+#if GROUP_HEIGHT % ITEM_HEIGHT || GROUP_WIDTH % ITEM_WIDTH
+#error "A work-group must be whole work-items"
+#endif
+#define ITEMS_ACROSS (SLAB / 4 / ITEM_QUADS)
+#define ITEMS (GROUP_HEIGHT * GROUP_WIDTH / 8 * ITEMS_ACROSS)
+#define HALO_WIDTH (GROUP_WIDTH + 2)
+#define HALO ((GROUP_HEIGHT + 2) * HALO_WIDTH)
+#define CHUNK_WEIGHTS (9 * SLAB)  // in float4
+#define PIXEL_LOADS CEIL_DIV(HALO, ITEMS)
+#define WEIGHT_LOADS CEIL_DIV(CHUNK_WEIGHTS, ITEMS)
+
+// Adds one input channel. Each pixel that is read serves up to six taps.
+INLINE void add_input(float4 sums[8][ITEM_QUADS], const local float2 *pixels, const local float4 *weights) {
+    float x[ITEM_HEIGHT + 2][ITEM_WIDTH + 2];
+    UNROLL for (int row = 0; row < ITEM_HEIGHT + 2; row++)
+        UNROLL for (int i = 0; i < ITEM_WIDTH + 2; i += 2) {
+            const float2 pair = pixels[(row * HALO_WIDTH + i) / 2];
+            x[row][i] = pair.x, x[row][i + 1] = pair.y;
+        }
+    UNROLL for (int tap = 0; tap < 9; tap++)
+        UNROLL for (int q = 0; q < ITEM_QUADS; q++) {
+            const float4 w = weights[tap * (SLAB / 4) + q * ITEMS_ACROSS];
+            UNROLL for (int i = 0; i < 8; i++) sums[i][q] += w * x[i / ITEM_WIDTH + tap / 3][i % ITEM_WIDTH + tap % 3];
+        }
+}
+
+kernel GROUP_OF(ITEMS) void conv_direct(int first_group, SOURCE_ARGUMENTS, const global float4 *restrict weights,
+                                        Grid grid, EPILOGUE_ARGUMENTS) {
+    local float2 pixels[4][HALO / 2];
+    local float4 taps[CHUNK_WEIGHTS];
+    const uint item = own_item(), across = item % ITEMS_ACROSS;
+    const int left = item / ITEMS_ACROSS % (GROUP_WIDTH / ITEM_WIDTH) * ITEM_WIDTH;
+    const int top = item / ITEMS_ACROSS / (GROUP_WIDTH / ITEM_WIDTH) * ITEM_HEIGHT;
+    const Place corner = cell_of(grid, to.batch, first_group + get_group_id(0), GROUP_HEIGHT, GROUP_WIDTH);
+    const int first_quads = CEIL_DIV(first.channels, 4), quads = first_quads + CEIL_DIV(second.channels, 4);
+    weights += (size_t)corner.block * quads * CHUNK_WEIGHTS;
+
+    RawQuad next_pixels[PIXEL_LOADS];
+    float4 sums[8][ITEM_QUADS], next_weights[WEIGHT_LOADS];
+    UNROLL for (int i = 0; i < 8; i++)
+        UNROLL for (int q = 0; q < ITEM_QUADS; q++) sums[i][q] = 0.0f;
+    int staged = 0;  // inputs in local memory
+    ROLLED for (int chunk = 0;; chunk++) {
+        const bool in_first = chunk < first_quads;
+        const Source s = either(in_first, first, second);
+        const int quad = in_first ? chunk : chunk - first_quads;
+        if (chunk < quads) {
+            const global RawQuad *data = (const global RawQuad *)(in_first ? first_data : second_data);
+            UNROLL for (int i = 0; i < PIXEL_LOADS; i++) {
+                const int at = MIN(item + i * ITEMS, HALO - 1);
+                const int y = corner.y - 1 + at / HALO_WIDTH, x = corner.x - 1 + at % HALO_WIDTH;
+                next_pixels[i] = read_quad(data + quad_index(s.pixels, quad, 0), pixel_at(s, corner.image, y, x));
+            }
+            UNROLL for (int i = 0; i < WEIGHT_LOADS; i++)
+                next_weights[i] = weights[chunk * CHUNK_WEIGHTS + MIN(item + i * ITEMS, CHUNK_WEIGHTS - 1)];
+        }
+        ROLLED for (int input = 0; input < staged; input++)
+            add_input(sums, pixels[input] + (top * HALO_WIDTH + left) / 2, taps + input * 9 * (SLAB / 4) + across);
+        if (chunk == quads) break;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        UNROLL for (int i = 0; i < PIXEL_LOADS; i++) {
+            const uint at = item + i * ITEMS;
+            const float4 x = widen(next_pixels[i]);
+            UNROLL for (int input = 0; input < 4; input++)
+                if (at < HALO) ((local float *)pixels[input])[at] = component(x, input);
+        }
+        UNROLL for (int i = 0; i < WEIGHT_LOADS; i++)
+            if (item + i * ITEMS < CHUNK_WEIGHTS) taps[item + i * ITEMS] = next_weights[i];
+        staged = MIN(s.channels - 4 * quad, 4);
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+
+    const Epilogue e = EPILOGUE;
+    const Shape small = halved(to);
+    const int y = corner.y + top, x = corner.x + left;
+    UNROLL for (int q = 0; q < ITEM_QUADS; q++) {
+        const int quad = corner.block * (SLAB / 4) + q * ITEMS_ACROSS + across;
+        if (quad >= quads_of(to)) continue;
+        const Terms t = terms_of_quad(e, quad);
+        const size_t at = quad_index(pixels_of(to), quad, index_of(to, 0, corner.image, y, x));
+        UNROLL for (int i = 0; i < 8; i++) {
+            const int down = i / ITEM_WIDTH, right = i % ITEM_WIDTH;
+            if (!inside(to, y + down, x + right)) continue;
+            sums[i][q] = write_quad(e, t, at + 2 * (down * to.width + right), sums[i][q]);
+            if (!pooled || down % 2 == 0 || right % 2 == 0) continue;
+            const float4 above = larger_quad(sums[i - ITEM_WIDTH - 1][q], sums[i - ITEM_WIDTH][q]);
+            const float4 best = larger_quad(above, larger_quad(sums[i - 1][q], sums[i][q]));
+            const size_t pixel = index_of(small, 0, corner.image, (y + down) / 2, (x + right) / 2);
+            store_quad(pooled, quad_index(pixels_of(small), quad, pixel), best);
+        }
+    }
+}

@@ -1,0 +1,130 @@
+"""How the CPU family packs weights and cuts work. None of this needs a device."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from unetcl.backends.engine import RunSpec
+from unetcl.backends.opencl.families.cpu import CpuFamily, direct, winograd
+from unetcl.backends.opencl.families.cpu.tile import choose_tile
+from unetcl.backends.opencl.planning.hardware import Hardware
+from unetcl.backends.opencl.planning.plan import Constant
+from unetcl.backends.opencl.planning.planner import Planner
+from unetcl.graph import Graph, Shape, Window, ops
+from unetcl.graph.builder import RandomGraph, random_unet
+from unetcl.graph.fusion import fuse
+
+AVX2 = choose_tile(8, 8, 32)
+
+
+@pytest.fixture(scope="module")
+def zf_unet():
+    return random_unet()
+
+
+def plan_for(graph, shape, **hardware):
+    processor = Hardware("cpu", **hardware)
+    return Planner(graph, processor, "fp32", [CpuFamily(processor, "fp32")]).tuned(shape, np.uint8, RunSpec())
+
+
+def last_block(net, height=12, width=12):
+    graph = net.graph()
+    return fuse(graph, graph.shapes(Shape(1, graph.input_channels, height, width)), [lambda _: True])[-1]
+
+
+def test_transformed_weights_are_the_kernels_polynomial_at_each_point():
+    net = RandomGraph(20)
+    net.conv(net.input, 21)
+    block = last_block(net)
+    packed = winograd.pack_weights(block, winograd.Method(4, False, 16, 12), AVX2)
+    first, second = (
+        packed[1, : 36 * 16 * 16].reshape(6, 6, 16, 16),
+        packed[1, 36 * 16 * 16 :].reshape(6, 6, 8, 16),
+    )
+    powers = np.array([(1, -1, 1), (1, 0, 0), (0, 0, 1), (1, 1, 1), (1, 2, 4), (1, -2, 4)])
+    expected = np.zeros((6, 6, 24, 16))
+    expected[:, :, :20, :5] = np.einsum("iy,jx,ocyx->ijco", powers, powers, block.conv.weights[16:])
+    np.testing.assert_allclose(np.concatenate([first, second], axis=2), expected, atol=1e-5)
+
+
+def test_raw_weights_are_only_rearranged():
+    net = RandomGraph(16)
+    net.conv(net.input, 32)
+    block = last_block(net)
+    packed = winograd.pack_weights(block, winograd.Method(6, True, 8, 12), AVX2).reshape(2, 2, 3, 3, 8, 2, 8)
+    for output, channel, y, x in np.ndindex(32, 16, 3, 3):
+        place = output // 16, channel // 8, y, x, channel % 8, output // 8 % 2, output % 8
+        assert packed[place] == block.conv.weights[output, channel, y, x]
+
+
+def test_zf_unets_packed_weights_leave_room_in_350_megabytes(zf_unet):
+    launches = plan_for(zf_unet, (1, 224, 224, 3)).launches
+    assert (
+        sum(arg.make().nbytes for each in launches for arg in each.args if isinstance(arg, Constant)) < 160e6
+    )
+    assert len({launch.program for launch in launches}) == 3
+
+
+@pytest.mark.parametrize("vector_width", [4, 8, 16])
+def test_64_cores_all_get_work_on_a_few_images(zf_unet, vector_width):
+    for batch, least in (1, 16), (4, 64):
+        plan = plan_for(zf_unet, (batch, 224, 224, 3), compute_units=64, vector_width=vector_width)
+        assert min(launch.size[0] for launch in plan.launches) >= least
+
+
+@given(st.integers(1, 200), st.sampled_from([4, 6]))
+def test_last_tile_is_the_smallest_that_covers_the_rest(length, size):
+    rest = length - (len(range(0, length, size)) - 1) * size
+    assert winograd.last_tile(length, size) == min(tile for tile in (2, 4, 6) if tile >= rest)
+
+
+@given(
+    st.integers(1, 10**6),
+    st.integers(1, 200),
+    st.integers(1, 64),
+    st.integers(1, 128),
+    st.sampled_from([8, 16]),
+)
+def test_batches_are_never_empty_and_fit_the_kernels_table(tiles, most, parts, workers, lanes):
+    tile = choose_tile(lanes, lanes, 64)
+    batches, units = (
+        winograd.count_batches(tiles, most, parts, tile, workers),
+        len(range(0, tiles, tile.rows)),
+    )
+    sizes = np.diff(np.arange(batches + 1) * units // batches) * tile.rows
+    assert sizes.min() > 0 and sizes.max() <= min(max(most, tile.rows), winograd.MAX_BATCH)
+
+
+@given(
+    st.integers(1, 600), st.integers(1, 600), st.integers(4, 10**5), st.integers(1, 32), st.integers(1, 128)
+)
+def test_patches_keep_every_worker_busy_that_rows_and_panels_can(
+    height, width, position_bytes, panels, workers
+):
+    grid = Window(0, 0, height, width)
+    cut = direct.cut_work(1, grid, position_bytes, panels, AVX2, workers)
+    assert 1 <= cut.parts <= panels and 1 <= cut.rows <= height and 1 <= cut.columns <= width
+    assert cut.tasks(1, grid) >= min(workers, height * panels)
+
+
+def test_neither_an_upsample_nor_a_transposed_stride_costs_products():
+    net = RandomGraph(8)
+    net.conv(net.add(ops.Resize("nearest"), net.input), 8, (2, 2))
+    assert [len(taps) for taps in direct.phase_taps(last_block(net)).values()] == [1, 2, 2, 4]
+    net = RandomGraph(8)
+    net.conv_transpose(net.input, 8, (3, 3), crop=(0, 0, 1, 1))
+    assert [len(taps) for taps in direct.phase_taps(last_block(net)).values()] == [4, 2, 2, 1]
+
+
+def test_only_a_relu_makes_skipping_zeros_worth_while(zf_unet):
+    def scattered(graph, side):
+        return sum(launch.kernel == "scatter" for launch in plan_for(graph, (1, side, side, 3)).launches)
+
+    elu = ops.Activation("elu", 1.0, 1.0)
+    nodes = (replace(n, op=elu) if getattr(n.op, "kind", "") == "relu" else n for n in zf_unet)
+    assert scattered(zf_unet, 448) == 2  # the upsampled sources of 1024 and 512 channels
+    assert scattered(zf_unet, 224) == 3  # and the second layer at side 7
+    assert scattered(Graph(tuple(nodes), zf_unet.outputs), 224) == 0

@@ -1,0 +1,74 @@
+"""Every tiling against NumPy. The self-test runs many more blocks, but only as the rule would."""
+
+from functools import partial
+
+import pytest
+
+from unetcl.backends.engine import RunSpec
+from unetcl.backends.opencl.families.portable import capacity as limits
+from unetcl.backends.opencl.families.portable import rule
+from unetcl.backends.opencl.families.portable.tilings import TILINGS, Choice, Method
+from unetcl.backends.opencl.runtime.devices import select_device
+from unetcl.graph import Shape, Window, ops
+from unetcl.validate.block_cases import block, unet
+from unetcl.validate.cases import Case
+from unetcl.validate.selftest import Suite, run_case
+
+LEAKY = ops.Activation("leaky_relu", 0.3)
+CHOICES = [
+    Choice(
+        method,
+        tiling,
+        tile=2 if method == Method.STAGED and index % 2 else 4,
+        splits=(1, 2, 16, 4)[index] if method == Method.GENERAL else 1,
+    )
+    for method, tilings in TILINGS.items()
+    for index, tiling in enumerate(tilings)
+]
+
+
+def case(shape, **options):
+    return Case(f"block {options}", shape, partial(block, **options))
+
+
+SAME_3X3 = [
+    case(Shape(2, 3, 18, 34), inputs=(9, 35), outputs=70, upsampled=(1,), residual=True, norm_after=True),
+    case(Shape(1, 3, 6, 10), inputs=(8, 3), outputs=5, upsampled=(0, 1), activation=LEAKY, pool=True),
+    case(Shape(3, 7, 17, 5), inputs=(), outputs=33, activation=None),
+    case(Shape(1, 3, 19, 21), inputs=(), outputs=20, head=5),
+    # Guarded buffers hold NaN outside each layer's window, and Winograd's tiles must not take it in.
+    Case(
+        "window", Shape(1, 3, 40, 56), partial(unet, width=6, depth=1), RunSpec(window=Window(19, 26, 23, 33))
+    ),
+]
+CASES = dict.fromkeys(Method, SAME_3X3) | {
+    Method.GENERAL: [
+        SAME_3X3[0],
+        case(Shape(2, 3, 13, 19), inputs=(), outputs=70, kernel=(7, 2), stride=(2, 1), dilation=(1, 3)),
+        case(Shape(2, 21, 5, 9), inputs=(), outputs=9, transposed=True, kernel=(3, 1), crop=(0, 0, 1, -1)),
+    ],
+    Method.DEPTHWISE: [
+        case(Shape(2, 19, 13, 9), inputs=(), outputs=19, groups=19, residual=True, norm_after=True),
+        case(Shape(1, 3, 6, 10), inputs=(9,), outputs=9, groups=9, upsampled=(0,), stride=(1, 2)),
+    ],
+}
+
+
+@pytest.mark.parametrize("cut", [False, True], ids=["whole", "cut into launches"])
+@pytest.mark.parametrize("choice", CHOICES, ids=lambda c: f"{c.method.name}{tuple(c.tiling)}")
+def test_tiling_agrees_with_numpy(device, choice, cut, monkeypatch):
+    usual, used = rule.choices, []
+
+    def forced(block, hardware):
+        used.append(choice in rule.possible(block, hardware))
+        return [choice] if used[-1] else usual(block, hardware)
+
+    monkeypatch.setattr(rule, "choices", forced)
+    if cut:
+        monkeypatch.setattr(limits, "launch_products", lambda hardware: 400_000)
+    outcomes = [
+        run_case(each, select_device(device), Suite(("portable",), "fp32")) for each in CASES[choice.method]
+    ]
+    assert [(outcome.taken, outcome.failure) for outcome in outcomes] == [(True, None)] * len(outcomes)
+    if not any(used):
+        pytest.skip("the device is too small for this tiling")

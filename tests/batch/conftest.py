@@ -1,0 +1,1 @@
+from tests.batch.commands import scratch  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.jobs.commands import scratch  # noqa: F401

@@ -1,0 +1,1 @@
+"""The tuned kernels' launches, one package for each kind of device."""

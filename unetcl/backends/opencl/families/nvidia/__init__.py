@@ -1,0 +1,1 @@
+"""The NVIDIA tensor-core families, whose kernel is kernels/nvidia/network.cl."""

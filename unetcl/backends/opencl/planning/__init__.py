@@ -1,0 +1,1 @@
+"""From a graph to a plan of launches. Nothing here needs a device."""

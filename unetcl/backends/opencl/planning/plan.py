@@ -1,0 +1,188 @@
+"""A plan: the launches for one input shape, and the memory they use. Making one needs no device."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unetcl.backends.opencl.planning.hardware import Hardware
+from unetcl.backends.opencl.planning.layout import Layout
+from unetcl.graph.shape import Array, Shape, Window, ceil_div
+
+
+class Program(NamedTuple):
+    file: str  # under kernels/
+    defines: tuple[tuple[str, int], ...]  # numbers only: no text from a model reaches kernel source
+
+    @classmethod
+    def of(cls, file: str, **defines: int) -> "Program":
+        return cls(file, tuple(sorted((name, int(value)) for name, value in defines.items())))
+
+
+@dataclass(eq=False)
+class Memory:
+    """Device memory that is shared with others outside the launches that use it. It starts as garbage."""
+
+    nbytes: int
+
+
+class Constant(NamedTuple):
+    """Read-only data that depends on the model alone: made once, cached on disk, uploaded once."""
+
+    key: tuple[Any, ...]  # with the graph's fingerprint, says all that `make` depends on
+    make: Callable[[], Array]
+
+
+@dataclass(eq=False)
+class Table:
+    """A small array that belongs to one plan. It is uploaded once, and kernels may write to it."""
+
+    values: Array
+
+
+class Tensor(NamedTuple):
+    shape: Shape
+    layout: Layout
+    memory: Memory
+    # The part that is needed. A kernel may leave the rest unwritten, so nothing inside its own window
+    # may depend on what lies outside its inputs' windows.
+    window: Window
+
+
+class Pixels(NamedTuple):
+    """The caller's image, and how it becomes the network's input."""
+
+    memory: Memory
+    shape: tuple[int, ...]  # N×H×W×C
+    dtype: np.dtype[Any]
+    pads: tuple[int, ...]
+    scaling: Array  # [scale, shift][channel]
+
+
+class Export(NamedTuple):
+    """How the network's output becomes the result."""
+
+    source: Tensor
+    window: Window
+    sigmoid: bool
+    threshold: float | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """N×H×W×C, or N×H×W for a mask."""
+        batch, channels = self.source.shape[:2]
+        return batch, self.window.height, self.window.width, *([channels] if self.threshold is None else [])
+
+
+# Arguments for a kernel that can read the pixels from host memory as they arrive, and write the result there
+# as it is finished: the addresses, or zero. See streaming.py.
+STREAM, OUTBOX = np.zeros((), np.uint64), np.zeros((), np.uint64)
+
+
+class Launch(NamedTuple):
+    """Arguments may be a Tensor, Memory, Constant, Table or None for a pointer; an int or a float; a tuple
+    of ints for a struct of them; or a NumPy value, whose bytes are passed."""
+
+    program: Program
+    kernel: str
+    size: tuple[int, ...]
+    group: tuple[int, ...]
+    args: tuple[Any, ...]
+    layer: str
+    family: str
+
+
+class Plan:
+    def __init__(
+        self, hardware: Hardware, layout: Layout, shapes: Mapping[str, Shape], windows: Mapping[str, Window]
+    ) -> None:
+        self.hardware, self.layout, self.shapes, self.windows = hardware, layout, shapes, windows
+        self.launches: list[Launch] = []
+        self.tensors: dict[str, Tensor] = {}
+        self.ready: dict[str, int] = {}  # a tensor is complete after this many launches
+        self.inputs: list[Memory] = []  # filled by the host before the launches
+        self.pixels: Pixels | None = None  # on the tuned path, the one input
+        self.result: Memory | None = None  # read by the host after them
+        self.export: Export | None = None  # what the last launch does
+        self.parcel = 0  # pixels in each, if the first launch can deliver the result to an OUTBOX itself
+        self.layer = self.family = ""  # what the next launches are credited to
+        # Called for a tensor that no step writes, the network's input, in each layout that is asked for.
+        self.importer: Callable[[str, Layout], Tensor] | None = None
+        self._forms: dict[tuple[str, Layout], Tensor] = {}
+
+    def allocate(self, name: str, layout: Layout) -> Tensor:
+        shape = self.shapes[name]
+        tensor = Tensor(
+            shape, layout, Memory(layout.nbytes(shape)), self.windows.get(name) or Window.whole(shape)
+        )
+        self._forms[name, layout] = tensor
+        return tensor
+
+    def output(self, name: str, layout: Layout | None = None) -> Tensor:
+        """A new tensor for the current step to write, by default in the plan's layout."""
+        self.tensors[name] = self.allocate(name, layout or self.layout)
+        return self.tensors[name]
+
+    def input(self, name: str, layout: Layout | None = None) -> Tensor:
+        """An earlier step's tensor: as it is, or converted to the layout asked for."""
+        stored = self.tensors.get(name)
+        layout = layout or (stored.layout if stored else self.layout)
+        if stored and stored.layout == layout:
+            return stored
+        if (name, layout) in self._forms:
+            return self._forms[name, layout]
+        if stored is None:
+            assert self.importer
+            return self.importer(name, layout)
+        converted = self.allocate(name, layout)
+        program = Program.of("layers/convert.cl", **layout.defines)
+        self.launch_each(
+            program, "convert", layout.vectors(stored.shape), stored, *stored.layout, stored.shape, converted
+        )
+        return converted
+
+    def launch(
+        self,
+        program: Program,
+        kernel: str,
+        size: int | tuple[int, ...],
+        group: int | tuple[int, ...],
+        *args: Any,
+    ) -> None:
+        """Add a launch of `size` work-items, rounded up to whole groups."""
+        sizes, groups = ((value,) if isinstance(value, int) else value for value in (size, group))
+        rounded = tuple(ceil_div(count, step) * step for count, step in zip(sizes, groups, strict=True))
+        self.launches.append(Launch(program, kernel, rounded, groups, args, self.layer, self.family))
+
+    def launch_each(self, program: Program, kernel: str, count: int, *args: Any) -> None:
+        """Add a launch of at least `count` independent work-items. One group size spares PoCL recompiling."""
+        self.launch(program, kernel, count, min(64, self.hardware.max_group_size), *args)
+
+    def assign_slots(self) -> tuple[dict[Memory, int], list[int]]:
+        """Share buffers by liveness: each memory's slot, and each slot's bytes, the largest first."""
+        spans = dict.fromkeys(self.inputs, (0, 0))
+        for index, launch in enumerate(self.launches):
+            for arg in launch.args:
+                if isinstance(memory := arg.memory if isinstance(arg, Tensor) else arg, Memory):
+                    spans[memory] = (spans.get(memory, (index,))[0], index)
+        if self.result:
+            spans[self.result] = (spans[self.result][0], len(self.launches))
+        slots: dict[Memory, int] = {}
+        sizes: list[int] = []
+        busy: list[list[tuple[int, int]]] = []
+        for memory in sorted(spans, key=lambda memory: -memory.nbytes):
+            first, last = spans[memory]
+            free = (slot for slot, taken in enumerate(busy) if all(b < first or last < a for a, b in taken))
+            slots[memory] = next(free, len(busy))
+            if slots[memory] == len(busy):
+                sizes.append(memory.nbytes)
+                busy.append([])
+            busy[slots[memory]].append((first, last))
+        return slots, sizes
+
+
+def argument_bytes(value: Any) -> bytes:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tobytes()
+    return np.array(value, np.float32 if isinstance(value, float) else np.int32).tobytes()

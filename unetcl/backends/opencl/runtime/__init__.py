@@ -1,0 +1,1 @@
+"""Devices, programs, buffers and transfers: everything that calls the driver."""

@@ -1,0 +1,100 @@
+"""A plan bound to a device: kernels with their arguments set, ready to enqueue."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from unetcl.backends.opencl.planning.plan import Constant, Launch, Memory, Plan, Table, Tensor, argument_bytes
+from unetcl.backends.opencl.planning.planner import RESULT_HEADER
+from unetcl.backends.opencl.runtime.buffers import Constants, Pool, upload
+from unetcl.backends.opencl.runtime.programs import BuildError, Programs
+from unetcl.errors import DeviceError
+from unetcl.graph.shape import Array
+
+
+def decoded(stored: Array, plan: Plan, *, borrowed: bool) -> Array | None:
+    """What export.cl wrote, as an array that no later run overwrites; None if it is not finite."""
+    assert plan.export
+    if stored[0]:
+        return None
+    stored, shape = stored[RESULT_HEADER:], plan.export.shape
+    if len(stored) < (count := math.prod(shape)):
+        return np.unpackbits(stored, count=count, bitorder="little").reshape(shape)
+    values = stored.view(np.float32 if len(shape) == 4 else np.uint8).reshape(shape)
+    return values.copy() if borrowed else values
+
+
+class Executable:
+    def __init__(self, plan: Plan, programs: Programs, constants: Constants, pool: Pool) -> None:
+        self.plan, self.pool, self.queue = plan, pool, pool.queue
+        self._constants = constants
+        self.buffers: dict[Memory | Table, Any] = {
+            memory: pool.buffers[slot] for memory, slot in plan.assign_slots()[0].items()
+        }
+        self.kernels = []
+        for launch in plan.launches:
+            try:
+                self.kernels.append((self._bind(launch, programs), launch.size, launch.group))
+            except BuildError as error:
+                error.family = launch.family
+                raise
+
+    def _bind(self, launch: Launch, programs: Programs) -> Any:
+        kernel = cl.Kernel(programs.get(launch.program), launch.kernel)
+        # NVIDIA reports 256 whatever the kernel, and runs larger groups all the same.
+        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, programs.device.handle)
+        if math.prod(launch.group) > limit and not self.plan.hardware.nvidia_capability:
+            raise BuildError(
+                f"Kernel {launch.kernel} needs groups of {launch.group}, but the device allows {limit}."
+            )
+        for index, arg in enumerate(launch.args):
+            kernel.set_arg(index, self._argument(arg))
+        return kernel
+
+    def _argument(self, arg: Any) -> Any:
+        if isinstance(arg, Tensor):
+            arg = arg.memory
+        if isinstance(arg, Table) and arg not in self.buffers:
+            self.buffers[arg] = upload(self.queue, arg.values)
+        if isinstance(arg, Memory | Table):
+            return self.buffers[arg]
+        if isinstance(arg, Constant):
+            return self._constants.get(arg, self.queue)
+        return None if arg is None else argument_bytes(arg)
+
+    def write(self, inputs: Sequence[Array]) -> None:
+        self.pool.before_run()
+        for memory, values in zip(self.plan.inputs, inputs, strict=True):
+            cl.enqueue_copy(self.queue, self.buffers[memory], np.ascontiguousarray(values))
+
+    def enqueue(self, start: int = 0, stop: int | None = None) -> list[Any]:
+        return [cl.enqueue_nd_range_kernel(self.queue, *kernel) for kernel in self.kernels[start:stop]]
+
+    def read(self, memory: Memory, dtype: Any) -> Array:
+        values = np.empty(memory.nbytes, np.uint8)
+        cl.enqueue_copy(self.queue, values, self.buffers[memory])
+        self.pool.after_run()
+        return values.view(dtype)
+
+    def run(self, pixels: Array) -> Array | None:
+        """The plan's result, or None if it is not finite."""
+        assert self.plan.result
+        self.write([pixels])
+        self.enqueue()
+        return decoded(self.read(self.plan.result, np.uint8), self.plan, borrowed=False)
+
+    def tensors(self, inputs: Sequence[Array]) -> Iterator[tuple[str, Array]]:
+        """Run step by step, and read each tensor as NCHW before its buffer is used again."""
+        self.write(inputs)
+        done = 0
+        for name, ready in self.plan.ready.items():
+            self.enqueue(done, ready)
+            done, (shape, layout, memory, _) = ready, self.plan.tensors[name]
+            values = layout.unpack(self.read(memory, layout.dtype), shape)
+            values, padding = values[:, : shape.channels], values[:, shape.channels :]
+            if padding.any() and np.isfinite(values).all():
+                raise DeviceError(f"The kernel for layer {name!r} left a padding lane that is not zero.")
+            yield name, values

@@ -1,0 +1,139 @@
+"""Runs a plan whose first kernel reads the image from pinned memory while the host is still filling it.
+
+If that kernel is the whole network, it sends the result back in the same way. See pixels.cl and deliver.cl.
+"""
+
+import ctypes
+import platform
+import sys
+import time
+
+import numpy as np
+
+from unetcl.backends.opencl.planning.plan import OUTBOX, STREAM
+from unetcl.backends.opencl.runtime.copying import PAGE, way_to_stream
+from unetcl.backends.opencl.runtime.executable import Executable
+from unetcl.backends.opencl.runtime.staging import MOST_PINNED, StagedRun, Staging
+from unetcl.errors import DeviceError
+from unetcl.graph.shape import Array, ceil_div
+
+LEAST_COPY = 16 << 10  # pixels of the result
+NOT_FINITE = 2  # a parcel's receipt
+MOST_RECLAIMED, READ_SECONDS = 512 << 10, 40e-6  # bytes of pixels; from their copy until the GPU has them
+LONGEST_WATCH = 0.02  # seconds; after that the driver does the waiting, and reports any fault
+
+
+class StreamedRun(StagedRun):
+    """The first word of the pinned memory tells the kernel how many bytes of the image are there."""
+
+    @staticmethod
+    def suits(executable: Executable) -> bool:
+        """Here NVIDIA's kernels see pinned memory at its host address, and the host's writes in order."""
+        possible = sys.platform == "linux" and platform.machine() == "x86_64"
+        streams = any(arg is STREAM for arg in executable.plan.launches[0].args)
+        return possible and streams and StagedRun.suits(executable)
+
+    def __init__(self, executable: Executable, staging: Staging, pixels: Array, extra: int = 0) -> None:
+        super().__init__(executable, staging, pixels, extra)
+        self._arrived = self._pinned[:4].data.cast("I")
+        self._copy, pieces = way_to_stream(pixels.nbytes)
+        self._pieces = [(at, self._bytes[at]) for at in pieces]
+        self._first = self._calls.pop(0)
+        self._point(STREAM, self._pinned.ctypes.data)
+
+    def _point(self, argument: Array, address: int) -> None:
+        for index, arg in enumerate(self._executable.plan.launches[0].args):
+            if arg is argument:
+                self._executable.kernels[0][0].set_arg(index, np.uint64(address))
+
+    def _start(self, pixels: Array) -> None:
+        source, arrived = pixels.reshape(-1), self._arrived
+        arrived[0] = 0
+        try:
+            if status := self._first[0](*self._first[1]):
+                self._fail(status, pixels)
+            for piece, pinned in self._pieces:
+                self._copy(pinned, source[piece])
+                arrived[0] = piece.stop
+        except BaseException:  # such as Ctrl-C: the kernel must not be left waiting
+            arrived[0] = len(source)
+            raise
+
+    def _fail(self, status: int, pixels: Array) -> None:
+        self._point(STREAM, 0)
+        self._point(OUTBOX, 0)
+        super()._fail(status, pixels)
+
+
+class DeliveredRun(StreamedRun):
+    """The kernel sends all of the output, and the host crops it. Its one call to the driver is the launch."""
+
+    @staticmethod
+    def suits(executable: Executable) -> bool:
+        export, parcel = executable.plan.export, executable.plan.parcel
+        small = export and export.source.memory.nbytes <= MOST_PINNED
+        return bool(parcel and small) and StreamedRun.suits(executable)
+
+    def __init__(self, executable: Executable, staging: Staging, pixels: Array) -> None:
+        export, self._parcel = executable.plan.export, executable.plan.parcel
+        assert export
+        batch, _, height, width = export.source.shape
+        dtype, count = np.dtype("f4" if export.threshold is None else "u1"), batch * height * width
+        super().__init__(executable, staging, pixels, PAGE + count * dtype.itemsize)
+        self._point(OUTBOX, self._extra.ctypes.data)
+        self._values, self._shape = self._extra[PAGE:].view(dtype), export.shape
+        top, left, bottom, right = export.window
+        self._window = self._values.reshape(batch, height, width)[:, top:bottom, left:right]
+        self._parcels = ceil_div(count, self._parcel)
+        self._receipts, self._blank = self._extra[: self._parcels + 1].data, bytes(self._parcels + 1)
+        # strlen counts the parcels up to the first gap. Other threads get the GIL during the pause.
+        self._count, self._pause = ctypes.PyDLL(None).strlen, ctypes.CDLL(None).sched_yield
+        self._address = ctypes.c_void_p(self._extra.ctypes.data)
+
+    def _start(self, pixels: Array) -> None:
+        self._receipts[:] = self._blank
+        super()._start(pixels)
+
+    def _finish(self, pixels: Array) -> Array | None:
+        result = self._collect()
+        return None if NOT_FINITE in self._receipts.tobytes() else result.reshape(self._shape)
+
+    def _collect(self) -> Array:
+        values, parcel, parcels = self._values, self._parcel, self._parcels
+        result = np.empty(self._window.size, values.dtype)
+        result.fill(0)  # while there is nothing else to do: it is then mapped, and in the cache
+        if len(self._bytes) <= MOST_RECLAIMED:
+            self._reclaim()
+        if len(result) < len(values):
+            self._await(parcels)
+            result.reshape(self._window.shape)[:] = self._window
+            return result
+        done, step = 0, ceil_div(LEAST_COPY, parcel)
+        while done < parcels:
+            there = self._await(min(done + step, parcels))
+            result[done * parcel : there * parcel] = values[done * parcel : there * parcel]
+            done = there
+        return result
+
+    def _reclaim(self) -> None:
+        """The GPU's reads take the pinned pixels from this core's cache, which halves the next copy's speed.
+
+        So the core writes them again while it waits. No byte changes, so too soon does no harm.
+        """
+        limit = time.perf_counter() + READ_SECONDS
+        while not self._count(self._address):
+            if time.perf_counter() > limit:
+                self._bytes |= 0
+                return
+
+    def _await(self, parcels: int) -> int:
+        """Wait for this many parcels, and return how many there are."""
+        count, pause, address, clock = self._count, self._pause, self._address, time.perf_counter
+        limit = clock() + LONGEST_WATCH
+        while (there := count(address)) < parcels:
+            pause()
+            if clock() > limit:
+                self._executable.queue.finish()
+                if count(address) < parcels:
+                    raise DeviceError("The GPU ended without a result. Run `unetcl selftest`.")
+        return int(there)

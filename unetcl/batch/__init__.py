@@ -1,0 +1,1 @@
+"""Many files: inputs, stages, the journal and Dask."""

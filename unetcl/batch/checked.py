@@ -1,0 +1,121 @@
+"""One image on several devices, or with dumps: what shows that the result is right."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unetcl.backends.engine import Engine, RunSpec
+from unetcl.batch.outputs import Outputs, middle
+from unetcl.batch.picture import Picture
+from unetcl.graph import Window
+from unetcl.graph.shape import Array
+from unetcl.images.write import write_mask
+from unetcl.npy import write_npy
+from unetcl.segment.frames import Frames
+from unetcl.segment.pool import describe_engines
+from unetcl.segment.runner import Request, Runner, assembled
+from unetcl.validate.dumps import dump_bytes, write_dumps
+
+_DUMPED_WHOLE = 1.25 * 512 * 512  # pixels
+_DUMP_SIDE = 256  # of the window in a larger image
+_COMPARED_WHOLE = 4096 * 4096  # in a larger image the devices are compared on the dumps' window
+_QUICK = 1.0  # seconds within which a large image's first run is repeated, to time it without the builds
+
+
+class DeviceRun(NamedTuple):
+    mask: Array
+    timings: dict[str, float]
+
+
+class Check:
+    """The first frame, on each engine, with none of the options that change the network's own answer."""
+
+    def __init__(self, picture: Picture, name: str, outputs: Outputs, engines: Sequence[Engine]) -> None:
+        self._picture, self._name, self._outputs, self._engines = picture, name, outputs, engines
+        self._network, self._results = outputs.runner.network, outputs.results
+        self.labels = [device["label"] for device in describe_engines(engines)]
+        frames, fixed = picture.frames(), self._network.geometry.fixed_size
+        whole = Window(0, 0, *frames.size)
+        if fixed:
+            window = middle(frames.size, fixed)
+        else:
+            small = math.prod(frames.size) <= _DUMPED_WHOLE
+            window = whole if small else middle(frames.size, (_DUMP_SIDE, _DUMP_SIDE))
+        self.window = None if window == whole else window
+        self._dumped = frames.part(window)
+        self.compared_window = self.window if math.prod(frames.size) > _COMPARED_WHOLE else None
+        self._compared = frames.part(self.compared_window or whole)
+        self._job = RunSpec(frames.scale, frames.shift, self._network.geometry.fit(*self._dumped.size))
+        self._shape = self._job.input_shape((1, *self._dumped.size, picture.channels))
+        self._request = Request(
+            threshold=outputs.options.threshold if self._network.classes == 1 else None,
+            tile=None if self._network.geometry.is_global else outputs.options.tile,
+        )
+        # Whether the first engine's mask is already the one that was asked for.
+        self.gives_result = (
+            self._request == outputs.options.request
+            and picture.image.frames == 1
+            and not self.compared_window
+        )
+        # Each device's mask, and the layer path's buffers with a tensor on its way to the disk.
+        picture.held += len(engines) * math.prod(self._compared.size)
+        if outputs.options.dump:
+            picture.held += 4 * 4 * max(map(math.prod, self._network.graph.shapes(self._shape).values()))
+
+    def check_room(self) -> None:
+        self._results.check_dumps(self._name)
+        size = len(self._engines) * dump_bytes(self._network.source.graph, self._shape)
+        self._results.check_room(size, "The dumps", "pass --no-dump")
+
+    def run(self, engine: Engine) -> DeviceRun:
+        """The mask, the first run's time and, if that was short, a second's."""
+        frames, request = self._compared, self._request
+        runner = self._outputs.runner.on(engine)
+        timings = {}
+        for key in "first_s", "again_s":
+            start = time.perf_counter()
+            mask = runner.retrying(lambda: self._mask(runner, frames, request))
+            timings[key] = time.perf_counter() - start
+            if self.window and timings[key] > _QUICK:
+                break
+        return DeviceRun(mask, timings)
+
+    def _mask(self, runner: Runner, frames: Frames, request: Request) -> Array:
+        tiling = runner.tiling(frames.size, request, self._picture.held)
+        return assembled(runner.pieces(frames, tiling, request), frames.size)[0]
+
+    def agreement(self, runs: Sequence[DeviceRun]) -> list[dict[str, Any]]:
+        return [
+            {
+                "devices": [self.labels[0], label],
+                "pixels": run.mask.size,
+                "different": int(np.count_nonzero(run.mask != runs[0].mask)),
+            }
+            for label, run in zip(self.labels[1:], runs[1:], strict=True)
+        ]
+
+    def dump(self, runs: Sequence[DeviceRun]) -> dict[str, Any]:
+        """Replace the image's dump folder. Returns its entry in run.json."""
+        x = np.ascontiguousarray(self._job.network_input(self._dumped.pixels()))
+        with self._results.staged() as folder:
+            folder.mkdir()
+            write_npy(folder / "input.npy", x)
+            for label, engine, run in zip(self.labels, self._engines, runs, strict=True):
+                start = time.perf_counter()
+                (folder / label).mkdir()
+                write_dumps(engine, x, folder / label)
+                write_mask(folder / label / "mask.png", run.mask, self._network.classes)
+                run.timings["dumps_s"] = time.perf_counter() - start
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            self._results.publish_dumps(self._name, folder)
+        return {
+            "folder": self._name,
+            "image": self._picture.absolute,
+            "window": self.window and list(self.window),
+            "devices": self.labels,
+            "layers": len(self._network.graph.layers),
+            "bytes": size,
+        }

@@ -1,0 +1,227 @@
+"""From one image's pieces to its files: mask, probabilities, objects and overlay."""
+
+import hashlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from unetcl.batch.options import NEUTRAL, Options
+from unetcl.batch.picture import Picture, paste_thinned
+from unetcl.batch.record import Entry
+from unetcl.batch.results import OutputError, Results
+from unetcl.errors import InputError
+from unetcl.graph import Window
+from unetcl.graph.shape import Array
+from unetcl.images.overlay import overlay_step, write_overlay
+from unetcl.images.postprocess import MAX_PIXELS, remove_small, write_objects
+from unetcl.images.write import Write, mask_png, mask_suffix, mask_writer, probability_writer
+from unetcl.segment.runner import Piece, Request, Runner
+from unetcl.segment.tiling import Tiling
+
+_RANGE_SIDE = 512  # of the window that the output's range is taken from, in a larger image
+
+
+class Written(NamedTuple):
+    files: list[str]  # within the results folder
+    only_class: int | None  # where the mask holds no other
+    foreground: float  # the share of pixels that are not class 0
+
+
+class Outputs:
+    """Writes images' results, under one model and one set of options, into one folder."""
+
+    def __init__(self, runner: Runner, options: Options, results: Results) -> None:
+        self.runner, self.options, self.results = runner, options, results
+        source = runner.network.source
+        chosen = {name: value for name, value in asdict(options).items() if name not in NEUTRAL}
+        everything = source.sha256, source.graph.fingerprint, source.preprocessing, sorted(chosen.items())
+        self.settings = hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
+
+    def check(self, picture: Picture, name: str) -> dict[str, str]:
+        """The names of the image's files, by kind, once it is clear that they can be written."""
+        options = self.options
+        names = {"mask": f"{name}_mask{mask_suffix(picture.image)}"}
+        for kind, suffix in (
+            ("probabilities", "prob.npy"),
+            ("objects", "objects.csv"),
+            ("overlay", "overlay.png"),
+        ):
+            if getattr(options, kind):
+                names[kind] = f"{name}_{suffix}"
+        for file in names.values():
+            self.results.check_file(file)
+        if (options.objects or options.min_size > 1) and math.prod(picture.size) > MAX_PIXELS:
+            raise InputError(
+                f"--min-size and --objects take up to {MAX_PIXELS:,} pixels, but {picture.path} has "
+                f"{math.prod(picture.size):,}. Leave them out, or split the image."
+            )
+        if options.probabilities:
+            size = 4 * math.prod(self._probability_shape(picture, picture.tiling()))
+            self.results.check_room(size, "The probabilities", "leave out --probabilities")
+        return names
+
+    def _probability_shape(self, picture: Picture, tiling: Tiling) -> tuple[int, ...]:
+        frames = picture.image.frames
+        return *([frames] if frames > 1 else []), *tiling.output_size, self.runner.network.classes
+
+    def segment(self, picture: Picture, name: str, advance: Callable[[float], None]) -> Written:
+        """Run the image, tile by tile and frame by frame, and write its files as the pieces come."""
+
+        def attempt() -> Written:
+            tiling = picture.tiling()
+            done: list[float] = []
+
+            def tile_done() -> None:
+                if self.results.closed:
+                    raise OutputError("The command has ended.")
+                done.append(1 / (len(tiling) * picture.image.frames))
+                advance(done[-1])
+
+            def pieces(frame: int) -> Iterator[Piece]:
+                return self.runner.pieces(picture.frames(frame), tiling, self.options.request, tile_done)
+
+            try:
+                return self.write(picture, name, tiling, map(pieces, range(picture.image.frames)))
+            except Exception:
+                advance(-sum(done))
+                raise
+
+        try:
+            return self.runner.retrying(attempt)
+        except InputError as error:
+            named = str(picture.path) in str(error)
+            raise InputError(str(error) if named else f"{picture.path}: {error}") from None
+
+    def write(
+        self, picture: Picture, name: str, tiling: Tiling, frames: Iterable[Iterable[Piece]]
+    ) -> Written:
+        """Write the files from each frame's pieces, and put them in place together."""
+        names, image, classes = self.check(picture, name), picture.image, self.runner.network.classes
+        with ExitStack() as staging:
+            staged = {
+                kind: staging.enter_context(self.results.staged(Path(file).suffix))
+                for kind, file in names.items()
+            }
+            with ExitStack() as writers:
+                shape = image.frames, *picture.size
+                mask = _Mask(picture, self.options)
+                mask.write = writers.enter_context(
+                    mask_writer(staged["mask"], shape, classes, image.metadata)
+                )
+                if self.options.probabilities:
+                    writer = probability_writer(
+                        staged["probabilities"], self._probability_shape(picture, tiling)
+                    )
+                    mask.write_probabilities = writers.enter_context(writer)
+                whole_masks = (mask.take(frame, pieces) for frame, pieces in enumerate(frames))
+                if self.options.objects:
+                    write_objects(staged["objects"], whole_masks, picture.path.name)
+                deque(whole_masks, 0)
+            if self.options.overlay:
+                order = self.runner.network.source.preprocessing.channel_order
+                order = order if picture.channels == 3 else "rgb"
+                write_overlay(staged["overlay"], picture.thinned(), order, mask.thinned, classes)
+            entry = Entry(name, picture.absolute, picture.stamp, self.settings, {})
+            self.results.publish(entry, {names[kind]: path for kind, path in staged.items()})
+        return Written([*names.values()], mask.tally.only_class, mask.tally.foreground / math.prod(shape))
+
+    def write_whole(self, picture: Picture, name: str, tiling: Tiling, pieces: list[Piece]) -> Written:
+        """`write`, for a small image in one piece. A mask alone is soon made, in memory."""
+        options, image = self.options, picture.image
+        more = options.probabilities or options.objects or options.overlay or options.min_size > 1
+        if more or mask_suffix(image) != ".png":
+            return self.write(picture, name, tiling, [pieces])
+        ((_, _, (values,)),) = pieces
+        file, data = f"{name}_mask.png", mask_png(values, self.runner.network.classes, image.metadata)
+        self.results.publish(Entry(name, picture.absolute, picture.stamp, self.settings, {}), {file: data})
+        (tally := _Tally()).add(values)
+        return Written([file], tally.only_class, tally.foreground / values.size)
+
+    def one_class_advice(self, picture: Picture) -> str:
+        """The range of the output, and what to try, for an image whose mask is all one class."""
+        frames, network = picture.frames(), self.runner.network
+        window = middle(frames.size, network.geometry.fixed_size or (_RANGE_SIDE, _RANGE_SIDE))
+        part = frames.part(window)
+        request = Request(mask=False, probabilities=True)
+
+        def output_range() -> tuple[float, float]:
+            pieces = self.runner.pieces(part, self.runner.tiling(part.size, request), request)
+            ranges = [(values[..., -1].min(), values[..., -1].max()) for _, _, values in pieces]
+            return float(np.min(ranges)), float(np.max(ranges))
+
+        low, high = self.runner.retrying(output_range)
+        what = "output" if network.classes == 1 else f"output for class {network.classes - 1}"
+        where = "" if part.size == frames.size else " in the middle of the image"
+        tries = [f"another --preprocess than {network.source.preprocessing.method}"]
+        tries += ["the other --channel-order"] * (picture.channels == 3)
+        tries += ["a --threshold within that range"] * (network.classes <= 2)
+        tries += ["--resize"] * (network.source.trained_size not in (None, frames.size))
+        tries += ["a smaller --min-size"] * (self.options.min_size > 1)
+        advice = f"If that is wrong, try {', or '.join(tries)}."
+        return f"The {what} runs from {low:.3g} to {high:.3g}{where}. {advice}"
+
+
+def middle(size: tuple[int, int], most: tuple[int, int]) -> Window:
+    """A window of at most this size, in the middle of an image."""
+    top, left = (max(length - side, 0) // 2 for length, side in zip(size, most, strict=True))
+    return Window(top, left, min(top + most[0], size[0]), min(left + most[1], size[1]))
+
+
+class _Tally:
+    """What a mask holds, from its pieces."""
+
+    def __init__(self) -> None:
+        self.foreground = 0
+        self._classes: set[int] = set()  # not all that were seen, but two if there were two
+
+    def add(self, values: Array) -> None:
+        self.foreground += (count := int(np.count_nonzero(values)))
+        if 0 < count < values.size:
+            self._classes |= {0, -1}  # -1 stands for whichever other class it is
+        elif len(self._classes) < 2:
+            self._classes |= {int(values.min()), int(values.max())}
+
+    @property
+    def only_class(self) -> int | None:
+        return min(self._classes) if len(self._classes) == 1 else None
+
+
+class _Mask:
+    """Passes pieces to the writers, and keeps of the mask only what the other results need."""
+
+    write: Write
+    write_probabilities: Write
+
+    def __init__(self, picture: Picture, options: Options) -> None:
+        self._size, self._options, self._step = picture.size, options, overlay_step(*picture.size)
+        shown = [len(range(0, side, self._step)) if options.overlay else 0 for side in self._size]
+        self.thinned = np.empty(shown, np.uint8)
+        self.tally = _Tally()
+
+    def take(self, frame: int, pieces: Iterable[Piece]) -> Array:
+        """Write a frame. Returns its whole mask where objects are looked for, and else an empty one."""
+        gathers = self._options.objects or self._options.min_size > 1
+        whole = np.empty(self._size if gathers else (0, 0), np.uint8)
+        for kind, window, (values,) in pieces:
+            if kind == "probabilities":
+                self.write_probabilities(values, window.top, window.left, frame)
+            elif gathers:
+                whole[window.top : window.bottom, window.left : window.right] = values
+            else:
+                self._add(values, window, frame)
+        if gathers:
+            whole = remove_small(whole, self._options.min_size)
+            self._add(whole, Window(0, 0, *self._size), frame)
+        return whole
+
+    def _add(self, values: Array, window: Window, frame: int) -> None:
+        self.write(values, window.top, window.left, frame)
+        self.tally.add(values)
+        if self._options.overlay and frame == 0:
+            paste_thinned(self.thinned, values, window, self._step)

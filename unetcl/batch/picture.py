@@ -1,0 +1,117 @@
+"""An image file, opened for a model."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from unetcl.batch.options import Options
+from unetcl.batch.record import stamp_of
+from unetcl.errors import InputError
+from unetcl.graph import Window
+from unetcl.graph.shape import Array
+from unetcl.images.overlay import overlay_step
+from unetcl.images.read import open_image
+from unetcl.segment.frames import Frames, frames_of
+from unetcl.segment.runner import Runner
+from unetcl.segment.tiling import Tiling, crop
+
+log = logging.getLogger("unetcl")
+_SMALL = 1 << 22  # values in an image that is read at once
+_STREAMED = (b"II", b"MM", b"\x93N")  # how TIFF and .npy start
+
+
+class Picture:
+    """A small image is read at once, and its file closed."""
+
+    def __init__(self, path: Path, runner: Runner, options: Options) -> None:
+        self.path, self._runner, self._options = path, runner, options
+        self._preprocessing = runner.network.source.preprocessing
+        self.channels = runner.network.graph.input_channels
+        try:
+            self.stamp = stamp_of(path)  # before reading, so that a change meanwhile is seen next time
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        self.image = open_image(path, self.channels, self._preprocessing.channel_order, options.channels)
+        self.size = self.image.height, self.image.width
+        self._pixels: Array | None = None
+        self._first: Frames | None = None
+        if self.image.frames == 1 and self.size[0] * self.size[1] * self.channels <= _SMALL:
+            with self.image:
+                self._pixels = self.image.read()
+        self.held = self._bytes_held()
+
+    @property
+    def in_memory(self) -> bool:
+        return self._pixels is not None
+
+    @property
+    def absolute(self) -> str:
+        return os.path.abspath(self.path)
+
+    def read(self, frame: int, window: Window) -> Array:
+        return self.image.read(frame, window) if self._pixels is None else crop(self._pixels[None], window)[0]
+
+    def frames(self, frame: int = 0) -> Frames:
+        """One frame, scaled by its own statistics."""
+        if frame == 0 and self._first:
+            return self._first
+        shape, resize_to = (*self.size, self.channels), self._runner.resize_to(self._options.request)
+        where = f"{self.path}, frame {frame + 1}" if self.image.frames > 1 else self.path
+        try:
+            frames = frames_of(
+                partial(self.read, frame), shape, self.image.dtype, self._preprocessing, resize_to
+            )
+        except InputError as error:
+            raise InputError(str(error) if str(self.path) in str(error) else f"{where}: {error}") from None
+        if frames.warning:
+            log.warning("%s: %s", where, frames.warning, extra={"kind": frames.warning[:10]})
+        self._first = self._first if frame else frames
+        return frames
+
+    def tiling(self) -> Tiling:
+        request = self._options.request
+        return self._runner.tiling(self._runner.resize_to(request) or self.size, request, self.held)
+
+    def thinned(self) -> Array:
+        """The first frame at the overlay's resolution, with the channels that it shows."""
+        step = overlay_step(*self.size)
+        if self._pixels is not None:
+            return self._pixels[::step, ::step, :3]
+        shape = *(len(range(0, side, step)) for side in self.size), min(self.channels, 3)
+        thin = np.empty(shape, self.image.dtype)
+        for window in self.image.windows():
+            paste_thinned(thin, self.image.read(0, window)[..., :3], window, step)
+        return thin
+
+    def _bytes_held(self) -> int:
+        """About what the image and its results take while it is worked on, the tiles aside."""
+        options, raster, classes = self._options, self.image.raster, self._runner.network.classes
+        pixels, depth = self.size[0] * self.size[1], self.image.dtype.itemsize
+        stored = raster.size("C") * raster.dtype.itemsize
+        each = 7 if options.min_size > 1 or options.objects else 0
+        if self.in_memory:
+            each += stored + 8 * self.channels + 1 + 4 * classes * options.probabilities
+        else:
+            with self.path.open("rb") as file:
+                each += 0 if file.read(2) in _STREAMED else stored
+        if options.resize:
+            each += max((depth + 4) * self.channels, 4 * classes + 16)
+        shown = pixels // overlay_step(*self.size) ** 2 if options.overlay else 0
+        return pixels * each + shown * (3 * depth + 5)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.image.close()
+        self._first = None  # it refers back to this, which would keep the pixels until a garbage collection
+
+
+def paste_thinned(thin: Array, values: Array, window: Window, step: int) -> None:
+    """Put a window's values into an array that holds every `step`-th row and column."""
+    part = values[-window.top % step :: step, -window.left % step :: step]
+    thin[-(-window.top // step) :, -(-window.left // step) :][: part.shape[0], : part.shape[1]] = part

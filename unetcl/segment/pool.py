@@ -1,0 +1,113 @@
+"""Chooses the devices of a run, and lets several share its work."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from unetcl.backends import open_engine
+from unetcl.backends.engine import Engine, RunSpec
+from unetcl.batch.options import Options
+from unetcl.graph import Graph, Shape
+from unetcl.graph.shape import Array
+
+log = logging.getLogger("unetcl")
+
+
+class Team:
+    """Engines that share work: each run goes to one that is idle. `spares` open when none is."""
+
+    def __init__(self, engines: Sequence[Engine], spares: Sequence[Callable[[], Engine]] = ()) -> None:
+        self.engines, self.lanes = list(engines), len(engines) + len(spares)
+        self.description, self.precision = engines[0].description, engines[0].precision
+        self._on_host = [engine for engine in engines if engine.kind != "gpu"]
+        self.kind = min(engine.kind for engine in self._on_host or engines)
+        self.ignores_windows = all(engine.ignores_windows for engine in engines)
+        self._spares, self._lock = list(spares), threading.Lock()
+        self._idle: SimpleQueue[Engine] = SimpleQueue()
+        for engine in engines:
+            self._idle.put(engine)
+
+    def run(self, pixels: Array, job: RunSpec) -> Array:
+        engine = self._take()
+        try:
+            return engine.run(pixels, job)
+        finally:
+            self._idle.put(engine)
+
+    def _take(self) -> Engine:
+        try:
+            return self._idle.get_nowait()
+        except Empty:
+            with self._lock:
+                if self._spares:
+                    self.engines.append(self._spares.pop(0)())
+                    return self.engines[-1]
+        return self._idle.get()
+
+    def bytes_needed(self, shape: Shape) -> int:
+        return sum(engine.bytes_needed(shape) for engine in self._on_host)
+
+    def fits(self, shape: Shape) -> bool:
+        return all(engine.fits(shape) for engine in self.engines)
+
+
+def selector(engine: Engine) -> str:
+    """What `open_engine` takes to open this device again."""
+    return engine.device.id if hasattr(engine, "device") and engine.kind in ("cpu", "gpu") else engine.kind
+
+
+def describe_engines(engines: Sequence[Engine]) -> list[dict[str, Any]]:
+    """For run.json. A label is the device's kind; a second GPU's is gpu-2."""
+    described = []
+    for index, engine in enumerate(engines):
+        number = sum(other.kind == engine.kind for other in engines[: index + 1])
+        described.append(
+            {
+                "label": engine.kind if number == 1 else f"{engine.kind}-{number}",
+                "selector": selector(engine),
+                "description": engine.description,
+                "precision": engine.precision,
+            }
+        )
+    return described
+
+
+def open_named(graph: Graph, options: Options) -> list[Engine]:
+    """Each device that was named, once; or else the fastest."""
+    names: Sequence[str | None] = [name.lower() for name in options.devices] or [None]
+    engines = (open_engine(graph, name, options.precision, options.threads) for name in dict.fromkeys(names))
+    return list({selector(engine): engine for engine in engines}.values())
+
+
+def open_compared(graph: Graph, options: Options) -> list[Engine]:
+    """The devices that one image is checked on. The first makes its results."""
+    engines = open_named(graph, options)
+    if not options.devices and engines[0].kind == "gpu":
+        engines.append(open_engine(graph, "cpu", "fp32", options.threads))
+    return engines
+
+
+def open_team(graph: Graph, options: Options) -> Team:
+    """The devices named. Unless one GPU in particular is meant, the others of its make help."""
+    engines = open_named(graph, options)
+    any_gpu = "gpu" in map(str.lower, options.devices) or not (
+        options.devices or os.environ.get("PYOPENCL_CTX")
+    )
+    gpus = [selector(engine) for engine in engines if engine.kind == "gpu"]
+    if not (any_gpu and gpus):
+        return Team(engines)
+    from unetcl.backends.opencl.runtime.devices import list_devices
+
+    usable = {device.id: device for device in list_devices() if device.kind == "gpu" and not device.problem}
+    makes = {name: (device.platform, device.handle.host_unified_memory) for name, device in usable.items()}
+    others = [name for name in usable if name not in gpus and makes[name] == makes[gpus[0]]]
+    return Team(engines, [partial(open_engine, graph, name, options.precision) for name in others])
+
+
+def note_missing_gpu(engine: Engine, options: Options) -> None:
+    if engine.kind == "cpu" and not (options.devices or os.environ.get("PYOPENCL_CTX")):
+        log.warning("OpenCL offers no GPU here, so this runs on the CPU. `unetcl devices` lists what it has.")
