@@ -1,9 +1,9 @@
-"""Whole commands, from files to files, beside the two limits that they cannot beat: the device and the codecs.
+"""Whole commands, from files to files, beside the two limits on them: the device and the codecs.
 
     python race_files.py MODEL IMAGE [gpu|cpu] [fp16|fp32]
 
-IMAGE is repeated to make the inputs. The codecs' limit is what all cores need to read the inputs and to write masks
-of the same content. Start-up is counted: it is the time of the same command on one small image.
+IMAGE is repeated to make the inputs. The codecs' limit is what all cores need to read the inputs and to
+write masks of the same content. Start-up is counted: it is the time of the same command on one small image.
 """
 
 import multiprocessing

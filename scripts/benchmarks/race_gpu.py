@@ -1,7 +1,8 @@
 """Times `model.segment` beside PyTorch at its best on an NVIDIA GPU, for each model of the zoo.
 
-Both go from a NumPy uint8 array to a NumPy mask. PyTorch gets folded batch norms, either memory layout, pinned
-copies and one CUDA graph, and in fp16 torch.compile too. Models are prepared side by side and timed one at a time.
+Both go from a NumPy uint8 array to a NumPy mask. PyTorch gets folded batch norms, either memory layout,
+pinned copies and one CUDA graph, and in fp16 torch.compile too. Models are prepared side by side and timed
+one at a time.
 """
 
 import argparse

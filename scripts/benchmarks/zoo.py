@@ -47,7 +47,7 @@ class Classic(nn.Module):
             skips.append(block(x))
             x = functional.max_pool2d(skips[-1], 2)
         x = self.down[-1](x)
-        for grow, block in zip(self.grow, self.up):
+        for grow, block in zip(self.grow, self.up, strict=True):
             x = block(torch.cat([skips.pop(), grow(x)], 1))
         return self.head(x)
 

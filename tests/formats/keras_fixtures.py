@@ -1,6 +1,7 @@
 """The files in tests/data/keras: real Keras files, stored compressed with blank weights.
 
-`unpack` fills in seeded weights. scripts/fixtures/make_keras_fixtures.py had Keras load the same and run them.
+`unpack` fills in seeded weights. scripts/fixtures/make_keras_fixtures.py had Keras load the same and run
+them.
 """
 
 import io
