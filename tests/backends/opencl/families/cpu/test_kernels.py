@@ -25,9 +25,9 @@ def scatter_narrow(monkeypatch):
     monkeypatch.setattr(scatter, "LEAST_CHANNELS", 1)
 
 
-def engine_for(graph, vector_width=None, threads=None):
-    hardware = CPUS[0].hardware
-    device = CPUS[0]._replace(hardware=hardware._replace(vector_width=vector_width or hardware.vector_width))
+def engine_for(graph, vector_width=8, threads=2):
+    """It plans for the processor described here, whichever one then runs the kernels."""
+    device = CPUS[0]._replace(hardware=CPUS[0].hardware._replace(vector_width=vector_width))
     return OpenCLEngine(graph, device, threads=threads, families=["cpu"], guarded=True)
 
 
