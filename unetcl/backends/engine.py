@@ -1,7 +1,7 @@
 """What every backend offers, and a base for those that compute on the host."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -44,6 +44,19 @@ class RunSpec(NamedTuple):
         return np.pad(x, [(0, 0), self.pads[0::2], self.pads[1::2], (0, 0)], "reflect").transpose(0, 3, 1, 2)
 
 
+class Pending:
+    """A run that `Engine.submit` has started."""
+
+    def __init__(self, wait: Callable[[], Array]) -> None:
+        self._wait: Callable[[], Array] | None = wait
+
+    def result(self) -> Array:
+        """Wait for what `Engine.run` would have returned or raised. Ask once."""
+        wait, self._wait = self._wait, None
+        assert wait, "the result has been taken already"
+        return wait()
+
+
 class Engine(ABC):
     """A graph on one device. Its methods may be called from several threads."""
 
@@ -60,6 +73,15 @@ class Engine(ABC):
         Returns a new array: N×H×W×C float32, or an N×H×W uint8 mask if the job has a threshold.
         A NaN or an infinity in it is an error.
         """
+
+    def submit(self, pixels: Array, job: RunSpec) -> Pending:
+        """Start `run`. The caller may then reuse `pixels`, and take results in any order or not at all.
+
+        On a GPU this returns at once, and two or three runs under way hide the copies behind the kernels.
+        Other devices have nothing to hide, and finish first. So an error can come from either call.
+        """
+        result = self.run(pixels, job)
+        return Pending(lambda: result)
 
     @abstractmethod
     def layers(self, x: Array) -> Iterator[tuple[str, Array]]:

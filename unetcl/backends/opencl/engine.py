@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from unetcl.backends.engine import Engine, Precision, RunSpec, not_finite
+from unetcl.backends.engine import Engine, Pending, Precision, RunSpec, not_finite
 from unetcl.backends.opencl.planning.family import Family, choose_families
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.backends.opencl.runtime.buffers import Constants, GuardedPool, Pool
 from unetcl.backends.opencl.runtime.devices import Device, check_not_forked
 from unetcl.backends.opencl.runtime.executable import Executable
+from unetcl.backends.opencl.runtime.overlap import OverlappedRun, Slot
 from unetcl.backends.opencl.runtime.programs import BuildError, programs_for
-from unetcl.backends.opencl.runtime.staging import StagedRun, Staging
+from unetcl.backends.opencl.runtime.staging import StagedRun, Staging, can_be_pinned
 from unetcl.backends.opencl.runtime.streaming import DeliveredRun, StreamedRun
 from unetcl.backends.opencl.trust import Trust
-from unetcl.errors import DeviceError, DeviceMemoryError
+from unetcl.errors import DeviceError, DeviceMemoryError, InputError
 from unetcl.graph import Graph, Node, Shape
 from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import Array
@@ -68,7 +69,8 @@ class OpenCLEngine(Engine):
         self._trust = Trust() if families is None else None
         self._lock = threading.RLock()
         self._pool_type = GuardedPool if guarded else Pool
-        self._prepared: dict[Any, Callable[[Array], Array | None]] = {}
+        self._prepared: dict[Any, Any] = {}  # for `run` a function of the pixels, for `bound` an Executable
+        self._idle_slots: list[Slot] = []
         self._programs, self._threads = programs_for(device), threads
         self._constants = Constants(graph, hardware)
         with self._device():
@@ -95,6 +97,7 @@ class OpenCLEngine(Engine):
 
     def _failure(self, error: Any) -> DeviceError:
         self._prepared.clear()
+        self._idle_slots.clear()
         if "_pool" in vars(self):  # drivers allocate at first use, so a buffer may be a dud
             self._pool.buffers = []
         if any(code in str(error) for code in _OUT_OF_MEMORY):
@@ -151,11 +154,15 @@ class OpenCLEngine(Engine):
             self.planner = Planner(self.graph, self.planner.hardware, self.precision, families)
             self._prepared.clear()
 
-    def _prepare(self, pixels: Array, job: RunSpec) -> Callable[[Array], Array | None]:
-        """The quickest way to run this job."""
-        executable = self._bind_tuned(lambda: self.planner.tuned(pixels.shape, pixels.dtype, job))
+    def _bind_job(self, shape: tuple[int, ...], dtype: Any, job: RunSpec) -> Executable:
+        executable = self._bind_tuned(lambda: self.planner.tuned(shape, dtype, job))
         if len(self._prepared) >= _PLANS_KEPT:
             del self._prepared[next(iter(self._prepared))]
+        return executable
+
+    def _prepare(self, pixels: Array, job: RunSpec) -> Callable[[Array], Array | None]:
+        """The quickest way to run this job."""
+        executable = self._bind_job(pixels.shape, pixels.dtype, job)
         for way in DeliveredRun, StreamedRun, StagedRun:
             if self._staging and way.suits(executable):
                 return way(executable, self._staging, pixels)
@@ -175,9 +182,44 @@ class OpenCLEngine(Engine):
             except DeviceError:  # a run that has failed may have changed its kernels' arguments
                 self._prepared.pop(key, None)
                 raise
+        raise self._not_finite(pixels, job)
+
+    @contextmanager
+    def bound(self, shape: tuple[int, ...], dtype: Any, job: RunSpec) -> Iterator[Executable]:
+        """Sole use of the tuned path for pixels of this shape, for a caller that fills its input itself."""
+        key = "bound", shape, np.dtype(dtype), job  # `run` points its kernels at its own pinned memory
+        with self._device():
+            if not (executable := self._prepared.get(key)):
+                executable = self._prepared[key] = self._bind_job(shape, dtype, job)
+            yield executable
+
+    def submit(self, pixels: Array, job: RunSpec) -> Pending:
+        if not self._staging:
+            return super().submit(pixels, job)
+        with self.bound(pixels.shape, pixels.dtype, job) as executable:
+            if not can_be_pinned(executable.plan):
+                return super().submit(pixels, job)
+            slot = self._idle_slots.pop() if self._idle_slots else Slot(self._queue)
+            started = OverlappedRun(executable, slot, pixels)
+
+        def wait() -> Array:
+            check_not_forked()
+            try:
+                result = started.finish()
+            except cl.Error as error:
+                with self._lock:
+                    raise self._failure(error) from error
+            if result is None:
+                raise self._not_finite(started.pixels, job)
+            self._idle_slots.append(slot)
+            return result
+
+        return Pending(wait)
+
+    def _not_finite(self, pixels: Array, job: RunSpec) -> InputError:
         tensors = self.tuned_tensors(job.network_input(pixels))
         culprits = (name for name, value in tensors if not np.isfinite(value).all())
-        raise not_finite(next(culprits, self.graph.outputs[0]), self.precision)
+        return not_finite(next(culprits, self.graph.outputs[0]), self.precision)
 
     def _tensors(
         self, plan: Plan | Callable[[], Plan], inputs: Sequence[Array]

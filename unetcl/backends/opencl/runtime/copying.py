@@ -1,4 +1,4 @@
-"""How the host copies an image into pinned memory: in which pieces, and on how many cores."""
+"""How the host copies to and from pinned memory: in which pieces, and on how many cores."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,9 +21,13 @@ def pieces(nbytes: int, least: int) -> list[slice]:
     return [slice(at, min(at + step, nbytes)) for at in range(0, nbytes, step)]
 
 
+def copy_for(nbytes: int) -> Copy:
+    """One core copies a large image more slowly than the bus carries it."""
+    return (nbytes >= LEAST_SHARED and _shared_copy()) or np.copyto
+
+
 def way_to_stream(nbytes: int) -> tuple[Copy, list[slice]]:
-    """One core copies a large image more slowly than the GPU's first layers take it in."""
-    if nbytes >= LEAST_SHARED and (copy := _shared_copy()):
+    if (copy := copy_for(nbytes)) is not np.copyto:
         return copy, pieces(nbytes, SHARED_PIECE)
     return np.copyto, pieces(nbytes, max(nbytes // PIECES, LEAST_PIECE))
 

@@ -10,6 +10,7 @@ import pyopencl as cl
 from unetcl.backends.opencl.planning.plan import Constant, Launch, Memory, Plan, Table, Tensor, argument_bytes
 from unetcl.backends.opencl.planning.planner import RESULT_HEADER
 from unetcl.backends.opencl.runtime.buffers import Constants, Pool, upload
+from unetcl.backends.opencl.runtime.copying import copy_for
 from unetcl.backends.opencl.runtime.programs import BuildError, Programs
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array
@@ -23,8 +24,10 @@ def decoded(stored: Array, plan: Plan, *, borrowed: bool) -> Array | None:
     stored, shape = stored[RESULT_HEADER:], plan.export.shape
     if len(stored) < (count := math.prod(shape)):
         return np.unpackbits(stored, count=count, bitorder="little").reshape(shape)
-    values = stored.view(np.float32 if len(shape) == 4 else np.uint8).reshape(shape)
-    return values.copy() if borrowed else values
+    if borrowed:
+        pinned, stored = stored, np.empty_like(stored)
+        copy_for(len(stored))(stored, pinned)
+    return stored.view(np.float32 if len(shape) == 4 else np.uint8).reshape(shape)
 
 
 class Executable:

@@ -10,20 +10,25 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from unetcl.backends.opencl.planning.plan import Memory
-from unetcl.backends.opencl.runtime.copying import PAGE, pieces
+from unetcl.backends.opencl.planning.plan import Memory, Plan
+from unetcl.backends.opencl.runtime.copying import PAGE, copy_for, pieces
 from unetcl.backends.opencl.runtime.devices import opencl_library
 from unetcl.backends.opencl.runtime.executable import Executable, decoded
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
 Call = tuple[Any, tuple[Any, ...]]
-PIECE = 640 << 10  # bytes; one piece travels to the device while the next enters pinned memory
+# Bytes. One piece travels to the device while the next enters pinned memory: on one core, and on several.
+PIECE, SHARED_PIECE = 256 << 10, 1 << 20
 MOST_PINNED = 1 << 28  # larger transfers are left to the driver
 
 
+def can_be_pinned(plan: Plan) -> bool:
+    return bool(plan.result and plan.inputs[0].nbytes + plan.result.nbytes <= MOST_PINNED)
+
+
 class Staging:
-    """Pinned host memory that all of an engine's plans share."""
+    """Pinned host memory for one run at a time, of any plan."""
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
@@ -48,10 +53,7 @@ class StagedRun:
 
     @staticmethod
     def suits(executable: Executable) -> bool:
-        plan = executable.plan
-        return bool(
-            plan.result and plan.inputs[0].nbytes + plan.result.nbytes <= MOST_PINNED and opencl_library()
-        )
+        return can_be_pinned(executable.plan) and opencl_library() is not None
 
     def __init__(self, executable: Executable, staging: Staging, pixels: Array, extra: int = 0) -> None:
         plan, library = executable.plan, opencl_library()
@@ -75,9 +77,10 @@ class StagedRun:
             handle = ctypes.c_void_p(kernel.int_ptr)
             return library.clEnqueueNDRangeKernel, (queue, handle, len(sizes[0]), None, *shape, *no_events)
 
+        self._copy = copy_for(pixels.nbytes)
         self._uploads = [
             (at, copy(library.clEnqueueWriteBuffer, plan.inputs[0], 0, self._bytes[at], at.start))
-            for at in pieces(pixels.nbytes, PIECE)
+            for at in pieces(pixels.nbytes, PIECE if self._copy is np.copyto else SHARED_PIECE)
         ]
         self._calls = [launch(*kernel) for kernel in executable.kernels]
         self._calls.append(copy(library.clEnqueueReadBuffer, plan.result, 1, self._result))
@@ -102,7 +105,7 @@ class StagedRun:
     def _start(self, pixels: Array) -> None:
         source = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8)
         for piece, (function, arguments) in self._uploads:
-            self._bytes[piece] = source[piece]
+            self._copy(self._bytes[piece], source[piece])
             if status := function(*arguments):
                 self._fail(status, pixels)
 
