@@ -3,8 +3,9 @@
 import importlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from unetcl.backends.engine import Precision
@@ -23,6 +24,13 @@ FAMILIES: dict[str, tuple[str, str, str]] = {
     "mma": ("nvidia.family", "MmaFamily", "gpu"),
     "portable": ("portable", "PortableFamily", "gpu"),
 }
+
+
+class Trial(NamedTuple):
+    """A small network with seeded weights, which the first-use check runs on 8-bit pixels."""
+
+    graph: Graph
+    size: tuple[int, ...] = (1, 16, 24)  # batch, height and width
 
 
 class Family(ABC):
@@ -55,6 +63,10 @@ class Family(ABC):
     def variants(self, block: ConvBlock) -> list[settings.Setting]:
         """The settings that can compute this block, the likeliest first. `unetcl tune` tries them."""
         return [{}]
+
+    def trials(self, plan: Plan) -> Iterator[Trial]:
+        """Networks for those of the plan's paths that no block takes alone, such as merged launches."""
+        return iter(())
 
     @cached_property
     def tuned(self) -> dict[str, settings.Setting]:

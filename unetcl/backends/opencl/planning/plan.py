@@ -1,5 +1,6 @@
 """A plan: the launches for one input shape, and the memory they use. Making one needs no device."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -106,6 +107,9 @@ class Plan:
         self.result: Memory | None = None  # read by the host after them
         self.export: Export | None = None  # what the last launch does
         self.parcel = 0  # pixels in each, if the first launch can deliver the result to an OUTBOX itself
+        # For each family: the branches that its kernels will take by their arguments, such as "split-K".
+        # The first-use check tries each of these, and each program, before a run relies on it.
+        self.paths: dict[str, set[str]] = defaultdict(set)
         self.layer = self.family = ""  # what the next launches are credited to
         # Called for a tensor that no step writes, the network's input, in each layout that is asked for.
         self.importer: Callable[[str, Layout], Tensor] | None = None
