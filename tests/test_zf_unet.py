@@ -11,7 +11,8 @@ from unetcl.backends import open_engine
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.formats.keras import read_keras
-from unetcl.formats.source import Preprocessing, ReadOptions
+from unetcl.formats.recipe import Preprocessing
+from unetcl.formats.source import ReadOptions
 
 DATA = Path(__file__).parent / "data" / "zf_unet"
 LOGITS = "conv2d_23"
@@ -128,5 +129,5 @@ def test_narrow_files_match_keras_on_opencl(narrow, device):
 
 
 def test_family_is_recognised(narrow):
-    assert (narrow.preprocessing, narrow.trained_size) == (Preprocessing("zf", "bgr"), (224, 224))
+    assert (narrow.recipe.preprocessing, narrow.trained_size) == (Preprocessing("zf", "bgr"), (224, 224))
     assert narrow.notes == ()

@@ -28,7 +28,8 @@ from cpu_layers import print_layers
 from unetcl import Model
 from unetcl.formats.demo import open_demo
 from unetcl.formats.open import open_model
-from unetcl.formats.source import Preprocessing, ReadOptions, Source
+from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.source import ReadOptions, Source
 from unetcl.graph import Graph, Shape, ops
 from unetcl.graph.builder import random_unet
 from unetcl.graph.output import with_activation
@@ -134,7 +135,7 @@ def scaling(args: argparse.Namespace) -> Iterator[Row]:
 
 def widths(args: argparse.Namespace) -> Iterator[Row]:
     for width, channels in *((width, 3) for width in (4, 8, 12, 16, 24, 64)), (32, 1), (32, 20):
-        source = Source("random", random_unet(width, inputs=channels), "", preprocessing=Preprocessing("zf"))
+        source = Source("random", random_unet(width, inputs=channels), "", recipe=Recipe(Preprocessing("zf")))
         pixels = np.random.default_rng(0).integers(0, 256, (224, 224, channels), np.uint8)
         yield race_all(f"width {width}, {channels} channels", source, pixels, args, 1)
 

@@ -4,7 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from unetcl.formats.source import Preprocessing, Source
+from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.source import Source
 from unetcl.graph import ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.model import Model
@@ -167,7 +168,7 @@ def passing(*steps):
 
 
 def source_of(graph, method="unit", **fields):
-    return Source("tiny", graph, "test", "0" * 64, Preprocessing(method), **fields)
+    return Source("tiny", graph, "test", "0" * 64, Recipe(Preprocessing(method)), **fields)
 
 
 @cache

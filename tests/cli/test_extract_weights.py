@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from unetcl.cli import main
 from unetcl.formats import download
 from unetcl.formats.open import find_model
-from unetcl.formats.source import Preprocessing
+from unetcl.formats.recipe import Preprocessing
 
 NARROW = Path(__file__).parents[1] / "data/zf_unet/narrow_weights.h5"
 
@@ -68,13 +68,13 @@ def test_a_file_becomes_oihw_arrays_and_the_default_model():
         kernel = file["conv2d_10/conv2d_10/kernel:0"][()]
     stored = np.load("weights/narrow_weights/conv2d_10_weights.npy")
     np.testing.assert_array_equal(stored, kernel.transpose(3, 2, 0, 1), strict=True)
-    assert find_model().preprocessing == Preprocessing("zf", "bgr")
+    assert find_model().recipe.preprocessing == Preprocessing("zf", "bgr")
 
 
 def test_the_preprocessing_is_stored_and_can_be_changed_in_place():
     assert "zscore" in extract(NARROW, "-o", "my model", "--preprocess", "zscore", "--std", "1,2,3").stdout
     assert "-w 'my model'" in extract("my model", "-o", "my model", "--channel-order", "rgb").stdout
-    assert find_model("my model").preprocessing == Preprocessing("zscore", "rgb", None, (1, 2, 3))
+    assert find_model("my model").recipe.preprocessing == Preprocessing("zscore", "rgb", None, (1, 2, 3))
 
 
 def test_a_failed_extraction_keeps_the_earlier_model():

@@ -6,7 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from unetcl.cli.options import METHODS, model_options, parse_size, preprocess_options
-from unetcl.formats.source import Preprocessing, ReadOptions
+from unetcl.formats.recipe import Preprocessing
+from unetcl.formats.source import ReadOptions
 
 
 def parsed(*args):

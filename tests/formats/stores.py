@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 
-from unetcl.formats.source import Preprocessing, Source
+from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.source import Source
 from unetcl.graph import Graph, Node, ops
 from unetcl.graph.builder import RandomGraph
 
@@ -25,7 +26,7 @@ def every_op(seed=0):
     x = net.add(ops.Channels((7, 0, 2)), net.add(ops.Concat(), x, net.add(ops.Identity(), first)))
     net.add(ops.Softmax(), net.add(ops.Affine(*net.normal(2, 3)), x))
     preprocessing = Preprocessing("zscore", "bgr", (0.5, 0.25, 0.125), (2.0,))
-    return Source("every_op", net.graph(), "a test", "0" * 64, preprocessing, (8, 12), ("A note.",))
+    return Source("every_op", net.graph(), "a test", "0" * 64, Recipe(preprocessing), (8, 12), ("A note.",))
 
 
 def chain(names, channels=2, seed=0):

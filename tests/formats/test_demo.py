@@ -4,7 +4,7 @@ import pytest
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.formats import demo
-from unetcl.formats.source import Preprocessing
+from unetcl.formats.recipe import Preprocessing
 from unetcl.graph.cost import parameters
 from unetcl.images.sample import draw_sample
 
@@ -17,7 +17,7 @@ def source():
 def test_the_demo_is_the_full_network_in_under_a_megabyte(source):
     assert demo.TRAINED.stat().st_size < 1_000_000
     assert (sum(map(parameters, source.graph)), len(source.graph.layers)) == (31_466_753, 85)
-    assert source.preprocessing == Preprocessing("zf", "bgr")
+    assert source.recipe.preprocessing == Preprocessing("zf", "bgr")
     assert "not the published" in source.notes[0]
 
 

@@ -6,7 +6,8 @@ import pytest
 from tests.formats.keras_fixtures import FOLDER, seeded_image, unpack
 from unetcl.backends import open_engine
 from unetcl.formats.keras import read_keras
-from unetcl.formats.source import Preprocessing, ReadOptions
+from unetcl.formats.recipe import Preprocessing
+from unetcl.formats.source import ReadOptions
 from unetcl.graph import ops
 
 NAMES = sorted(path.stem for path in FOLDER.glob("*.npz"))
@@ -61,7 +62,7 @@ def test_composed_layers_match_keras_on_opencl(name, device, tmp_path):
     ],
 )
 def test_default_scaling(name, expected, tmp_path):
-    assert read(name, tmp_path).preprocessing == expected
+    assert read(name, tmp_path).recipe.preprocessing == expected
 
 
 def test_keras_3_weights_alone_give_the_layers_of_the_whole_model(tmp_path):

@@ -61,7 +61,7 @@ LAMBDA = ("Lambda", "custom", {"function": ["4wEAAAAAAAAA", None, None], "functi
 def test_lambda_rules(chain, rule, expected, scaling):
     source = chain(LAMBDA, lambdas={"custom": rule})
     np.testing.assert_allclose(output(source), expected, rtol=1e-6, atol=1e-7)
-    assert source.preprocessing.method == scaling
+    assert source.recipe.preprocessing.method == scaling
 
 
 @pytest.mark.parametrize("rule", ["scale", "scale:1/0", "scale:nan", "scale:1e99", "repeat:0.5", "x / 255"])
@@ -150,7 +150,7 @@ def test_bilinear_rule_follows_the_version(chain, version, rule):
 def test_batch_norm_that_has_seen_raw_pixels_needs_no_scaling(chain):
     for mean, method in (110, "none"), (0.4, "unit"):
         layer = ("BatchNormalization", "bn_data", {}, [1, 1], [0, 0], [mean, mean], [1, 1])
-        assert chain(layer).preprocessing.method == method
+        assert chain(layer).recipe.preprocessing.method == method
 
 
 def test_op_layer_of_early_tensorflow_2(chain):

@@ -8,7 +8,8 @@ from unetcl.backends import open_engine
 from unetcl.backends.engine import RunSpec
 from unetcl.errors import ModelError
 from unetcl.formats.keras import read_keras
-from unetcl.formats.source import Preprocessing, ReadOptions
+from unetcl.formats.recipe import Preprocessing
+from unetcl.formats.source import ReadOptions
 
 FILES = {
     "retina_vessels": "test_best_weights.h5",
@@ -24,7 +25,7 @@ def read(folder):
 
 def error(folder, device):
     source, expected = read(folder), np.load(folder / "expected.npy")
-    assert source.preprocessing == Preprocessing("unit", "rgb")
+    assert source.recipe.preprocessing == Preprocessing("unit", "rgb")
     engine = open_engine(source.graph, device)
     pixels = cv2.imread(str(folder / "input.png"), cv2.IMREAD_GRAYSCALE)[..., None]
     if folder.name == "retina_vessels":  # computed on six separate tiles

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.formats.stores import chain, contents, edit_manifest, every_op
 from unetcl.errors import ModelError
 from unetcl.formats.manifest import encode, fingerprint
-from unetcl.formats.source import Preprocessing
+from unetcl.formats.recipe import Preprocessing
 from unetcl.formats.store import read_store, write_store
 from unetcl.graph import Graph, Node, Shape, ops
 
@@ -113,7 +113,7 @@ def test_preprocessing_can_be_edited_without_changing_the_fingerprint(tmp_path):
     before = read_store(tmp_path)
     edit_manifest(tmp_path, lambda manifest: manifest.update(preprocessing={"method": "none", "mean": [3]}))
     after = read_store(tmp_path)
-    assert after.preprocessing == Preprocessing("none", mean=(3.0,))
+    assert after.recipe.preprocessing == Preprocessing("none", mean=(3.0,))
     assert after.graph.fingerprint == before.graph.fingerprint
 
 

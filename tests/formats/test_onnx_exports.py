@@ -66,4 +66,4 @@ def test_a_fixed_size_is_remembered_and_names_are_readable(exported):
     static, dynamic = exported("plain_script_static")[0], exported("plain_dynamo_dynamic")[0]
     assert (static.trained_size, dynamic.trained_size) == ((32, 48), None)
     assert static.graph.layers[:3] == ["image", "down.0.0.Conv", "down.0.2.Relu"]
-    assert static.preprocessing.method == "unit"
+    assert static.recipe.preprocessing.method == "unit"

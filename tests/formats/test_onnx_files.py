@@ -201,13 +201,13 @@ def test_a_class_for_the_whole_image_is_left_out(tmp_path):
 def test_a_model_that_rescales_for_itself_gets_pixels_as_they_are(tmp_path, method, start):
     net = Net()
     net.Conv(start(net), WEIGHTS)
-    assert read(tmp_path, net).preprocessing.method == method
+    assert read(tmp_path, net).recipe.preprocessing.method == method
 
 
 def test_an_input_of_bytes_must_be_cast_first(tmp_path):
     net = Net(kind=onnx.TensorProto.UINT8)
     net.Conv(net.Cast("x", to=1), WEIGHTS)
-    assert read(tmp_path, net).preprocessing.method == "none"
+    assert read(tmp_path, net).recipe.preprocessing.method == "none"
     net.Cast(net.Add("x", "x"), to=1)
     with pytest.raises(ModelError, match="whole numbers"):
         read(tmp_path, net)

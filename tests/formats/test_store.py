@@ -21,7 +21,7 @@ from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import InputError, ModelError
 from unetcl.formats import store
 from unetcl.formats.manifest import OPS
-from unetcl.formats.source import Preprocessing
+from unetcl.formats.recipe import Preprocessing
 from unetcl.formats.store import read_store, write_store
 
 ROOT = Path(__file__).parents[2]
@@ -39,7 +39,7 @@ def test_a_folder_of_version_1_still_gives_pytorchs_output():
     source, reference = read_store(VERSION_1 / "model"), np.load(VERSION_1 / "reference.npz")
     *_, (_, output) = NumpyEngine(source.graph).layers(reference["input"])
     np.testing.assert_allclose(output, reference["output"], atol=1e-5)
-    assert source.preprocessing == Preprocessing("zscore", "bgr", (0.5, 0.25, 0.125), (2.0,))
+    assert source.recipe.preprocessing == Preprocessing("zscore", "bgr", (0.5, 0.25, 0.125), (2.0,))
     assert (source.name, source.trained_size, source.notes) == ("every_op", (8, 12), ("A note.",))
 
 

@@ -46,21 +46,21 @@ def test_the_default_limit_heeds_the_machine_and_the_container(groups, file, tmp
     assert default_limit(tmp_path) == pytest.approx(1.4 * GIB)
 
 
-def limits_of(graph, spare):
-    return Model(zoo.source_of(graph), device="numpy", max_memory=resident_bytes() + spare)._runner.limits
+def budget_of(graph, spare):
+    return Model(zoo.source_of(graph), device="numpy", max_memory=resident_bytes() + spare)._segmenter.budget
 
 
 def test_tiles_are_the_same_for_any_large_image_and_shrink_with_the_limit():
     graph = random_unet(width=4)
-    roomy, tight = limits_of(graph, 100 * GIB), limits_of(graph, GIB // 2)
+    roomy, tight = budget_of(graph, 100 * GIB), budget_of(graph, GIB // 2)
     assert roomy.tiling(2240, 2240).is_whole
     assert roomy.tiling(8192, 8192).sides == roomy.tiling(100_000, 70_001).sides == (2048, 2048)
     assert tight.tiling(8192, 8192).sides == tight.tiling(8192, 8192, tile=4096).sides < (1024, 1024)
 
 
 def test_a_global_model_runs_whole_whenever_that_fits():
-    assert limits_of(zoo.instance_norm(), 100 * GIB).tiling(5000, 5000).is_whole
-    assert limits_of(zoo.instance_norm(), GIB // 2).tiling(5000, 5000).blended
+    assert budget_of(zoo.instance_norm(), 100 * GIB).tiling(5000, 5000).is_whole
+    assert budget_of(zoo.instance_norm(), GIB // 2).tiling(5000, 5000).blended
 
 
 # A child's own count would start from the memory of the process that it was forked from.

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.images.files import noise
 from unetcl.errors import InputError
-from unetcl.formats.source import Preprocessing
+from unetcl.formats.recipe import Preprocessing
 from unetcl.segment.preprocess import depth_warning, describe, fill_missing, fixed_scaling, measure_scaling
 from unetcl.segment.statistics import Moments, percentiles
 

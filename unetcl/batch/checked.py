@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,10 @@ from unetcl.graph import Window
 from unetcl.graph.shape import Array
 from unetcl.images.write import write_mask
 from unetcl.npy import write_npy
-from unetcl.segment.frames import Frames
+from unetcl.segment.pixels import Request, assembled
 from unetcl.segment.pool import describe_engines
-from unetcl.segment.runner import Request, Runner, assembled
+from unetcl.segment.prepare import Prepared
+from unetcl.segment.segmenter import Segmenter
 from unetcl.validate.dumps import dump_bytes, write_dumps
 
 _DUMPED_WHOLE = 1.25 * 512 * 512  # pixels
@@ -35,9 +37,9 @@ class Check:
 
     def __init__(self, picture: Picture, name: str, outputs: Outputs, engines: Sequence[Engine]) -> None:
         self._picture, self._name, self._outputs, self._engines = picture, name, outputs, engines
-        self._network, self._results = outputs.runner.network, outputs.results
+        self._network, self._results = outputs.segmenter.network, outputs.results
         self.labels = [device["label"] for device in describe_engines(engines)]
-        frames, fixed = picture.frames(), self._network.geometry.fixed_size
+        frames, fixed = picture.first_frame(), self._network.geometry.fixed_size
         whole = Window(0, 0, *frames.size)
         if fixed:
             window = middle(frames.size, fixed)
@@ -48,15 +50,20 @@ class Check:
         self._dumped = frames.part(window)
         self.compared_window = self.window if math.prod(frames.size) > _COMPARED_WHOLE else None
         self._compared = frames.part(self.compared_window or whole)
-        self._job = RunSpec(frames.scale, frames.shift, self._network.geometry.fit(*self._dumped.size))
-        self._shape = self._job.input_shape((1, *self._dumped.size, picture.channels))
+        spec = RunSpec(pads=self._network.geometry.fit(*self._dumped.size))
+        self._shape = spec.input_shape((1, *self._dumped.size, picture.channels))
         self._request = Request(
-            threshold=outputs.options.threshold if self._network.classes == 1 else None,
+            tta=False,
+            resize=False,
             tile=None if self._network.geometry.is_global else outputs.options.tile,
         )
+        recipe = self._network.recipe
+        self._plain = recipe if self._network.classes == 1 else replace(recipe, threshold=None)
         # Whether the first engine's mask is already the one that was asked for.
         self.gives_result = (
-            self._request == outputs.options.request
+            self._request[:3] == outputs.options.request[:3]
+            and not (recipe.tta or recipe.resize)
+            and self._plain == self._network.recipe
             and picture.image.frames == 1
             and not self.compared_window
         )
@@ -73,19 +80,23 @@ class Check:
     def run(self, engine: Engine) -> DeviceRun:
         """The mask, the first run's time and, if that was short, a second's."""
         frames, request = self._compared, self._request
-        runner = self._outputs.runner.on(engine)
+        network = replace(self._network, source=replace(self._network.source, recipe=self._plain))
+        segmenter = Segmenter(network, engine, self._outputs.segmenter.budget)
         timings = {}
         for key in "first_s", "again_s":
             start = time.perf_counter()
-            mask = runner.retrying(lambda: self._mask(runner, frames, request))
+            mask = segmenter.retrying(lambda: self._mask(segmenter, frames, request))
             timings[key] = time.perf_counter() - start
             if self.window and timings[key] > _QUICK:
                 break
         return DeviceRun(mask, timings)
 
-    def _mask(self, runner: Runner, frames: Frames, request: Request) -> Array:
-        tiling = runner.tiling(frames.size, request, self._picture.held)
-        return assembled(runner.pieces(frames, tiling, request), frames.size)[0]
+    def _mask(self, segmenter: Segmenter, frames: Prepared, request: Request) -> Array:
+        picture = self._picture
+        route = segmenter.route(
+            (1, *frames.size, picture.channels), picture.image.dtype, request, picture.held
+        )
+        return assembled(route.pieces_of(frames), (1, *frames.size))[0]
 
     def agreement(self, runs: Sequence[DeviceRun]) -> list[dict[str, Any]]:
         return [
@@ -99,7 +110,7 @@ class Check:
 
     def dump(self, runs: Sequence[DeviceRun]) -> dict[str, Any]:
         """Replace the image's dump folder. Returns its entry in run.json."""
-        x = np.ascontiguousarray(self._job.network_input(self._dumped.pixels()))
+        x = self._outputs.segmenter.network_input(self._dumped)
         with self._results.staged() as folder:
             folder.mkdir()
             write_npy(folder / "input.npy", x)

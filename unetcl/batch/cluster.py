@@ -76,7 +76,7 @@ class Cluster:
         self._client, self._plugin, self.precision = client, plugin, precision
         workers = len(client.nthreads())
         self.description = f"Dask at {address}, {workers} worker{'s' * (workers != 1)}"
-        self.lanes = max(2 * workers, _FEWEST_LANES)  # one run travels while another computes
+        self.runs = max(2 * workers, _FEWEST_LANES)  # one run travels while another computes
         self.closed = self._waiting = False
 
     def run(self, pixels: Array, job: RunSpec) -> Array:

@@ -21,11 +21,12 @@ from unetcl.batch.results import open_results
 from unetcl.errors import InputError
 from unetcl.formats.source import ReadOptions, Source
 from unetcl.graph import Window
-from unetcl.segment.budget import Limits
+from unetcl.segment.budget import Budget
 from unetcl.segment.network import Network
-from unetcl.segment.pool import Team, describe_engines, note_missing_gpu, open_compared, open_team
+from unetcl.segment.pixels import Piece
+from unetcl.segment.pool import EnginePool, describe_engines, note_missing_gpu, open_compared, open_pool
 from unetcl.segment.preprocess import fixed_scaling
-from unetcl.segment.runner import Piece, Runner, check_request
+from unetcl.segment.segmenter import Segmenter, recipe_for
 
 log = logging.getLogger("unetcl")
 FORMAT_VERSION = 1
@@ -51,20 +52,22 @@ def infer(
         overlay=inputs.single if options.overlay is None else options.overlay,
         dump=inputs.single and not options.scheduler if options.dump is None else options.dump,
     )
-    network = Network.of(source, options.activation)
-    check_request(network, options.request)
-    fixed_scaling(source.preprocessing, "u1", network.graph.input_channels)  # a wrong --mean fails once, here
+    network = Network.of(source)
+    recipe_for(network, options.request)
+    fixed_scaling(
+        source.recipe.preprocessing, "u1", network.graph.input_channels
+    )  # a wrong --mean fails once, here
     with ExitStack() as stack:
         stack.enter_context(_few_repeats())
         run = _Run(inputs, network, options, stack, failed)
         if inputs.single:  # opened first, so that an image that cannot run leaves no folder behind
-            picture = stack.enter_context(Picture(inputs.images[0].path, run.runner, options))
-            picture.tiling()
+            picture = stack.enter_context(Picture(inputs.images[0].path, run.segmenter, options))
+            picture.route()
         results = stack.enter_context(open_results(folder))
         owners = {name: entry.image for name, entry in results.record.latest.items()}
         names = result_names(inputs.images, owners)
         items = [Item(image.path, name) for image, name in zip(inputs.images, names, strict=True)]
-        outputs = Outputs(run.runner, options, results)
+        outputs = Outputs(run.segmenter, options, results)
         if inputs.single:
             run.one(picture, items[0].name, outputs)
         else:
@@ -87,23 +90,23 @@ class _Run:
     ) -> None:
         self._network, self._options, self._failed = network, options, failed
         self._compares = bool(options.dump or (inputs.single and options.devices[1:]))
-        self._team: Team | None = None
+        self._team: EnginePool | None = None
         worker: Any
         if options.scheduler is not None:
             from unetcl.batch.cluster import open_cluster
 
             worker = stack.enter_context(open_cluster(network.graph, options))
-            lanes = worker.lanes
+            runs = worker.runs
         elif self._compares:
-            self._team = Team(open_compared(network.graph, options))
-            worker, lanes = self._team.engines[0], 1
+            self._team = EnginePool(open_compared(network.graph, options.device_choice))
+            worker, runs = self._team.engines[0], 1
         else:
-            worker = self._team = open_team(network.graph, options)
-            lanes = worker.lanes
+            worker = self._team = open_pool(network.graph, options.device_choice)
+            runs = worker.runs
         if self._team and inputs.single:
-            note_missing_gpu(self._team.engines[0], options)
-        self.runner = Runner(
-            network, worker, Limits(network, self._team or worker, options.max_memory, lanes)
+            note_missing_gpu(self._team.engines[0], options.device_choice)
+        self.segmenter = Segmenter(
+            network, worker, Budget(network, self._team or worker, options.max_memory, runs)
         )
         self.timings: dict[str, Any] = {}
         self._images: dict[str, Any] = {"done": 0, "skipped": 0, "failed": []}
@@ -118,12 +121,12 @@ class _Run:
     def one(self, picture: Picture, name: str, outputs: Outputs) -> None:
         written = self._segment(picture, name, outputs)
         self._images["done"] = 1
-        tiling = picture.tiling()
+        tiling = picture.route().tiling
         self._details["image"] = {
             "path": str(picture.path),
             "frames": picture.image.frames,
             "size": list(picture.size),
-            "resized_to": self.runner.resize_to(self._options.request),
+            "resized_to": self._network.trained_size if self._options.resize else None,
             "tiles": len(tiling),
             "blended": tiling.blended,
             "foreground": written.foreground,
@@ -145,8 +148,8 @@ class _Run:
             check.check_room()
         runs = [check.run(engine) for engine in self._team.engines]
         if check.gives_result:
-            piece = Piece("mask", Window(0, 0, *picture.size), runs[0].mask[None])
-            written = outputs.write(picture, name, picture.tiling(), [[piece]])
+            piece = Piece("mask", 0, Window(0, 0, *picture.size), runs[0].mask[None])
+            written = outputs.write(picture, name, picture.route().tiling, [piece])
         else:
             written = self._timed(picture, name, outputs)
         self.timings["devices"] = {label: run.timings for label, run in zip(check.labels, runs, strict=True)}
@@ -179,7 +182,7 @@ class _Run:
         self.timings["segment_s"] = time.perf_counter() - start
         self._images["one_class"] = len(one_class)
         if one_class:
-            with suppress(InputError), Picture(one_class[0], self.runner, self._options) as picture:
+            with suppress(InputError), Picture(one_class[0], self.segmenter, self._options) as picture:
                 log.warning(
                     "%d of %d masks are all one class, the first that of %s. %s",
                     *(len(one_class), self._images["done"], picture.path, outputs.one_class_advice(picture)),
@@ -188,13 +191,13 @@ class _Run:
     def _dump_each(self, items: Sequence[Item], outputs: Outputs) -> Iterator[Outcome]:
         for item in items:
             try:
-                with Picture(item.path, self.runner, self._options) as picture:
+                with Picture(item.path, self.segmenter, self._options) as picture:
                     yield Outcome(item, self._segment(picture, item.name, outputs))
             except InputError as error:
                 yield Outcome(item, error)
 
     def record(self, read_options: ReadOptions) -> dict[str, Any]:
-        source, worker = self._network.source, self.runner.worker
+        source, worker = self._network.source, self.segmenter.runner
         cluster = {"label": "cluster", "selector": self._options.scheduler, "description": worker.description}
         return {
             "format_version": FORMAT_VERSION,
@@ -206,7 +209,7 @@ class _Run:
                 "sha256": source.sha256,
                 "read_options": asdict(read_options),
             },
-            "options": asdict(self._options) | {"preprocessing": asdict(source.preprocessing)},
+            "options": asdict(self._options) | {"preprocessing": asdict(source.recipe.preprocessing)},
             "devices": describe_engines(self._team.engines)
             if self._team
             else [cluster | {"precision": worker.precision}],

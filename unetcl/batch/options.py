@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from unetcl.backends.engine import Precision
-from unetcl.segment.runner import Request
+from unetcl.segment.pixels import Request
+from unetcl.segment.pool import DeviceChoice
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,11 @@ class Options:
 
     @property
     def request(self) -> Request:
-        return Request(True, self.probabilities, self.threshold, self.tile, self.tta, self.resize)
+        return Request(True, self.probabilities, self.tile)
+
+    @property
+    def device_choice(self) -> DeviceChoice:
+        return DeviceChoice(self.devices, self.precision, self.threads)
 
 
 # The options that leave every result file as it is, within the precision's tolerance.

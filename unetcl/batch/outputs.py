@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
+from itertools import chain, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ from unetcl.graph.shape import Array
 from unetcl.images.overlay import overlay_step, write_overlay
 from unetcl.images.postprocess import MAX_PIXELS, remove_small, write_objects
 from unetcl.images.write import Write, mask_png, mask_suffix, mask_writer, probability_writer
-from unetcl.segment.runner import Piece, Request, Runner
+from unetcl.segment.pixels import Piece, Request
+from unetcl.segment.segmenter import Segmenter
 from unetcl.segment.tiling import Tiling
 
 _RANGE_SIDE = 512  # of the window that the output's range is taken from, in a larger image
@@ -36,11 +38,16 @@ class Written(NamedTuple):
 class Outputs:
     """Writes images' results, under one model and one set of options, into one folder."""
 
-    def __init__(self, runner: Runner, options: Options, results: Results) -> None:
-        self.runner, self.options, self.results = runner, options, results
-        source = runner.network.source
+    def __init__(self, segmenter: Segmenter, options: Options, results: Results) -> None:
+        self.segmenter, self.options, self.results = segmenter, options, results
+        source = segmenter.network.source
         chosen = {name: value for name, value in asdict(options).items() if name not in NEUTRAL}
-        everything = source.sha256, source.graph.fingerprint, source.preprocessing, sorted(chosen.items())
+        everything = (
+            source.sha256,
+            source.graph.fingerprint,
+            source.recipe.preprocessing,
+            sorted(chosen.items()),
+        )
         self.settings = hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
 
     def check(self, picture: Picture, name: str) -> dict[str, str]:
@@ -62,47 +69,42 @@ class Outputs:
                 f"{math.prod(picture.size):,}. Leave them out, or split the image."
             )
         if options.probabilities:
-            size = 4 * math.prod(self._probability_shape(picture, picture.tiling()))
+            size = 4 * math.prod(self._probability_shape(picture, picture.route().tiling))
             self.results.check_room(size, "The probabilities", "leave out --probabilities")
         return names
 
     def _probability_shape(self, picture: Picture, tiling: Tiling) -> tuple[int, ...]:
         frames = picture.image.frames
-        return *([frames] if frames > 1 else []), *tiling.output_size, self.runner.network.classes
+        return *([frames] if frames > 1 else []), *tiling.output_size, self.segmenter.network.classes
 
     def segment(self, picture: Picture, name: str, advance: Callable[[float], None]) -> Written:
         """Run the image, tile by tile and frame by frame, and write its files as the pieces come."""
 
         def attempt() -> Written:
-            tiling = picture.tiling()
+            route = picture.route()
             done: list[float] = []
 
-            def tile_done() -> None:
+            def progress(share: float) -> None:
                 if self.results.closed:
                     raise OutputError("The command has ended.")
-                done.append(1 / (len(tiling) * picture.image.frames))
-                advance(done[-1])
-
-            def pieces(frame: int) -> Iterator[Piece]:
-                return self.runner.pieces(picture.frames(frame), tiling, self.options.request, tile_done)
+                done.append(share)
+                advance(share)
 
             try:
-                return self.write(picture, name, tiling, map(pieces, range(picture.image.frames)))
+                return self.write(picture, name, route.tiling, route.pieces(picture.pixels, progress))
             except Exception:
                 advance(-sum(done))
                 raise
 
         try:
-            return self.runner.retrying(attempt)
+            return self.segmenter.retrying(attempt)
         except InputError as error:
             named = str(picture.path) in str(error)
             raise InputError(str(error) if named else f"{picture.path}: {error}") from None
 
-    def write(
-        self, picture: Picture, name: str, tiling: Tiling, frames: Iterable[Iterable[Piece]]
-    ) -> Written:
+    def write(self, picture: Picture, name: str, tiling: Tiling, pieces: Iterable[Piece]) -> Written:
         """Write the files from each frame's pieces, and put them in place together."""
-        names, image, classes = self.check(picture, name), picture.image, self.runner.network.classes
+        names, image, classes = self.check(picture, name), picture.image, self.segmenter.network.classes
         with ExitStack() as staging:
             staged = {
                 kind: staging.enter_context(self.results.staged(Path(file).suffix))
@@ -119,12 +121,12 @@ class Outputs:
                         staged["probabilities"], self._probability_shape(picture, tiling)
                     )
                     mask.write_probabilities = writers.enter_context(writer)
-                whole_masks = (mask.take(frame, pieces) for frame, pieces in enumerate(frames))
+                whole_masks = (mask.take(frame, own) for frame, own in _by_frame(pieces))
                 if self.options.objects:
                     write_objects(staged["objects"], whole_masks, picture.path.name)
                 deque(whole_masks, 0)
             if self.options.overlay:
-                order = self.runner.network.source.preprocessing.channel_order
+                order = self.segmenter.network.source.recipe.preprocessing.channel_order
                 order = order if picture.channels == 3 else "rgb"
                 write_overlay(staged["overlay"], picture.thinned(), order, mask.thinned, classes)
             entry = Entry(name, picture.absolute, picture.stamp, self.settings, {})
@@ -136,35 +138,49 @@ class Outputs:
         options, image = self.options, picture.image
         more = options.probabilities or options.objects or options.overlay or options.min_size > 1
         if more or mask_suffix(image) != ".png":
-            return self.write(picture, name, tiling, [pieces])
-        ((_, _, (values,)),) = pieces
-        file, data = f"{name}_mask.png", mask_png(values, self.runner.network.classes, image.metadata)
+            return self.write(picture, name, tiling, pieces)
+        ((_, _, _, (values,)),) = pieces
+        file, data = f"{name}_mask.png", mask_png(values, self.segmenter.network.classes, image.metadata)
         self.results.publish(Entry(name, picture.absolute, picture.stamp, self.settings, {}), {file: data})
         (tally := _Tally()).add(values)
         return Written([file], tally.only_class, tally.foreground / values.size)
 
     def one_class_advice(self, picture: Picture) -> str:
         """The range of the output, and what to try, for an image whose mask is all one class."""
-        frames, network = picture.frames(), self.runner.network
+        frames, network = picture.first_frame(), self.segmenter.network
         window = middle(frames.size, network.geometry.fixed_size or (_RANGE_SIDE, _RANGE_SIDE))
         part = frames.part(window)
-        request = Request(mask=False, probabilities=True)
+        request = Request(mask=False, probabilities=True, tta=False, resize=False)
 
         def output_range() -> tuple[float, float]:
-            pieces = self.runner.pieces(part, self.runner.tiling(part.size, request), request)
-            ranges = [(values[..., -1].min(), values[..., -1].max()) for _, _, values in pieces]
+            pieces = self.segmenter.route(
+                (1, *part.size, picture.channels), picture.image.dtype, request
+            ).pieces_of(part)
+            ranges = [(values[..., -1].min(), values[..., -1].max()) for *_, values in pieces]
             return float(np.min(ranges)), float(np.max(ranges))
 
-        low, high = self.runner.retrying(output_range)
+        low, high = self.segmenter.retrying(output_range)
         what = "output" if network.classes == 1 else f"output for class {network.classes - 1}"
         where = "" if part.size == frames.size else " in the middle of the image"
-        tries = [f"another --preprocess than {network.source.preprocessing.method}"]
+        tries = [f"another --preprocess than {network.source.recipe.preprocessing.method}"]
         tries += ["the other --channel-order"] * (picture.channels == 3)
         tries += ["a --threshold within that range"] * (network.classes <= 2)
         tries += ["--resize"] * (network.source.trained_size not in (None, frames.size))
         tries += ["a smaller --min-size"] * (self.options.min_size > 1)
         advice = f"If that is wrong, try {', or '.join(tries)}."
         return f"The {what} runs from {low:.3g} to {high:.3g}{where}. {advice}"
+
+
+def _by_frame(pieces: Iterable[Piece]) -> Iterator[tuple[int, list[Piece] | Iterator[Piece]]]:
+    for first, group in groupby(pieces, lambda piece: piece.frame):
+        head = next(rest := iter(group))
+        batch = chain([head], rest)
+        if len(head.values) == 1:
+            yield first, batch
+            continue
+        held = list(batch)
+        for index in range(len(head.values)):
+            yield first + index, [piece._replace(values=piece.values[index : index + 1]) for piece in held]
 
 
 def middle(size: tuple[int, int], most: tuple[int, int]) -> Window:
@@ -208,7 +224,7 @@ class _Mask:
         """Write a frame. Returns its whole mask where objects are looked for, and else an empty one."""
         gathers = self._options.objects or self._options.min_size > 1
         whole = np.empty(self._size if gathers else (0, 0), np.uint8)
-        for kind, window, (values,) in pieces:
+        for kind, _, window, (values,) in pieces:
             if kind == "probabilities":
                 self.write_probabilities(values, window.top, window.left, frame)
             elif gathers:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -15,9 +14,11 @@ from unetcl.graph import Window
 from unetcl.graph.shape import Array
 from unetcl.images.overlay import overlay_step
 from unetcl.images.read import open_image
-from unetcl.segment.frames import Frames, frames_of
-from unetcl.segment.runner import Runner
-from unetcl.segment.tiling import Tiling, crop
+from unetcl.segment.pixels import Pixels
+from unetcl.segment.prepare import Prepared
+from unetcl.segment.route import Route
+from unetcl.segment.segmenter import Segmenter
+from unetcl.segment.tiling import crop
 
 log = logging.getLogger("unetcl")
 _SMALL = 1 << 22  # values in an image that is read at once
@@ -27,10 +28,10 @@ _STREAMED = (b"II", b"MM", b"\x93N")  # how TIFF and .npy start
 class Picture:
     """A small image is read at once, and its file closed."""
 
-    def __init__(self, path: Path, runner: Runner, options: Options) -> None:
-        self.path, self._runner, self._options = path, runner, options
-        self._preprocessing = runner.network.source.preprocessing
-        self.channels = runner.network.graph.input_channels
+    def __init__(self, path: Path, segmenter: Segmenter, options: Options) -> None:
+        self.path, self._segmenter, self._options = path, segmenter, options
+        self._preprocessing = segmenter.network.source.recipe.preprocessing
+        self.channels = segmenter.network.graph.input_channels
         try:
             self.stamp = stamp_of(path)  # before reading, so that a change meanwhile is seen next time
         except OSError as error:
@@ -38,7 +39,6 @@ class Picture:
         self.image = open_image(path, self.channels, self._preprocessing.channel_order, options.channels)
         self.size = self.image.height, self.image.width
         self._pixels: Array | None = None
-        self._first: Frames | None = None
         if self.image.frames == 1 and self.size[0] * self.size[1] * self.channels <= _SMALL:
             with self.image:
                 self._pixels = self.image.read()
@@ -52,29 +52,28 @@ class Picture:
     def absolute(self) -> str:
         return os.path.abspath(self.path)
 
-    def read(self, frame: int, window: Window) -> Array:
-        return self.image.read(frame, window) if self._pixels is None else crop(self._pixels[None], window)[0]
+    @property
+    def pixels(self) -> Pixels:
+        image = self.image
 
-    def frames(self, frame: int = 0) -> Frames:
-        """One frame, scaled by its own statistics."""
-        if frame == 0 and self._first:
-            return self._first
-        shape, resize_to = (*self.size, self.channels), self._runner.resize_to(self._options.request)
-        where = f"{self.path}, frame {frame + 1}" if self.image.frames > 1 else self.path
-        try:
-            frames = frames_of(
-                partial(self.read, frame), shape, self.image.dtype, self._preprocessing, resize_to
-            )
-        except InputError as error:
-            raise InputError(str(error) if str(self.path) in str(error) else f"{where}: {error}") from None
-        if frames.warning:
-            log.warning("%s: %s", where, frames.warning, extra={"kind": frames.warning[:10]})
-        self._first = self._first if frame else frames
-        return frames
+        def read(frames: slice, window: Window) -> Array:
+            if self._pixels is not None:
+                return crop(self._pixels[None], window)
+            first, *others = (image.read(frame, window) for frame in range(image.frames)[frames])
+            return np.stack([first, *others]) if others else first[None]
 
-    def tiling(self) -> Tiling:
-        request = self._options.request
-        return self._runner.tiling(self._runner.resize_to(request) or self.size, request, self.held)
+        def name(frame: int) -> str:
+            return f"{self.path}, frame {frame + 1}" if image.frames > 1 else str(self.path)
+
+        return Pixels(
+            (image.frames, *self.size, self.channels), image.dtype, read, name, None, True, self.held
+        )
+
+    def route(self) -> Route:
+        return self._segmenter.route_of(self.pixels, self._options.request)
+
+    def first_frame(self) -> Prepared:
+        return self.route().preparation(self.pixels).frames(0, 1)
 
     def thinned(self) -> Array:
         """The first frame at the overlay's resolution, with the channels that it shows."""
@@ -89,7 +88,7 @@ class Picture:
 
     def _bytes_held(self) -> int:
         """About what the image and its results take while it is worked on, the tiles aside."""
-        options, raster, classes = self._options, self.image.raster, self._runner.network.classes
+        options, raster, classes = self._options, self.image.raster, self._segmenter.network.classes
         pixels, depth = self.size[0] * self.size[1], self.image.dtype.itemsize
         stored = raster.size("C") * raster.dtype.itemsize
         each = 7 if options.min_size > 1 or options.objects else 0
@@ -108,7 +107,6 @@ class Picture:
 
     def __exit__(self, *_: object) -> None:
         self.image.close()
-        self._first = None  # it refers back to this, which would keep the pixels until a garbage collection
 
 
 def paste_thinned(thin: Array, values: Array, window: Window, step: int) -> None:

@@ -75,12 +75,12 @@ def command(
     if as_json:
         facts = {"name": source.name, "format": source.format, "sha256": source.sha256}
         sizes = {"layers": layers, "parameters": count, "bytes": size}
-        print_json({**facts, "folder": folder, **sizes, "preprocessing": asdict(source.preprocessing)})
+        print_json({**facts, "folder": folder, **sizes, "preprocessing": asdict(source.recipe.preprocessing)})
         return
     click.echo(
         printable(f"Model:         {source.name} ({source.format}), {layers} layers, {count:,} parameters")
     )
-    click.echo(f"Preprocessing: {describe(source.preprocessing, source.graph.input_channels)}")
+    click.echo(f"Preprocessing: {describe(source.recipe.preprocessing, source.graph.input_channels)}")
     click.echo(printable(f"Extracted to:  {folder} ({format_bytes(size)})"))
     click.echo(printable(f"Next:          unetcl infer IMAGE -w {shlex.quote(str(folder))}"))
 
@@ -93,7 +93,7 @@ def _with_preprocessing(source: "Source", given: dict[str, Any]) -> "Source":
                 f"--{name} has {len(given[name])} values, but {source.name} takes {channels} channels. "
                 "Give one value, or one for each channel."
             )
-    return replace(source, preprocessing=replace(source.preprocessing, **given))
+    return replace(source, recipe=source.recipe.overridden(**given))
 
 
 def _folder_name(source: "Source") -> str:

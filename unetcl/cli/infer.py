@@ -119,6 +119,7 @@ def command(
     from unetcl.batch.inputs import find_inputs
     from unetcl.batch.options import Options
     from unetcl.formats.open import find_model
+    from unetcl.formats.recipe import FIELDS
     from unetcl.segment.preprocess import describe
 
     options = Options(**flags)
@@ -126,12 +127,13 @@ def command(
         expect_engines(options.devices)
     found = find_inputs(inputs, options.recursive)
     source = find_model(weights, read_options)
-    source = replace(source, preprocessing=replace(source.preprocessing, **preprocessing))
+    given = {name: flags[name] or None for name in FIELDS & flags.keys()} | {"threshold": options.threshold}
+    source = replace(source, recipe=source.recipe.overridden(**preprocessing, **given))
     for note in source.notes:
         click.echo(f"Note: {printable(note)}", err=True)
     if not as_json:
         _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
-        _line("Scaling", describe(source.preprocessing, source.graph.input_channels))
+        _line("Scaling", describe(source.recipe.preprocessing, source.graph.input_channels))
     try:
         run = infer(found, source, read_options, options, output, _report_failure)
     except KeyboardInterrupt:

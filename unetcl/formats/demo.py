@@ -7,7 +7,8 @@ import numpy as np
 from unetcl.files import resource
 from unetcl.formats import memo
 from unetcl.formats.cached import cached
-from unetcl.formats.source import Preprocessing, Source
+from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.source import Source
 from unetcl.graph.shape import Array
 
 FORMAT = "unetcl demo"  # stored in manifests, where it tells the demo from the user's models
@@ -33,7 +34,7 @@ def build_demo() -> Source:
 
     with np.load(TRAINED) as trained:
         graph = zf_unet_graph({**seeded_kernels(), **trained})
-    return Source("demo", graph, FORMAT, sha256(), Preprocessing("zf", "bgr"), SIZE, (NOTE,))
+    return Source("demo", graph, FORMAT, sha256(), Recipe(Preprocessing("zf", "bgr")), SIZE, (NOTE,))
 
 
 def seeded_kernels() -> dict[str, Array]:

@@ -16,7 +16,8 @@ import numpy as np
 
 from unetcl import __version__
 from unetcl.errors import ModelError
-from unetcl.formats.source import Preprocessing, Source
+from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.source import Source
 from unetcl.graph import Graph, Node, ops
 from unetcl.graph.shape import Array
 from unetcl.npy import npy_header
@@ -65,7 +66,7 @@ def encode(source: Source) -> tuple[Manifest, dict[str, Array]]:
         "unetcl": __version__,
         "name": source.name,
         "source": {"format": source.format, "sha256": source.sha256},
-        "preprocessing": {name: _plain(value) for name, value in asdict(source.preprocessing).items()},
+        "preprocessing": {name: _plain(value) for name, value in asdict(source.recipe.preprocessing).items()},
         "trained_size": _plain(source.trained_size),
         "notes": list(source.notes),
         "graph": {"outputs": list(source.graph.outputs), "nodes": nodes},
@@ -153,7 +154,7 @@ def decode(manifest: Manifest, load: Callable[[Entry], Array]) -> Source:
         graph=replace(graph, fingerprint=fingerprint(manifest)),
         format=_get(origin, "format", str),
         sha256=_get(origin, "sha256", str),
-        preprocessing=preprocessing,
+        recipe=Recipe(preprocessing),
         trained_size=trained_size,
         notes=_get(manifest, "notes", tuple[str, ...]),
     )

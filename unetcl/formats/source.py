@@ -2,19 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
+from unetcl.formats.recipe import Recipe
 from unetcl.graph import Graph
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """How pixels become the network's input. `mean` and `std` apply after `method`."""
-
-    method: Literal["zf", "unit", "none", "zscore", "minmax", "percentile", "imagenet"] = "unit"
-    channel_order: Literal["rgb", "bgr"] = "rgb"
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +22,7 @@ class Source:
     graph: Graph
     format: str  # in words, such as "Keras 2.1.3 weights"
     sha256: str = ""  # of the original model file
-    preprocessing: Preprocessing = Preprocessing()
+    recipe: Recipe = field(default_factory=Recipe)
     trained_size: tuple[int, int] | None = None  # height and width, where the file fixes them
     notes: tuple[str, ...] = ()  # told to the user whenever the model is used
     path: Path | None = None  # absolute, of the file or folder that was opened; None for the shipped demo

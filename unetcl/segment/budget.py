@@ -11,7 +11,7 @@ from unetcl.graph import Shape
 from unetcl.graph.ops import Pair
 from unetcl.graph.shape import ceil_div
 from unetcl.segment.memory import default_limit, resident_bytes
-from unetcl.segment.network import Network, Worker
+from unetcl.segment.network import Network, Runner
 from unetcl.segment.tiling import OVERLAP, Tiling
 
 log = logging.getLogger("unetcl")
@@ -27,18 +27,18 @@ _PACKED, _PACKING = 1.2, 1.3  # multiples of the weights' size: once they are pa
 _LEAST_SPARE = 128 << 20
 
 
-class Limits:
-    """`lanes` is how many runs the worker does at once."""
+class Budget:
+    """`runs` is how many runs the runner does at once."""
 
-    def __init__(self, network: Network, worker: Worker, max_memory: int | None, lanes: int = 1) -> None:
-        self.network, self.worker, self.lanes, self.max_memory = network, worker, lanes, max_memory
+    def __init__(self, network: Network, runner: Runner, max_memory: int | None, runs: int = 1) -> None:
+        self.network, self.runner, self.runs, self.max_memory = network, runner, runs, max_memory
         # Beside those that run, one is read. A GPU is so quick that another must be, while one is written.
-        self.tiles_under_way = lanes + 1 + (worker.kind == "gpu")
+        self.tiles_under_way = runs + 1 + (runner.kind == "gpu")
         weights = sum(node.op.weights.nbytes for node in network.graph if hasattr(node.op, "weights"))
         self._fixed = resident_bytes() + _LIBRARIES + int(_PACKED * weights)
         spare = (max_memory or default_limit()) - self._fixed
         # Empty caches take more, unless allowing for that would leave next to nothing.
-        building = _COMPILER + int(_PACKING * weights) if worker.kind in ("cpu", "gpu") else 0
+        building = _COMPILER + int(_PACKING * weights) if runner.kind in ("cpu", "gpu") else 0
         self._spare = max(spare - building, min(spare, _LEAST_SPARE))
         if max_memory and 0 < spare < self._spare + building:
             log.warning("The memory limit is tight: a run that has to build kernels first may exceed it.")
@@ -51,7 +51,7 @@ class Limits:
         return max(int(_IMAGE_SHARE * self._spare), 0)
 
     def bytes_under_way(self, size: Pair) -> int:
-        """What an image's inputs and outputs take on their way to and from the worker, at most."""
+        """What an image's inputs and outputs take on their way to and from the runner, at most."""
         pixels = min(math.prod(size), _WHOLE_PIXELS * self.tiles_under_way)
         return 8 * pixels * (self.network.graph.input_channels + self.network.classes)
 
@@ -78,7 +78,7 @@ class Limits:
         geometry = self.network.geometry
         stride = math.lcm(*geometry.stride)
         room = self._spare - max(held, self.image_bytes)
-        tiled = partial(Tiling, geometry, height, width, alike=self.worker.ignores_windows)
+        tiled = partial(Tiling, geometry, height, width, alike=self.runner.ignores_windows)
         tiling = tiled(tile)
         large = tile is None and height * width > _WHOLE_PIXELS
         if large and not geometry.is_global:
@@ -95,7 +95,7 @@ class Limits:
             tiling = tiled(sides.pop())
         if not self._device_takes(shape):
             raise DeviceMemoryError(
-                f"{self.worker.description} has too little memory for {self.network.source.name}, even in "
+                f"{self.runner.description} has too little memory for {self.network.name}, even in "
                 "the smallest tiles. Close other programs that use it, or choose another device."
             )
         needed = self._fixed + held + carried + self._cost(shape)
@@ -104,14 +104,14 @@ class Limits:
                 held > needed / 4
             )
             raise InputError(
-                f"{self.network.source.name} needs about {ceil_div(needed, 1 << 20)}M for this image, even "
+                f"{self.network.name} needs about {ceil_div(needed, 1 << 20)}M for this image, even "
                 f"in the smallest tiles, but the memory limit is {self.max_memory >> 20}M. Raise it.{advice}"
             )
         return tiling
 
     def _batch(self, size: Pair, most: int | None) -> int:
         pixels = math.prod(size)
-        paying = min(_BATCH_PIXELS.get(self.worker.kind, 1 << 18) // pixels, 64)
+        paying = min(_BATCH_PIXELS.get(self.runner.kind, 1 << 18) // pixels, 64)
         count = min(most, _WHOLE_PIXELS // pixels) if most else 1 << max(paying.bit_length() - 1, 0)
         while count > 1 and not self._fits(self._shape(count, size), self._spare - self.image_bytes):
             count = ceil_div(count, 2)
@@ -127,11 +127,11 @@ class Limits:
         return self._cost(shape) <= room and self._device_takes(shape)
 
     def _device_takes(self, shape: Shape) -> bool:
-        return shape.batch * shape.height * shape.width <= self._too_many and self.worker.fits(shape)
+        return shape.batch * shape.height * shape.width <= self._too_many and self.runner.fits(shape)
 
     def _cost(self, shape: Shape) -> int:
         """Resident bytes: the inputs and outputs under way, and the buffers that no GPU holds."""
         values = shape.batch * shape.height * shape.width * (shape.channels + self.network.classes)
-        on_host = self.worker.kind not in ("gpu", "cluster")
-        buffers = int(1.1 * self.worker.bytes_needed(shape)) if on_host else 0
+        on_host = self.runner.kind not in ("gpu", "cluster")
+        buffers = int(1.1 * self.runner.bytes_needed(shape)) if on_host else 0
         return 8 * values * self.tiles_under_way + buffers

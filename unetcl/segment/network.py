@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from unetcl.backends.engine import Precision, RunSpec
+from unetcl.formats.recipe import Recipe
 from unetcl.formats.source import Source
 from unetcl.graph import Graph, Shape
 from unetcl.graph.geometry import Geometry
+from unetcl.graph.ops import Pair
 from unetcl.graph.output import channel_counts, with_activation
 from unetcl.graph.shape import Array
 
@@ -17,16 +19,29 @@ class Network:
     graph: Graph  # the source's, with one output and its activation
     geometry: Geometry
     classes: int  # output channels
+    mask_channels: int  # how many of them, from the first, decide the mask
 
     @classmethod
-    def of(cls, source: Source, activation: str = "auto") -> "Network":
-        graph = with_activation(source.graph, activation)
-        geometry = Geometry.of(graph, source.trained_size)
-        return cls(source, graph, geometry, channel_counts(graph)[graph.outputs[0]])
+    def of(cls, source: Source) -> "Network":
+        graph = with_activation(source.graph, source.recipe.activation)
+        classes = channel_counts(graph)[graph.outputs[0]]
+        return cls(source, graph, Geometry.of(graph, source.trained_size), classes, classes)
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.source.recipe
+
+    @property
+    def trained_size(self) -> Pair | None:
+        return self.source.trained_size or self.geometry.fixed_size
 
 
-class Worker(Protocol):
-    """An engine, several engines or a cluster. See `Engine` for the members."""
+class Runner(Protocol):
+    """An engine, a pool of them, or a link to one in another process. See `Engine` for the members."""
 
     kind: str
     description: str
@@ -35,7 +50,7 @@ class Worker(Protocol):
     @property
     def ignores_windows(self) -> bool: ...
 
-    def run(self, pixels: Array, job: RunSpec) -> Array: ...
+    def run(self, pixels: Array, spec: RunSpec, /) -> Array: ...
 
     def bytes_needed(self, shape: Shape) -> int: ...
 

@@ -6,22 +6,27 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from unetcl.backends import open_engine
-from unetcl.backends.engine import Engine, RunSpec
-from unetcl.batch.options import Options
+from unetcl.backends.engine import Engine, Precision, RunSpec
 from unetcl.graph import Graph, Shape
 from unetcl.graph.shape import Array
 
 log = logging.getLogger("unetcl")
 
 
-class Team:
+class DeviceChoice(NamedTuple):
+    names: tuple[str, ...] = ()  # none leaves the choice to unetcl
+    precision: Precision = "fp32"
+    threads: int | None = None
+
+
+class EnginePool:
     """Engines that share work: each run goes to one that is idle. `spares` open when none is."""
 
     def __init__(self, engines: Sequence[Engine], spares: Sequence[Callable[[], Engine]] = ()) -> None:
-        self.engines, self.lanes = list(engines), len(engines) + len(spares)
+        self.engines, self.runs = list(engines), len(engines) + len(spares)
         self.description, self.precision = engines[0].description, engines[0].precision
         self._on_host = [engine for engine in engines if engine.kind != "gpu"]
         self.kind = min(engine.kind for engine in self._on_host or engines)
@@ -31,10 +36,10 @@ class Team:
         for engine in engines:
             self._idle.put(engine)
 
-    def run(self, pixels: Array, job: RunSpec) -> Array:
+    def run(self, pixels: Array, spec: RunSpec) -> Array:
         engine = self._take()
         try:
-            return engine.run(pixels, job)
+            return engine.run(pixels, spec)
         finally:
             self._idle.put(engine)
 
@@ -76,38 +81,36 @@ def describe_engines(engines: Sequence[Engine]) -> list[dict[str, Any]]:
     return described
 
 
-def open_named(graph: Graph, options: Options) -> list[Engine]:
+def open_named(graph: Graph, choice: DeviceChoice) -> list[Engine]:
     """Each device that was named, once; or else the fastest."""
-    names: Sequence[str | None] = [name.lower() for name in options.devices] or [None]
-    engines = (open_engine(graph, name, options.precision, options.threads) for name in dict.fromkeys(names))
+    names: Sequence[str | None] = [name.lower() for name in choice.names] or [None]
+    engines = (open_engine(graph, name, choice.precision, choice.threads) for name in dict.fromkeys(names))
     return list({selector(engine): engine for engine in engines}.values())
 
 
-def open_compared(graph: Graph, options: Options) -> list[Engine]:
+def open_compared(graph: Graph, choice: DeviceChoice) -> list[Engine]:
     """The devices that one image is checked on. The first makes its results."""
-    engines = open_named(graph, options)
-    if not options.devices and engines[0].kind == "gpu":
-        engines.append(open_engine(graph, "cpu", "fp32", options.threads))
+    engines = open_named(graph, choice)
+    if not choice.names and engines[0].kind == "gpu":
+        engines.append(open_engine(graph, "cpu", "fp32", choice.threads))
     return engines
 
 
-def open_team(graph: Graph, options: Options) -> Team:
+def open_pool(graph: Graph, choice: DeviceChoice) -> EnginePool:
     """The devices named. Unless one GPU in particular is meant, the others of its make help."""
-    engines = open_named(graph, options)
-    any_gpu = "gpu" in map(str.lower, options.devices) or not (
-        options.devices or os.environ.get("PYOPENCL_CTX")
-    )
+    engines = open_named(graph, choice)
+    any_gpu = "gpu" in map(str.lower, choice.names) or not (choice.names or os.environ.get("PYOPENCL_CTX"))
     gpus = [selector(engine) for engine in engines if engine.kind == "gpu"]
     if not (any_gpu and gpus):
-        return Team(engines)
+        return EnginePool(engines)
     from unetcl.backends.opencl.runtime.devices import list_devices
 
     usable = {device.id: device for device in list_devices() if device.kind == "gpu" and not device.problem}
     makes = {name: (device.platform, device.handle.host_unified_memory) for name, device in usable.items()}
     others = [name for name in usable if name not in gpus and makes[name] == makes[gpus[0]]]
-    return Team(engines, [partial(open_engine, graph, name, options.precision) for name in others])
+    return EnginePool(engines, [partial(open_engine, graph, name, choice.precision) for name in others])
 
 
-def note_missing_gpu(engine: Engine, options: Options) -> None:
-    if engine.kind == "cpu" and not (options.devices or os.environ.get("PYOPENCL_CTX")):
+def note_missing_gpu(engine: Engine, choice: DeviceChoice) -> None:
+    if engine.kind == "cpu" and not (choice.names or os.environ.get("PYOPENCL_CTX")):
         log.warning("OpenCL offers no GPU here, so this runs on the CPU. `unetcl devices` lists what it has.")

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from unetcl.errors import InputError
-from unetcl.formats.source import Preprocessing
+from unetcl.formats.recipe import Preprocessing
 from unetcl.graph.shape import Array
 from unetcl.segment.statistics import Moments, percentiles
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # red, green, blue
 PERCENTILES = (1.0, 99.8)
-_BY_RANGE = ("zf", "unit", "imagenet")  # the methods that need to know which value is white
+BY_RANGE = ("zf", "unit", "imagenet")  # the methods that need to know which value is white
 _FORMULAS = {
     "zf": "x/256 − 0.5",
     "unit": "0 to 1",
@@ -39,7 +39,7 @@ def fixed_scaling(preprocessing: Preprocessing, dtype: DTypeLike, channels: int)
     """The scaling, or None where it depends on the image. That includes floats, which may be 0–1 or 0–255."""
     if preprocessing.method == "none":
         return _finish(preprocessing, channels, 0, 1)
-    if preprocessing.method in _BY_RANGE and np.dtype(dtype) in (np.uint8, np.uint16):
+    if preprocessing.method in BY_RANGE and np.dtype(dtype) in (np.uint8, np.uint16):
         return _by_range(preprocessing, channels, 256 ** np.dtype(dtype).itemsize - 1)
     return None
 
@@ -55,7 +55,7 @@ def measure_scaling(preprocessing: Preprocessing, pieces: Callable[[], Iterable[
         raise InputError("The image has no finite pixel: every value is NaN or infinite.")
     if fixed := fixed_scaling(preprocessing, moments.dtype, channels):
         return fixed
-    if method in _BY_RANGE:
+    if method in BY_RANGE:
         return _by_range(preprocessing, channels, _float_white(method, moments.low.min(), moments.high.max()))
     zero, spread = moments.low, moments.high - moments.low
     if method == "zscore":
@@ -82,7 +82,7 @@ def depth_warning(preprocessing: Preprocessing, dtype: DTypeLike, peak: float) -
         return (
             f"16-bit values up to {int(peak)} are fed as they are. If the model expects 0–255, add --std 257."
         )
-    if preprocessing.method not in _BY_RANGE or peak >= 4096:
+    if preprocessing.method not in BY_RANGE or peak >= 4096:
         return None
     return (
         f"The 16-bit values reach only {int(peak)} of 65535, as 12-bit data does. They fill little of the "

@@ -124,7 +124,9 @@ def compare_run(
     x, oracle = np.array(x, np.float32), NumpyEngine(graph)
     result = Comparison(f"{run.image} through {source.name}", oracle.description, [], isolated=isolate)
     result.shapes = dict.fromkeys(graph.layers, ())
-    result.image = x[0, ::-1] if source.preprocessing.channel_order == "bgr" and x.shape[1] == 3 else x[0]
+    result.image = (
+        x[0, ::-1] if source.recipe.preprocessing.channel_order == "bgr" and x.shape[1] == 3 else x[0]
+    )
     if run.window:
         result.notes.append("The dumps cover rows {0} to {2} and columns {1} to {3}.".format(*run.window))
 

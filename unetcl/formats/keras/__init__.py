@@ -16,11 +16,12 @@ from unetcl.formats.keras.lambdas import user_rules
 from unetcl.formats.keras.matching import match_weights
 from unetcl.formats.keras.site import Draft
 from unetcl.formats.keras.stored import Stored, stored_layers
-from unetcl.formats.source import Preprocessing, ReadOptions, Source
+from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.source import ReadOptions, Source
 from unetcl.graph import Graph, ops
 from unetcl.graph.shape import Array
 
-_ZF = Preprocessing("zf", "bgr")
+_ZF = Recipe(Preprocessing("zf", "bgr"))
 
 
 def read_keras(path: Path, options: ReadOptions) -> Source:
@@ -78,9 +79,9 @@ def _read_model(
         _stem(path),
         graph,
         _format(version, "weights and architecture" if options.architecture else "model"),
-        preprocessing=_ZF
+        recipe=_ZF
         if zf_unet.is_zf_unet(graph)
-        else Preprocessing("none" if _rescales(graph) else "unit"),
+        else Recipe(Preprocessing("none" if _rescales(graph) else "unit")),
         trained_size=draft.tensors[graph.input].size,
         notes=(*_flip_notes(theano, options), *dict.fromkeys(draft.notes)),
     )

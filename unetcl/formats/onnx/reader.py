@@ -13,7 +13,8 @@ from unetcl.formats.onnx.sizes import LARGEST_SIZE
 from unetcl.formats.onnx.trace import MAX_CHANNELS, Trace, readable
 from unetcl.formats.onnx.values import Decision, Pending, Probe, Tensor, Unknown, Unsupported
 from unetcl.formats.onnx.walk import Walk, standard_opset
-from unetcl.formats.source import Preprocessing, Source
+from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.source import Source
 from unetcl.graph import Graph, Shape, ops
 from unetcl.graph.passes import drop_unused
 
@@ -59,7 +60,7 @@ def read(path: Path) -> Source:
             path.stem,
             graph,
             f"ONNX opset {opset}" + (f", from {writer}" if writer and writer.isprintable() else ""),
-            preprocessing=Preprocessing("none" if raw else "unit"),
+            recipe=Recipe(Preprocessing("none" if raw else "unit")),
             trained_size=size,
             notes=notes,
         )

@@ -1,0 +1,135 @@
+"""The only code that turns pixels into results."""
+
+import logging
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+from unetcl.backends.engine import RunSpec
+from unetcl.errors import DeviceMemoryError, InputError
+from unetcl.formats.recipe import Recipe
+from unetcl.graph.shape import Array
+from unetcl.segment.budget import Budget
+from unetcl.segment.network import Network, Runner
+from unetcl.segment.pixels import Pixels, Request, assembled
+from unetcl.segment.prepare import Prepared
+from unetcl.segment.route import Route
+
+log = logging.getLogger("unetcl")
+T = TypeVar("T")
+_ROUTES_KEPT = 256
+_NOTICES_KEPT = 1024
+
+
+class _Refused(DeviceMemoryError):
+    """The device had no room, and the budget has been lowered."""
+
+
+class Segmenter:
+    """A network on a runner, within a budget. Several threads may share one."""
+
+    def __init__(self, network: Network, runner: Runner, budget: Budget) -> None:
+        self.network, self.runner, self.budget = network, runner, budget
+        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._said: set[str] = set()
+
+    def route(self, shape: tuple[int, ...], dtype: np.dtype, request: Request, held: int = 0) -> Route:
+        """For N×H×W×C pixels. It is worked out at the first call, and kept."""
+        key = shape, dtype, request, held
+        try:
+            return self._routes[key]
+        except (KeyError, TypeError):  # an option that cannot be hashed is refused next
+            recipe = recipe_for(self.network, request)
+        route = Route(self.network, self.budget, recipe, request, (shape, dtype, held), self._run, self._say)
+        self._explain(route)
+        if len(self._routes) >= _ROUTES_KEPT:
+            self._routes = {}
+        self._routes[key] = route
+        return route
+
+    def route_of(self, pixels: Pixels, request: Request) -> Route:
+        return self.route(pixels.shape, pixels.dtype, request, pixels.held)
+
+    def run(self, array: Array, request: Request) -> Array:
+        """The mask of N×H×W×C pixels, or else their probabilities."""
+        while True:
+            route = self.route(array.shape, array.dtype, request)
+            try:
+                if route.spec:
+                    return self._run(array, route.spec)
+                size = route.image_size if request.mask else route.tiling.output_size
+                return assembled(route.pieces(Pixels.of(array)), (len(array), *size))
+            except _Refused:
+                continue
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Do the work again, on a new route, for as long as the device runs out of memory."""
+        while True:
+            try:
+                return work()
+            except _Refused:
+                continue
+
+    def network_input(self, prepared: Prepared) -> Array:
+        """What the network sees of frames that run whole: NCHW float32."""
+        spec = RunSpec(prepared.scale, prepared.shift, self.network.geometry.fit(*prepared.size))
+        return np.ascontiguousarray(spec.network_input(prepared.whole()))
+
+    def _run(self, pixels: Array, spec: RunSpec) -> Array:
+        try:
+            return self.runner.run(pixels, spec)
+        except DeviceMemoryError as error:
+            self.budget.refused(spec.input_shape(pixels.shape))
+            self._routes = {}
+            self._say(f"{self.runner.description} ran out of memory. Going on with smaller pieces.")
+            raise _Refused(str(error)) from error
+
+    def _explain(self, route: Route) -> None:
+        geometry, tiling, tile = self.network.geometry, route.tiling, route.request.tile
+        if geometry.fixed_size and tiling.blended:
+            self._say(
+                "The model takes only {}×{} pixels, so larger images run as overlapping tiles with Gaussian "
+                "blending. --resize scales them instead.".format(*geometry.fixed_size)
+            )
+        elif tiling.blended:
+            self._say(
+                f"Layer {geometry.global_layer!r} depends on the whole image, so tiles cannot be exact: they "
+                "overlap and get Gaussian blending, and the result differs from a whole-image run."
+            )
+        asked = tile and geometry.output_size(*(min(side, tile) for side in route.size))
+        if asked and tiling.sides < asked and not geometry.fixed_size:
+            self._say(f"Tiles of {tile} pixels are too large here, so smaller ones are used.")
+
+    def _say(self, notice: str, kind: str | None = None) -> None:
+        """Once. Notices of one `kind` differ only in the image that they are about."""
+        if notice not in self._said:
+            if len(self._said) >= _NOTICES_KEPT:
+                self._said.clear()
+            self._said.add(notice)
+            log.warning("%s", notice, extra={"kind": kind or notice})
+
+
+def recipe_for(network: Network, request: Request) -> Recipe:
+    """The network's recipe as this request overrides it, once it is clear that the two can be met."""
+    recipe = network.recipe.overridden(threshold=request.threshold, tta=request.tta, resize=request.resize)
+    name, classes, threshold, tile = network.name, network.mask_channels, recipe.threshold, request.tile
+    if threshold is not None and not (isinstance(threshold, Real) and math.isfinite(threshold)):
+        raise InputError(f"The threshold is {threshold!r}, but must be a number such as 0.5.")
+    if threshold is not None and classes > 2 and not recipe.multi_label:
+        raise InputError(
+            f"{name} has {classes} classes and each pixel takes the likeliest, so a threshold has no "
+            "meaning. Leave it out, or add --multi-label to threshold each channel alone."
+        )
+    if request.mask and classes > 256 and not recipe.multi_label:
+        raise InputError(f"{name} has {classes} classes, but a mask holds 256. Use model.predict.")
+    if tile is not None and not (isinstance(tile, Integral) and tile >= 1):
+        raise InputError(f"The tile's side is {tile!r}, but must be a number of pixels, such as 1024.")
+    if recipe.resize and not network.trained_size:
+        raise InputError(
+            f"{name} does not say at what size it was trained, so there is none to resize to. "
+            "It takes any size: run it without resizing."
+        )
+    return recipe
