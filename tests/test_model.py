@@ -70,7 +70,7 @@ def test_a_shape_seen_before_costs_one_engine_run_on_the_callers_own_pixels(monk
     model, image = new_model(zoo.plain()), zoo.noise(2, 13, 16, 1)
     first = model.segment(image)
     runs = watch(model, monkeypatch)
-    monkeypatch.setattr(model, "_runner", None)
+    monkeypatch.setattr("unetcl.segment.segmenter.Route", None)
     np.testing.assert_array_equal(model.segment(image), first)
     ((pixels, job),) = runs
     assert np.shares_memory(pixels, image)
@@ -227,8 +227,8 @@ def test_a_model_says_why_it_cannot_be_pickled():
 
 def test_changing_sizes_leave_memory_flat_and_the_bits_the_same(device, monkeypatch):
     """A short form of scripts/checks/soak.py, with caches that fill sooner."""
-    opencl = "backends.opencl.engine._PLANS_KEPT", "backends.opencl.planner._FUSIONS_KEPT"
-    for name in "model._SHORTCUTS_KEPT", "jobs.limits._CHOICES_KEPT", *opencl:
+    opencl = "backends.opencl.engine._PLANS_KEPT", "backends.opencl.planning.planner._FUSIONS_KEPT"
+    for name in "segment.segmenter._ROUTES_KEPT", "segment.budget._CHOICES_KEPT", *opencl:
         monkeypatch.setattr(f"unetcl.{name}", 4)
     model, probe = new_model(zoo.passing(zoo.POOL), device), zoo.noise(50, 50)
     first, held = model.predict(probe), []

@@ -17,7 +17,7 @@ class Pixels(NamedTuple):
     dtype: np.dtype  # uint8, uint16 or float32
     read: Callable[[slice, Window], Array]  # these frames' N×h×w×C values; several threads call it
     name: Callable[[int], str]  # of a frame, for messages
-    missing: Callable[[int, Window], Array] | None = None  # h×w, true where a frame has no data
+    nodata_in: np.dtype | None = None  # where NaN stands for a file's no-data: the type that it stores
     is_stack: bool = False  # the frames belong together, unlike a batch's
     held: int = 0  # the bytes that the caller holds for the image and its results meanwhile
 

@@ -62,12 +62,13 @@ class Preparation:
         self, pixels: Pixels, preprocessing: Preprocessing, size: Pair, say: Callable[[str, str], None]
     ) -> None:
         self._pixels, self._preprocessing, self._size, self._say = pixels, preprocessing, size, say
-        self._fixed = _fixed_scaling(preprocessing, pixels.dtype, pixels.shape[-1])
+        self._stored = pixels.dtype if pixels.nodata_in is None else pixels.nodata_in
+        self._fixed = _fixed_scaling(preprocessing, self._stored, pixels.shape[-1])
 
     def frames(self, start: int, stop: int) -> Prepared:
         """These frames as one batch."""
         pixels = self._pixels
-        if self._fixed and pixels.dtype.kind == "u" and not pixels.missing:
+        if self._fixed and pixels.dtype.kind == "u":
             self._check_depth(range(start, stop))
             size = pixels.shape[1], pixels.shape[2]
             prepared = Prepared(size, lambda window: pixels.read(slice(start, stop), window), *self._fixed)
@@ -80,11 +81,11 @@ class Preparation:
         return prepared.holding(resized(prepared.whole(), self._size))
 
     def _frame(self, frame: int) -> Prepared:
-        """One frame, scaled on the host: an engine keeps a plan for each scaling."""
+        """One frame. A scaling of its own is applied here, since an engine keeps a plan for each."""
         pixels = self._pixels
         try:
             scale, shift = self._scaling(frame)
-            gaps = pixels.dtype.kind == "f" and self._has_gaps(frame)
+            gaps = pixels.nodata_in is not None or (pixels.dtype.kind == "f" and self._has_gaps(frame))
         except InputError as error:
             name = pixels.name(frame)
             raise InputError(str(error) if name[:9] in str(error) else f"{name}: {error}") from None
@@ -94,21 +95,20 @@ class Preparation:
             values = pixels.read(slice(frame, frame + 1), window)
             if gaps:
                 values = fill_missing(values, scale, shift)[0]
-            if self._fixed and not pixels.missing:
-                return values
-            with np.errstate(over="ignore", invalid="ignore"):  # no-data is often the largest float
+            if not self._fixed:
                 values = values * np.array(scale, np.float32)
                 values += np.array(shift, np.float32)
-            if pixels.missing:
-                values[:, pixels.missing(frame, window)] = 0
             return values
 
-        left = self._fixed if self._fixed and not pixels.missing else (None, None)
-        return Prepared((pixels.shape[1], pixels.shape[2]), read, *left)
+        return Prepared((pixels.shape[1], pixels.shape[2]), read, *(self._fixed or (None, None)))
 
     def _scaling(self, frame: int) -> Scaling:
         if self._fixed:
             return self._fixed
+        if self._pixels.nodata_in is not None and not any(
+            np.isfinite(v).any() for v in self._values([frame])
+        ):
+            return Scaling((1.0,), (0.0,))  # all of it is no-data, and so are its results
         if self._pixels.is_stack and self._preprocessing.method in BY_RANGE:
             return self._stack_scaling  # whether floats run to 1 or to 255 is one decision for a file
         return measure_scaling(self._preprocessing, lambda: self._values([frame]))
@@ -118,12 +118,11 @@ class Preparation:
         return measure_scaling(self._preprocessing, lambda: self._values(range(self._pixels.shape[0])))
 
     def _values(self, frames: Sequence[int]) -> Iterator[Array]:
-        """Every pixel of these frames that holds data, in pieces whose last axis is the channels."""
+        """Every pixel of these frames once, in bounded memory."""
         pixels = self._pixels
         for frame in frames:
             for window in grid(pixels.shape[1], pixels.shape[2], _PIECE):
-                (values,) = pixels.read(slice(frame, frame + 1), window)
-                yield values[~pixels.missing(frame, window)] if pixels.missing else values
+                yield pixels.read(slice(frame, frame + 1), window)[0]
 
     def _has_gaps(self, frame: int) -> bool:
         gaps, any_finite = 0, False
@@ -140,11 +139,11 @@ class Preparation:
 
     def _check_depth(self, frames: Sequence[int]) -> None:
         """Say where 16-bit values fill so little of their range that the model sees nearly black."""
-        dtype = self._pixels.dtype
+        dtype = self._stored
         for frame in frames if depth_warning(self._preprocessing, dtype, 1) else ():
             peak = 0
             for values in self._values([frame]):
-                peak = max(peak, int(values.max(initial=0)))
+                peak = max(peak, int(np.fmax.reduce(values, None, initial=0)))
                 if peak and not depth_warning(self._preprocessing, dtype, peak):
                     break
             if notice := depth_warning(self._preprocessing, dtype, peak):
