@@ -23,6 +23,7 @@ from unetcl.formats import store
 from unetcl.formats.manifest import OPS
 from unetcl.formats.recipe import Preprocessing
 from unetcl.formats.store import read_store, write_store
+from unetcl.graph import ops
 
 ROOT = Path(__file__).parents[2]
 VERSION_1 = ROOT / "tests/data/store_v1"
@@ -45,7 +46,7 @@ def test_a_folder_of_version_1_still_gives_pytorchs_output():
 
 def test_every_op_comes_back_as_it_was_written(tmp_path):
     source = every_op()
-    assert {type(node.op) for node in source.graph} == set(OPS.values())
+    assert {type(node.op) for node in source.graph} == set(OPS.values()) - {ops.VolumeInput}
     write_store(source, tmp_path)
     assert contents(read_store(tmp_path)) == contents(source)
 
@@ -196,6 +197,7 @@ from pathlib import Path
 import filelock
 from tests.formats.stores import chain
 from unetcl.formats.store import write_store
+from unetcl.graph import ops
 
 old, steps = Path(sys.argv[1]), itertools.count()
 for count in itertools.count():

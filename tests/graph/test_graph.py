@@ -93,9 +93,26 @@ def test_wrong_channel_count_is_a_shape_error():
 
 def test_only_axes_of_length_one_are_broadcast():
     net = RandomGraph(4)
-    net.add(ops.Binary("add"), net.input, net.add(ops.Channels((0, 1)), net.input))
+    net.add(ops.Binary("add"), net.input, net.add(ops.Pad((0, 0, 0, 1)), net.input))
     with pytest.raises(ShapeError, match="equal in both, or 1"):
         net.graph().shapes(Shape(1, 4, 3, 3))
+    with pytest.raises(ValueError, match="equal in both, or 1"):
+        ops.Binary("add").output_shape(Shape(1, 4, 3, 3), Shape(1, 2, 3, 3))
+
+
+def test_an_op_without_its_geometry_cannot_be_defined():
+    with pytest.raises(TypeError, match="Flip must define output_size, reach, step, inset"):
+
+        class Flip(ops.Op):
+            def output_channels(self, *channels):
+                return channels[0]
+
+
+def test_images_and_volumes_do_not_stand_in_for_each_other():
+    with pytest.raises(ShapeError, match=r"1×3×8×8 \(N×C×H×W\): it is made for 3 spatial axes"):
+        random_unet(4, 1, rank=3).shapes(Shape(1, 3, 8, 8))
+    with pytest.raises(ValueError, match=r"'stride' cannot be \[2, 2\] for a window of 3 axes"):
+        ops.Pool("max", (2, 2, 2), (2, 2))
 
 
 def test_random_unet_has_the_parameters_of_zf_unet_224():

@@ -10,7 +10,7 @@ from unetcl.errors import InputError
 from unetcl.graph import Graph, Node, Shape, Window
 from unetcl.graph.ops import NO_PADS, Pads
 from unetcl.graph.placement import Place, placed
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, by_axis
 
 Precision = Literal["fp32", "fp16"]
 # The largest error of a whole network or a tuned kernel, as max|found - expected| / max|expected|.
@@ -31,17 +31,20 @@ class RunSpec(NamedTuple):
     threshold: float | None = None  # makes a mask: output > threshold, or the best of several channels
     place: Place | None = None  # of a tile, for a model whose resizing depends on the position
 
+    def pads_for(self, rank: int) -> Pads:
+        return self.pads if any(self.pads) else (0, 0) * rank
+
     def input_shape(self, pixels: tuple[int, ...]) -> Shape:
-        """The network's input for pixels of shape N×H×W×C."""
-        batch, height, width, channels = pixels
-        top, left, bottom, right = self.pads
-        return Shape(batch, channels, top + height + bottom, left + width + right)
+        """The network's input for pixels of shape N×H×W×C or N×D×H×W×C."""
+        batch, *size, channels = pixels
+        axes = zip(size, by_axis(self.pads_for(len(size))), strict=True)
+        return Shape(batch, channels, *(side + sum(ends) for side, ends in axes))
 
     def network_input(self, pixels: Array) -> Array:
-        """Scales and pads on the host: N×H×W×C pixels to NCHW float32."""
+        """Scales and pads on the host: from pixels with the channels last to float32 with them second."""
         with np.errstate(over="ignore"):  # an infinity is reported where it reaches the output
             x = pixels * np.array(self.scale or (1,), np.float32) + np.array(self.shift or (0,), np.float32)
-        return np.pad(x, [(0, 0), self.pads[0::2], self.pads[1::2], (0, 0)], "reflect").transpose(0, 3, 1, 2)
+        return np.moveaxis(np.pad(x, [(0, 0), *by_axis(self.pads_for(x.ndim - 2)), (0, 0)], "reflect"), -1, 1)
 
 
 class Pending:
@@ -71,7 +74,7 @@ class Engine(ABC):
         """The graph's first output, by the fastest path, for N×H×W×C pixels: uint8, uint16 or float32.
 
         Returns a new array: N×H×W×C float32, or an N×H×W uint8 mask if the job has a threshold.
-        A NaN or an infinity in it is an error.
+        A NaN or an infinity in it is an error. Volumes have a D before the H, here and in `layers`.
         """
 
     def submit(self, pixels: Array, job: RunSpec) -> Pending:
@@ -135,8 +138,8 @@ class HostEngine(Engine):
         output = next(
             value for node, value in self.tensors(x, job.place) if node.name == self.graph.outputs[0]
         )
-        top, left, bottom, right = job.window or Window.whole(Shape(*output.shape))
-        output = output[:, :, top:bottom, left:right].transpose(0, 2, 3, 1)
+        window = job.window or Window.whole(Shape(*output.shape))
+        output = np.moveaxis(output[(slice(None),) * 2 + window.slices], 1, -1)
         if not np.isfinite(output).all():
             first = next(node for node, value in self.tensors(x, job.place) if not np.isfinite(value).all())
             raise not_finite(first.part_of or first.name, self.precision)

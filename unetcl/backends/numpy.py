@@ -1,4 +1,4 @@
-"""The oracle: every op in a few lines of NumPy, on NCHW float32 arrays."""
+"""The oracle: every op in a few lines of NumPy, on NCHW or NCDHW float32 arrays."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from unetcl.backends.engine import HostEngine
 from unetcl.graph import Graph, Node, Shape, ops
 from unetcl.graph.placement import PlacedResize
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, Size, by_axis
 
 
 class NumpyEngine(HostEngine):
@@ -28,44 +28,37 @@ def evaluate(op: ops.Op, *inputs: Array) -> Array:
         return np.asarray(_RULES[type(op)](op, *inputs), np.float32)
 
 
-def _per_channel(values: Array) -> Array:
-    return values[:, None, None]
+def _per_channel(values: Array, x: Array) -> Array:
+    return values.reshape(-1, *(1,) * (x.ndim - 2))
 
 
-def _taps(
-    x: Array, kernel: Sequence[int], stride: ops.Pair, dilation: ops.Pair, size: Sequence[int]
-) -> Iterator[Array]:
+def _taps(x: Array, kernel: Size, stride: Size, dilation: Size, size: Size) -> Iterator[Array]:
     """For each position in the kernel, row by row: the view of x, of this size, that it meets."""
-    for row, column in np.ndindex(*kernel):
-        rows, columns = (
-            slice(row * dilation[0], None, stride[0]),
-            slice(column * dilation[1], None, stride[1]),
-        )
-        yield x[..., rows, columns][..., : size[0], : size[1]]
+    for position in np.ndindex(*kernel):
+        axes = zip(position, dilation, stride, size, strict=True)
+        met = [slice(at * apart, at * apart + count * step, step) for at, apart, step, count in axes]
+        yield x[(slice(None), slice(None), *met)]
 
 
-def _padded(x: Array, pads: Sequence[int], value: float = 0.0) -> Array:
-    return np.pad(x, [(0, 0), (0, 0), (pads[0], pads[2]), (pads[1], pads[3])], constant_values=value)
+def _padded(x: Array, pads: ops.Pads, value: float = 0.0) -> Array:
+    return np.pad(x, [(0, 0), (0, 0), *by_axis(pads)], constant_values=value)
 
 
 def _conv(op: ops.Conv, x: Array) -> Array:
-    shape = op.output_shape(Shape(*x.shape))
-    taps = _taps(
-        _padded(x, op.pads(Shape(*x.shape))), op.weights.shape[2:], op.stride, op.dilation, shape[2:]
-    )
+    size = op.output_shape(Shape(*x.shape)).size
+    taps = _taps(_padded(x, op.pads(Shape(*x.shape))), op.weights.shape[2:], op.stride, op.dilation, size)
     out = sum(_mix(op, position, tap) for position, tap in enumerate(taps))
-    return out + _per_channel(op.bias)
+    return out + _per_channel(op.bias, x)
 
 
 def _mix(op: ops.Conv | ops.ConvTranspose, position: int, x: Array) -> Array:
     """x's channels, mixed by the weights at one position in the kernel."""
-    batch, _, height, width = x.shape
     outputs, inputs = op.weights.shape[:2]
     matrix = np.ascontiguousarray(
         op.weights.reshape(op.groups, outputs // op.groups, inputs, -1)[..., position]
     )
-    mixed = matrix @ np.ascontiguousarray(x).reshape(batch, op.groups, inputs, height * width)
-    return mixed.reshape(batch, outputs, height, width)
+    mixed = matrix @ np.ascontiguousarray(x).reshape(len(x), op.groups, inputs, -1)
+    return mixed.reshape(len(x), outputs, *x.shape[2:])
 
 
 def _conv_transpose(op: ops.ConvTranspose, x: Array) -> Array:
@@ -73,17 +66,15 @@ def _conv_transpose(op: ops.ConvTranspose, x: Array) -> Array:
     full = np.zeros((len(x), len(op.weights), *size), np.float32)
     for position, tap in enumerate(_taps(full, op.weights.shape[2:], op.stride, op.dilation, x.shape[2:])):
         tap += _mix(op, position, x)
-    top, left, bottom, right = op.crop
-    return _pad(ops.Pad((-top, -left, -bottom, -right)), full) + _per_channel(op.bias)
+    return _pad(ops.Pad(tuple(-amount for amount in op.crop)), full) + _per_channel(op.bias, x)
 
 
 def _pool(op: ops.Pool, x: Array) -> Array:
-    size, pads = op.output_shape(Shape(*x.shape))[2:], op.pads(Shape(*x.shape))
+    size, pads = op.output_size(Shape(*x.shape)), op.pads(Shape(*x.shape))
 
     def windows(padded: Array, beyond: float) -> Array:  # ceil_mode's last window may pass the padding
-        return np.stack(
-            list(_taps(_padded(padded, (0, 0, *op.stride), beyond), op.kernel, op.stride, (1, 1), size))
-        )
+        longer = _padded(padded, (0,) * len(size) + op.stride, beyond)
+        return np.stack(list(_taps(longer, op.kernel, op.stride, (1,) * len(size), size)))
 
     if op.kind == "max":
         return windows(_padded(x, pads, -np.inf), -np.inf).max(0)
@@ -92,18 +83,19 @@ def _pool(op: ops.Pool, x: Array) -> Array:
 
 
 def _global_pool(op: ops.GlobalPool, x: Array) -> Array:
-    return x.max((2, 3), keepdims=True) if op.kind == "max" else x.mean((2, 3), np.float64, keepdims=True)
+    axes = tuple(range(2, x.ndim))
+    return x.max(axes, keepdims=True) if op.kind == "max" else x.mean(axes, np.float64, keepdims=True)
 
 
 def _batch_norm(op: ops.BatchNorm, x: Array) -> Array:
-    gain = _per_channel(op.gamma / np.sqrt(op.rvar + np.float32(op.epsilon)))
-    return (x - _per_channel(op.rmean)) * gain + _per_channel(op.beta)
+    gain = _per_channel(op.gamma / np.sqrt(op.rvar + np.float32(op.epsilon)), x)
+    return (x - _per_channel(op.rmean, x)) * gain + _per_channel(op.beta, x)
 
 
 def _group_norm(op: ops.GroupNorm, x: Array) -> Array:
     groups = x.reshape(len(x), op.groups, -1).astype(np.float64)
     normal = (groups - groups.mean(-1, keepdims=True)) / np.sqrt(groups.var(-1, keepdims=True) + op.epsilon)
-    return normal.reshape(x.shape) * _per_channel(op.gamma) + _per_channel(op.beta)
+    return normal.reshape(x.shape) * _per_channel(op.gamma, x) + _per_channel(op.beta, x)
 
 
 def _softmax(op: ops.Softmax, x: Array) -> Array:
@@ -113,24 +105,24 @@ def _softmax(op: ops.Softmax, x: Array) -> Array:
 
 def _resize(op: ops.Resize, x: Array, *like: Array) -> Array:
     shapes = [Shape(*array.shape) for array in (x, *like)]
-    for axis in 0, 1:
+    for axis in range(x.ndim - 2):
         first, second, weight = op.taps(axis, *shapes)
         if op.mode == "nearest":
             x = x.take(first, 2 + axis)
         else:
-            weight = weight if axis else weight[:, None]
+            weight = weight.reshape(-1, *(1,) * (x.ndim - 3 - axis))
             x = x.take(first, 2 + axis) * (1 - weight) + x.take(second, 2 + axis) * weight
     return x
 
 
 def _pad(op: ops.Pad, x: Array, *like: Array) -> Array:
-    amounts = np.array(op.amounts(*(Shape(*array.shape) for array in (x, *like))))
-    added, (top, left, bottom, right) = amounts.clip(0).tolist(), (-amounts).clip(0)
+    amounts = op.amounts(*(Shape(*array.shape) for array in (x, *like)))
+    added, removed = (tuple(max(sign * amount, 0) for amount in amounts) for sign in (1, -1))
     if op.mode == "constant":
         x = _padded(x, added, op.value)
     else:
-        x = np.pad(x, [(0, 0), (0, 0), added[0::2], added[1::2]], op.mode)
-    return x[:, :, top : x.shape[2] - bottom, left : x.shape[3] - right]
+        x = np.pad(x, [(0, 0), (0, 0), *by_axis(added)], op.mode)
+    return x[(..., *(slice(before, -after or None) for before, after in by_axis(removed)))]
 
 
 def _erf(x: Array) -> Array:
@@ -157,11 +149,11 @@ _RULES: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Conv: _conv,
     ops.ConvTranspose: _conv_transpose,
     ops.Identity: lambda op, x: x,
-    ops.Affine: lambda op, x: x * _per_channel(op.scale) + _per_channel(op.shift),
+    ops.Affine: lambda op, x: x * _per_channel(op.scale, x) + _per_channel(op.shift, x),
     ops.BatchNorm: _batch_norm,
     ops.GroupNorm: _group_norm,
     ops.Activation: lambda op, x: _ACTIVATIONS[op.kind](x, op.alpha, op.beta),
-    ops.PRelu: lambda op, x: np.where(x < 0, x * _per_channel(op.slope), x),
+    ops.PRelu: lambda op, x: np.where(x < 0, x * _per_channel(op.slope, x), x),
     ops.Softmax: _softmax,
     ops.Pool: _pool,
     ops.GlobalPool: _global_pool,

@@ -15,7 +15,7 @@ from torch.nn import functional
 from unetcl.backends.engine import HostEngine
 from unetcl.graph import Graph, Node, ops
 from unetcl.graph.placement import PlacedResize
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, Size
 
 
 class TorchEngine(HostEngine):
@@ -35,13 +35,25 @@ def _tensor(array: Array) -> Tensor:
     return torch.from_numpy(np.array(array, np.float32, order="C"))
 
 
-def _padding(padding: ops.Padding, x: Tensor, span: Sequence[int], stride: ops.Pair) -> list[int]:
-    """In PyTorch's order: left, right, top, bottom."""
+def _function(name: str, x: Tensor) -> Callable[..., Tensor]:
+    return getattr(functional, f"{name}{x.ndim - 2}d")
+
+
+def _per_channel(values: Array, x: Tensor) -> Tensor:
+    return _tensor(values).view(-1, *[1] * (x.ndim - 2))
+
+
+def _last_axis_first(pads: Sequence[int]) -> list[int]:
+    """In PyTorch's order: left, right, top, bottom, front, back."""
+    rank = len(pads) // 2
+    return [amount for axis in reversed(range(rank)) for amount in pads[axis::rank]]
+
+
+def _padding(padding: ops.Padding, x: Tensor, span: Size, stride: Size) -> list[int]:
     if not isinstance(padding, str):
-        top, left, bottom, right = padding
-        return [left, right, top, bottom]
+        return _last_axis_first(padding)
     amounts = []
-    for axis in 1, 0:
+    for axis in reversed(range(len(span))):
         total = max(span[axis] - (x.shape[2 + axis] % stride[axis] or stride[axis]), 0)
         amounts += sorted([total // 2, total - total // 2], reverse=padding == "same_lower")
     return amounts
@@ -49,14 +61,15 @@ def _padding(padding: ops.Padding, x: Tensor, span: Sequence[int], stride: ops.P
 
 def _conv(op: ops.Conv, x: Tensor) -> Tensor:
     x = functional.pad(x, _padding(op.padding, x, op.span, op.stride))
-    return functional.conv2d(x, _tensor(op.weights), _tensor(op.bias), op.stride, 0, op.dilation, op.groups)
+    return _function("conv", x)(
+        x, _tensor(op.weights), _tensor(op.bias), op.stride, 0, op.dilation, op.groups
+    )
 
 
 def _conv_transpose(op: ops.ConvTranspose, x: Tensor) -> Tensor:
     weights = _tensor(op.weights).unflatten(0, (op.groups, -1)).transpose(1, 2).flatten(0, 1)
-    full = functional.conv_transpose2d(x, weights, None, op.stride, groups=op.groups, dilation=op.dilation)
-    top, left, bottom, right = op.crop
-    return _pad_or_crop(full, [-left, -right, -top, -bottom]) + _tensor(op.bias).view(-1, 1, 1)
+    full = _function("conv_transpose", x)(x, weights, None, op.stride, groups=op.groups, dilation=op.dilation)
+    return _pad_or_crop(full, [-amount for amount in _last_axis_first(op.crop)]) + _per_channel(op.bias, x)
 
 
 def _pool(op: ops.Pool, x: Tensor) -> Tensor:
@@ -64,24 +77,30 @@ def _pool(op: ops.Pool, x: Tensor) -> Tensor:
     pads = _padding(op.padding, x, op.kernel, op.stride)
     if op.kind == "max":
         padded = functional.pad(x, pads, value=-math.inf)
-        pooled = functional.max_pool2d(padded, op.kernel, op.stride, ceil_mode=op.ceil_mode)
+        pooled = _function("max_pool", x)(padded, op.kernel, op.stride, ceil_mode=op.ceil_mode)
     else:
         counted = functional.pad(torch.ones_like(x), pads, value=float(op.count_padding))
         values, share = (
-            functional.avg_pool2d(part, op.kernel, op.stride, ceil_mode=op.ceil_mode)
+            _function("avg_pool", x)(part, op.kernel, op.stride, ceil_mode=op.ceil_mode)
             for part in (functional.pad(x, pads), counted)
         )
         pooled = values / share
-    for dim, before in (2, pads[2]), (3, pads[0]):
-        room = x.shape[dim] + sum(pads[2:] if dim == 2 else pads[:2]) - op.kernel[dim - 2]
-        last_start = (pooled.shape[dim] - 1) * op.stride[dim - 2]
+    for dim, before, after in _ends(pads):
+        room = before + x.shape[dim] + after - op.kernel[dim]
+        last_start = (pooled.shape[dim] - 1) * op.stride[dim]
         if last_start > room and last_start >= before + x.shape[dim]:  # ceil_mode's window of only padding
             pooled = pooled.narrow(dim, 0, pooled.shape[dim] - 1)
     return pooled
 
 
+def _ends(pads: list[int]) -> list[tuple[int, int, int]]:
+    """Each padded dimension, counted from the end, with its two amounts."""
+    return [(-1 - at // 2, pads[at], pads[at + 1]) for at in range(0, len(pads), 2)]
+
+
 def _global_pool(op: ops.GlobalPool, x: Tensor) -> Tensor:
-    return x.amax((2, 3), keepdim=True) if op.kind == "max" else x.mean((2, 3), keepdim=True)
+    dims = tuple(range(2, x.ndim))
+    return x.amax(dims, keepdim=True) if op.kind == "max" else x.mean(dims, keepdim=True)
 
 
 def _batch_norm(op: ops.BatchNorm, x: Tensor) -> Tensor:
@@ -129,8 +148,7 @@ def _resize(op: ops.Resize, x: Tensor, like: Tensor | None = None) -> Tensor:
         else:
             at = _resized_positions(op, axis, before, size[axis] if size else None)
         axes.append((2 * at + 1) / before - 1)
-    rows, columns = torch.meshgrid(*axes, indexing="ij")
-    grid = torch.stack([columns, rows], -1).expand(len(x), -1, -1, -1)
+    grid = torch.stack(torch.meshgrid(*axes, indexing="ij")[::-1], -1).expand(len(x), *[-1] * (x.ndim - 1))
     mode = "nearest" if op.mode == "nearest" else "bilinear"
     return functional.grid_sample(x.double(), grid, mode, "border", align_corners=False).float()
 
@@ -142,7 +160,7 @@ def _pad_or_crop(x: Tensor, amounts: list[int], mode: str = "constant", value: f
     elif mode == "edge":
         x = functional.pad(x, added, "replicate")
     else:  # PyTorch mirrors only once, and never repeats the border
-        for dim, (before, after) in (3, added[:2]), (2, added[2:]):
+        for dim, before, after in _ends(added):
             forward = torch.arange(x.shape[dim])
             cycle = torch.cat([forward, forward.flip(0)[1:-1] if mode == "reflect" else forward.flip(0)])
             x = x.index_select(dim, cycle[torch.arange(-before, len(forward) + after) % len(cycle)])
@@ -150,12 +168,13 @@ def _pad_or_crop(x: Tensor, amounts: list[int], mode: str = "constant", value: f
 
 
 def _pad(op: ops.Pad, x: Tensor, like: Tensor | None = None) -> Tensor:
-    top, left, bottom, right = op.pads
+    pads = list(op.pads)
     if like is not None:
-        rows, columns = like.shape[2] - x.shape[2], like.shape[3] - x.shape[3]
-        top, left = math.trunc(rows / 2), math.trunc(columns / 2)
-        bottom, right = rows - top, columns - left
-    return _pad_or_crop(x, [left, right, top, bottom], op.mode, op.value)
+        totals = [wanted - size for wanted, size in zip(like.shape[2:], x.shape[2:], strict=True)]
+        pads = [math.trunc(total / 2) for total in totals] + [
+            total - math.trunc(total / 2) for total in totals
+        ]
+    return _pad_or_crop(x, _last_axis_first(pads), op.mode, op.value)
 
 
 _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
@@ -178,7 +197,7 @@ _RULES: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Conv: _conv,
     ops.ConvTranspose: _conv_transpose,
     ops.Identity: lambda op, x: x,
-    ops.Affine: lambda op, x: x * _tensor(op.scale).view(-1, 1, 1) + _tensor(op.shift).view(-1, 1, 1),
+    ops.Affine: lambda op, x: x * _per_channel(op.scale, x) + _per_channel(op.shift, x),
     ops.BatchNorm: _batch_norm,
     ops.GroupNorm: _group_norm,
     ops.Activation: lambda op, x: _ACTIVATIONS[op.kind](x, op.alpha, op.beta),

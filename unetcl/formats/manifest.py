@@ -224,13 +224,12 @@ def _typed(value: Any, kind: Any) -> Any:
 
 def _check(op: Any, inputs: int) -> None:
     """What the shape rules and the kernels take for granted."""
-    counts = {ops.Input: [0], ops.Binary: [2], ops.Resize: [1, 2], ops.Pad: [1, 2], ops.Concat: [inputs or 1]}
-    if inputs not in counts.get(type(op), [1]):
+    if inputs not in op.input_counts:
         raise ValueError(f"{type(op).__name__} cannot take {inputs} inputs")
     values = vars(op)
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     ranked = all(
-        array.size and array.ndim == (4 if name == "weights" else 1) for name, array in arrays.items()
+        array.size and array.ndim in ((4, 5) if name == "weights" else (1,)) for name, array in arrays.items()
     )
     if not ranked or len({len(array) for array in arrays.values()}) > 1:
         raise ValueError(

@@ -1,21 +1,23 @@
 """Builds small graphs with seeded random weights, for self-tests, probes and benchmarks."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from unetcl.graph import ops
 from unetcl.graph.graph import Graph, Node
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, Size
 
 
 class RandomGraph:
     """Each method adds a node and returns its name."""
 
-    def __init__(self, channels: int, seed: int = 0) -> None:
+    def __init__(self, channels: int, seed: int = 0, rank: int = 2) -> None:
+        self.rank = rank
         self.rng = np.random.default_rng(seed)
         self.input = "input"
-        self.nodes = [Node(self.input, ops.Input(channels))]
+        self.nodes = [Node(self.input, ops.Input.of(channels, rank))]
         self.channels = {self.input: channels}
 
     def normal(self, *shape: int, scale: float = 1.0) -> Array:
@@ -23,27 +25,27 @@ class RandomGraph:
 
     def add(self, op: ops.Op, *inputs: str) -> str:
         name = f"{type(op).__name__.lower()}_{len(self.nodes)}"
-        self.channels[name] = ops.output_channels(op, [self.channels[source] for source in inputs])
+        self.channels[name] = op.output_channels(*(self.channels[source] for source in inputs))
         self.nodes.append(Node(name, op, inputs))
         return name
 
-    def _weights(self, source: str, outputs: int, kernel: ops.Pair, groups: int) -> tuple[Array, Array]:
+    def _weights(self, source: str, outputs: int, kernel: Size, groups: int) -> tuple[Array, Array]:
         inputs = self.channels[source] // groups
-        scale = (2 / (inputs * kernel[0] * kernel[1])) ** 0.5
+        scale = (2 / (inputs * math.prod(kernel))) ** 0.5
         return self.normal(outputs, inputs, *kernel, scale=scale), self.normal(outputs, scale=0.2)
 
-    def conv(
-        self, source: str, outputs: int, kernel: ops.Pair = (3, 3), groups: int = 1, **options: Any
-    ) -> str:
+    def conv(self, source: str, outputs: int, kernel: Size = (), groups: int = 1, **options: Any) -> str:
+        kernel = kernel or (3,) * self.rank
         options.setdefault("padding", "same")
         return self.add(
             ops.Conv(*self._weights(source, outputs, kernel, groups), groups=groups, **options), source
         )
 
     def conv_transpose(
-        self, source: str, outputs: int, kernel: ops.Pair = (2, 2), groups: int = 1, **options: Any
+        self, source: str, outputs: int, kernel: Size = (), groups: int = 1, **options: Any
     ) -> str:
-        options.setdefault("stride", (2, 2))
+        kernel = kernel or (2,) * self.rank
+        options.setdefault("stride", (2,) * self.rank)
         return self.add(
             ops.ConvTranspose(*self._weights(source, outputs, kernel, groups), groups=groups, **options),
             source,
@@ -64,13 +66,19 @@ class RandomGraph:
 
 
 def random_unet(
-    width: int = 32, depth: int = 5, inputs: int = 3, outputs: int = 1, seed: int = 0, bottom: int = 0
+    width: int = 32,
+    depth: int = 5,
+    inputs: int = 3,
+    outputs: int = 1,
+    seed: int = 0,
+    bottom: int = 0,
+    rank: int = 2,
 ) -> Graph:
     """ZF_UNET_224's topology, which the defaults give at full size.
 
     `bottom` adds a layer of so many channels before the way up.
     """
-    net = RandomGraph(inputs, seed)
+    net = RandomGraph(inputs, seed, rank)
 
     def block(x: str, channels: int) -> str:
         for _ in range(2):
@@ -80,10 +88,13 @@ def random_unet(
     x, skips = net.input, []
     for level in range(depth):
         skips.append(block(x, width << level))
-        x = net.add(ops.Pool("max", (2, 2), (2, 2)), skips[-1])
+        x = net.add(ops.Pool("max", (2,) * rank, (2,) * rank), skips[-1])
     x = block(x, width << depth)
     x = net.relu(net.conv(x, bottom)) if bottom else x
     for level in reversed(range(depth)):
-        x = block(net.add(ops.Concat(), net.add(ops.Resize("nearest"), x), skips[level]), width << level)
-    net.add(ops.Activation("sigmoid"), net.conv(x, outputs, (1, 1)))
+        x = block(
+            net.add(ops.Concat(), net.add(ops.Resize("nearest", (2.0,) * rank), x), skips[level]),
+            width << level,
+        )
+    net.add(ops.Activation("sigmoid"), net.conv(x, outputs, (1,) * rank))
     return net.graph()

@@ -19,14 +19,14 @@ def flops(node: Node, shapes: dict[str, Shape]) -> int:
         case ops.Conv():
             return 2 * values * math.prod(op.weights.shape[1:])
         case ops.ConvTranspose():
-            batch, _, height, width = shapes[node.inputs[0]]
-            return 2 * batch * height * width * op.weights.size
+            source = shapes[node.inputs[0]]
+            return 2 * source.batch * math.prod(source.size) * op.weights.size
         case ops.Pool():
             return values * math.prod(op.kernel)
         case ops.GlobalPool():
             return math.prod(shapes[node.inputs[0]])
         case ops.Resize(mode="linear"):
-            return 7 * values  # four products and their sum
+            return (2 * 2 ** shapes[node.name].rank - 1) * values  # a product for each corner, and their sum
     return values * _PER_VALUE.get(type(op), 0)
 
 

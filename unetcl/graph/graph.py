@@ -1,6 +1,6 @@
 """The graph: named nodes in running order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -75,10 +75,31 @@ class Graph:
         return self.nodes[0].name
 
     @property
-    def input_channels(self) -> int:
+    def _input_op(self) -> Input:
         op = self.nodes[0].op
         assert isinstance(op, Input)
-        return op.channels
+        return op
+
+    @property
+    def input_channels(self) -> int:
+        return self._input_op.channels
+
+    @property
+    def rank(self) -> int:
+        """The spatial axes: 2 for images, 3 for volumes."""
+        return self._input_op.rank
+
+    @cached_property
+    def channels(self) -> dict[str, int]:
+        """Every tensor's channels, which no input size changes."""
+        counts = {self.input: self.input_channels}
+        for node in self.nodes[1:]:
+            inputs = [counts[name] for name in node.inputs]
+            try:
+                counts[node.name] = node.op.output_channels(*inputs)
+            except ValueError as reason:
+                raise _cannot_take(node, inputs, "channels", reason) from None
+        return counts
 
     @property
     def layers(self) -> list[str]:
@@ -95,8 +116,11 @@ class Graph:
                 if min(shape) < 1:
                     raise ValueError("nothing would be left of it")
             except ValueError as reason:
-                found = " and ".join(map(str, inputs))
-                layer = node.part_of or node.name
-                raise ShapeError(f"Layer {layer!r} cannot take {found} (N×C×H×W): {reason}.") from None
+                raise _cannot_take(node, inputs, f"({inputs[0].axes})", reason) from None
             shapes[node.name] = shape
         return shapes
+
+
+def _cannot_take(node: Node, inputs: Sequence[object], unit: str, reason: ValueError) -> ShapeError:
+    found = " and ".join(map(str, inputs))
+    return ShapeError(f"Layer {node.part_of or node.name!r} cannot take {found} {unit}: {reason}.")

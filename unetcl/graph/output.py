@@ -49,19 +49,14 @@ def with_activation(graph: Graph, activation: str = "auto") -> Graph:
 
 def channel_counts(graph: Graph) -> dict[str, int]:
     """Every tensor's channels, which no input size changes."""
-    counts = {graph.input: graph.input_channels}
-    for node in graph.nodes[1:]:
-        counts[node.name] = ops.output_channels(node.op, [counts[name] for name in node.inputs])
-    return counts
+    return graph.channels
 
 
 def _endings(graph: Graph) -> dict[str, str | None]:
     """For each tensor, the final activation that it has been through; None for a logit."""
     endings: dict[str, str | None] = {graph.input: None}
     for node in graph.nodes[1:]:
-        op, before = node.op, [endings[name] for name in node.inputs]
-        if isinstance(op, ops.Resize | ops.Pad):
-            before = before[:1]
+        op, before = node.op, [endings[name] for name in node.op.operands(node.inputs)]
         if isinstance(op, ops.Softmax):
             endings[node.name] = "softmax"
         elif isinstance(op, ops.Activation) and op.kind in _FINAL_KINDS:

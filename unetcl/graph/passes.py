@@ -34,8 +34,8 @@ def fold_padding(graph: Graph) -> Graph:
             return node
         if pad.mode != "constant" or pad.value != 0 or min(pad.pads) < 0:
             return node
-        top, left, bottom, right = (a + b for a, b in zip(pad.pads, conv.padding, strict=True))
-        return replace(node, op=replace(conv, padding=(top, left, bottom, right)), inputs=before.inputs)
+        padding = tuple(a + b for a, b in zip(pad.pads, conv.padding, strict=True))
+        return replace(node, op=replace(conv, padding=padding), inputs=before.inputs)
 
     return replace(graph, nodes=tuple(map(folded, graph)))
 

@@ -1,19 +1,19 @@
 """Makes a graph resize a tile as it would resize that part of the whole input."""
 
 from dataclasses import dataclass, replace
+from operator import sub
 from typing import NamedTuple
 
 from unetcl.graph import ops
 from unetcl.graph.graph import Graph, Node
-from unetcl.graph.ops import Pair
-from unetcl.graph.shape import Array, Shape
+from unetcl.graph.shape import Array, Shape, Size
 
 
 class Place(NamedTuple):
     """Where a tile lies in the whole padded input. It is a whole number of strides from every edge."""
 
-    origin: Pair
-    whole: Pair  # the size of that input
+    origin: Size
+    whole: Size  # the size of that input
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -21,8 +21,8 @@ class PlacedResize(ops.Resize):
     """A part of a larger resize. It lives for one tile's run, and is never stored."""
 
     whole: tuple[Shape, ...]  # the larger one's inputs
-    input_origin: Pair
-    output_origin: Pair
+    input_origin: Size
+    output_origin: Size
 
     def taps(self, axis: int, *inputs: Shape) -> tuple[Array, Array, Array]:
         """Positions outside the tile move to its edge. They feed only the halo."""
@@ -36,13 +36,12 @@ def placed(graph: Graph, place: Place | None) -> Graph:
     """The graph for a tile: each Resize samples at the positions that it has in the whole input."""
     if place is None:
         return graph
-    (top, left), (height, width) = place
-    whole = graph.shapes(Shape(1, graph.input_channels, height, width))
-    rest = graph.shapes(Shape(1, graph.input_channels, height - top, width - left))
+    whole = graph.shapes(Shape(1, graph.input_channels, *place.whole))
+    rest = graph.shapes(Shape(1, graph.input_channels, *map(sub, place.whole, place.origin)))
 
-    def origin(name: str) -> Pair:
+    def origin(name: str) -> Size:
         """A tensor lacks as much at its start as it shrinks when the input starts at the tile."""
-        return whole[name].height - rest[name].height, whole[name].width - rest[name].width
+        return tuple(map(sub, whole[name].size, rest[name].size))
 
     def moved(node: Node) -> Node:
         if not isinstance(node.op, ops.Resize):

@@ -26,12 +26,12 @@ _FEWEST_RUNS = 3
 
 class Workload(NamedTuple):
     graph: Graph
-    pixel_shape: tuple[int, int, int, int]  # N×H×W×C
+    pixel_shape: tuple[int, ...]  # N×H×W×C
     job: RunSpec
     shapes: dict[str, Shape]
 
     @classmethod
-    def of(cls, source: Source, size: tuple[int, int] | None, batch: int) -> "Workload":
+    def of(cls, source: Source, size: tuple[int, ...] | None, batch: int) -> "Workload":
         """What `predict` would do with 8-bit images of this size: by default the trained one, or 224×224."""
         graph = with_activation(source.graph)
         graph = replace(graph, nodes=tuple(replace(node, part_of=None) for node in graph))  # time every node

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -140,7 +140,7 @@ class Trace:
         axes[axis] = "c"
         return axes
 
-    def sized(self, sizes: dict[Probe, ops.Pair]) -> Iterator[str]:
+    def sized(self, sizes: Mapping[Probe, tuple[int, ...]]) -> Iterator[str]:
         """The nodes that have this height and width at every probe, the latest first."""
         for name, shapes in reversed(list(self.shapes.items())):
             if not self.nodes[name].part_of and all(shapes[p][2:] == sizes[p] for p in self.probes):

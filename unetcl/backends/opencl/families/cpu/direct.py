@@ -40,14 +40,14 @@ def accepts(block: ConvBlock) -> bool:
     return conv.groups == 1 and (plain or not upsampled) and not (block.pool or block.head)
 
 
-def output_strides(block: ConvBlock) -> ops.Pair:
+def output_strides(block: ConvBlock) -> tuple[int, ...]:
     """Output pixels from one grid position to the next, which is also the number of phases on each axis."""
     if isinstance(block.conv, ops.ConvTranspose):
         return block.conv.stride
     return (2, 2) if any(source.upsampled for source in block.sources) else (1, 1)
 
 
-def source_strides(block: ConvBlock, source: int) -> ops.Pair:
+def source_strides(block: ConvBlock, source: int) -> tuple[int, ...]:
     if isinstance(block.conv, ops.ConvTranspose) or block.sources[source].upsampled:
         return 1, 1
     return block.conv.stride if output_strides(block) == (1, 1) else (2, 2)

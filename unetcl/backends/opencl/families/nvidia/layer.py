@@ -124,7 +124,7 @@ def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | N
     for index, source in enumerate(block.sources):
         layer["source"][index] = (
             *_operands(conv, source),
-            _rows(*source.shape[2:], period(block) >> source.upsampled),
+            _rows(source.shape.height, source.shape.width, period(block) >> source.upsampled),
             strips.get(conv.reads[index], Order.plain(source.shape)),
             source.upsampled,
             ceil_div(source.shape.channels, 8),
