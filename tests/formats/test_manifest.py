@@ -1,6 +1,7 @@
 import contextlib
 import json
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,12 @@ from hypothesis import strategies as st
 from tests.formats.stores import chain, contents, edit_manifest, every_op
 from unetcl.errors import ModelError
 from unetcl.formats.manifest import encode, fingerprint
-from unetcl.formats.recipe import Preprocessing
+from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.source import Source
 from unetcl.formats.store import read_store, write_store
+from unetcl.formats.typed_json import get, plain
 from unetcl.graph import Graph, Node, Shape, ops
+from unetcl.graph.builder import random_unet
 
 MANIFEST = encode(every_op())[0]
 TEXT = json.dumps(MANIFEST, indent=2)
@@ -87,6 +91,9 @@ def test_any_damaged_text_gives_a_model_or_a_clear_error(read, start, length, ju
         (("preprocessing", "chanel_order"), "rgb", "no field 'chanel_order'"),
         (("preprocessing", "method"), "z-score", "one of zf, unit"),
         (("preprocessing", "std"), [0], "above zero"),
+        (("recipe", "activation"), "relu", "one of auto"),
+        (("trained_size",), [8, 8, 8], "must have 2 numbers"),
+        (("output_names",), ["a", "b"], "name every output"),
         (("format_version",), "1", "'format_version' cannot be"),
     ],
 )
@@ -136,3 +143,27 @@ def test_numpy_scalars_and_strided_arrays_are_stored_as_plain_values(tmp_path):
     source = replace(chain([]), graph=Graph(nodes, ("p",)))
     write_store(source, tmp_path)
     assert contents(read_store(tmp_path)) == contents(source)
+
+
+def test_a_volume_network_keeps_its_recipe_and_the_names_of_its_outputs(tmp_path):
+    recipe = Recipe(Preprocessing("zscore"), tta=True, flip_axes=(0, 2), heads=("organs",), threshold=0.25)
+    graph = random_unet(2, 1, rank=3)
+    source = Source("volume", graph, "a test", "", recipe, (4, 6, 8), output_names=("organs",))
+    write_store(source, tmp_path)
+    assert contents(read_store(tmp_path)) == contents(source)
+
+
+@dataclass(frozen=True)
+class Gain:
+    by: float = 1.0
+
+
+@dataclass(frozen=True)
+class Offset:
+    by: float = 0.0
+
+
+def test_steps_of_several_classes_come_back_as_those_classes():
+    steps = Offset(-math.inf), Gain(), Gain(2.0)
+    table = json.loads(json.dumps({"steps": plain(steps)}, allow_nan=False))
+    assert get(table, "steps", tuple[Gain | Offset, ...]) == steps

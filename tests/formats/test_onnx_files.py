@@ -140,7 +140,12 @@ REFUSED = {
     "training mode": (SQUARE, 13, lambda n: n.Dropout("x", 0.5, True)),
     "quantised": (SQUARE, 13, lambda n: n.QuantizeLinear("x", 0.1)),
     "export the model with a fixed size": (FREE, 13, to_a_multiple),
-    "only 2-D models": ((1, 1, 8, 8, 8), 13, lambda n: n.Relu("x")),
+    "has 1-D convolutions": ((1, 4, 8), 13, lambda n: n.Conv("x", WEIGHTS[..., 0])),
+    "is 2-D, in a 3-D network": (
+        (1, 4, 8, 8, 8),
+        13,
+        lambda n: n.Conv(n.Conv("x", normal(4, 4, 1, 1, 1)), WEIGHTS),
+    ),
     "7 or newer": (FREE, 6, lambda n: n.Relu("x")),
     "newer than the onnx package": (FREE, 999, lambda n: n.Relu("x")),
     "nothing gives": (FREE, 13, lambda n: n.Add("x", "y")),

@@ -135,9 +135,9 @@ def test_extracting_again_mends_a_damaged_manifest(folder, damage):
 
 
 def test_a_newer_version_is_neither_read_nor_replaced(folder):
-    edit_manifest(folder, lambda manifest: manifest.update(format_version=2, graph=None))
+    edit_manifest(folder, lambda manifest: manifest.update(format_version=3, graph=None))
     for action in read_store, lambda folder: write_store(chain(["c"]), folder):
-        with pytest.raises(ModelError, match=r"version 2.*Upgrade"):
+        with pytest.raises(ModelError, match=r"version 3.*Upgrade"):
             action(folder)
     assert "b_bias.npy" in visible(folder)
 

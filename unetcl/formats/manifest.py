@@ -1,6 +1,7 @@
 """The manifest of an extracted model: a Source as JSON, with its arrays in files of their own.
 
-Ops are written and read through their dataclass fields, so a new op needs no code here.
+Ops and the recipe are written and read through their dataclass fields, so a new one needs no code here.
+Version 2 added volumes, `recipe` and `output_names`; without those, it is version 1.
 """
 
 import hashlib
@@ -8,22 +9,22 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import MISSING, asdict, fields, is_dataclass, replace
-from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unetcl import __version__
 from unetcl.errors import ModelError
-from unetcl.formats.recipe import Preprocessing, Recipe
+from unetcl.formats.recipe import Preprocessing, Recipe, changed_fields
 from unetcl.formats.source import Source
+from unetcl.formats.typed_json import get, instance, plain, plain_fields
 from unetcl.graph import Graph, Node, ops
 from unetcl.graph.shape import Array
 from unetcl.npy import npy_header
 
 FORMAT = "unetcl-model"
-VERSION = 1
+VERSION = 2
 ARRAY_NAME = re.compile(r"\w[\w.-]*\.npy", re.ASCII)
 OPS = {name: op for name, op in vars(ops).items() if isinstance(op, type) and is_dataclass(op)}
 Manifest = dict[str, Any]
@@ -48,7 +49,7 @@ def encode(source: Source) -> tuple[Manifest, dict[str, Array]]:
             file = _file_name(node.part_of or node.name, name, taken)
             arrays[file] = np.ascontiguousarray(value, "<f4")
             return file
-        return _plain(kind(value) if kind in (bool, int, float) else value)
+        return plain(kind(value) if kind in (bool, int, float) else value)
 
     nodes = [
         {
@@ -56,23 +57,31 @@ def encode(source: Source) -> tuple[Manifest, dict[str, Array]]:
             "op": type(node.op).__name__,
             "inputs": list(node.inputs),
             "part_of": node.part_of,
-            "fields": {name: stored(node, name, kind) for name, kind in _kinds(type(node.op)).items()},
+            "fields": {name: stored(node, name, kind) for name, kind in _kinds(node.op).items()},
         }
         for node in source.graph
     ]
+    recipe = changed_fields(source.recipe)
+    recipe.pop("preprocessing", None)  # stands whole at the top, where users edit it
     manifest = {
         "format": FORMAT,
         "format_version": VERSION,
         "unetcl": __version__,
         "name": source.name,
         "source": {"format": source.format, "sha256": source.sha256},
-        "preprocessing": {name: _plain(value) for name, value in asdict(source.recipe.preprocessing).items()},
-        "trained_size": _plain(source.trained_size),
+        "preprocessing": plain_fields(vars(source.recipe.preprocessing)),
+        "recipe": plain_fields(recipe),
+        "output_names": list(source.output_names),
+        "trained_size": plain(source.trained_size),
         "notes": list(source.notes),
         "graph": {"outputs": list(source.graph.outputs), "nodes": nodes},
         "arrays": {file: {"shape": list(a.shape), "sha256": _file_hash(a)} for file, a in arrays.items()},
     }
     return manifest, arrays
+
+
+def _kinds(op: Any) -> dict[str, Any]:
+    return {field.name: field.type for field in fields(op)}
 
 
 def fingerprint(manifest: Manifest) -> str:
@@ -99,127 +108,59 @@ def _file_hash(array: Array) -> str:
     return digest.hexdigest()
 
 
-def _plain(value: Any) -> Any:
-    """For strict JSON, which has no infinity."""
-    if isinstance(value, tuple | list | np.ndarray):
-        return [_plain(item) for item in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return str(value) if isinstance(value, float) and math.isinf(value) else value
-
-
-def _kinds(cls: Any) -> dict[str, Any]:
-    return {field.name: field.type for field in fields(cls)}
-
-
-def parse(text: bytes) -> Any:
-    """JSON in any Unicode encoding. Raises ValueError."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(table := dict(pairs)) < len(pairs):
-            keys = [key for key, _ in pairs]
-            raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)!r} is given twice")
-        return table
-
-    try:
-        return json.loads(text, object_pairs_hook=unique)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
 def decode(manifest: Manifest, load: Callable[[Entry], Array]) -> Source:
     """The Source that a manifest describes. Raises ValueError with the reason if it describes none."""
-    if _get(manifest, "format_version", int) != VERSION:
-        raise ValueError(f"'format_version' must be {VERSION}")
-    origin, layout, table = (_get(manifest, key, dict) for key in ("source", "graph", "arrays"))
+    if not 1 <= (version := get(manifest, "format_version", int)) <= VERSION:
+        raise ValueError(f"'format_version' must be from 1 to {VERSION}")
+    if version == 1:
+        manifest = {"recipe": {}, "output_names": []} | manifest
+    origin, layout, table = (get(manifest, key, dict) for key in ("source", "graph", "arrays"))
 
     def array(file: str) -> Array:
         if not ARRAY_NAME.fullmatch(file):
             raise ValueError(f"{file!r} is not the name of a .npy file in this folder")
-        entry = _get(table, file, dict)
-        return load(Entry(file, _get(entry, "shape", tuple[int, ...]), _get(entry, "sha256", str)))
+        entry = get(table, file, dict)
+        return load(Entry(file, get(entry, "shape", tuple[int, ...]), get(entry, "sha256", str)))
 
-    nodes = tuple(_node(node, array) for node in _get(layout, "nodes", tuple[dict, ...]))
+    nodes = tuple(_node(node, array) for node in get(layout, "nodes", tuple[dict, ...]))
     try:
-        graph = Graph(nodes, _get(layout, "outputs", tuple[str, ...]))
+        graph = Graph(nodes, get(layout, "outputs", tuple[str, ...]))
     except ModelError as error:
         raise ValueError(str(error).rstrip(".")) from None
-    preprocessing = _instance(Preprocessing, _get(manifest, "preprocessing", dict), array)
+    preprocessing = instance(Preprocessing, get(manifest, "preprocessing", dict))
     if not np.isfinite([*(preprocessing.mean or ()), *(preprocessing.std or ())]).all():
         raise ValueError("'mean' and 'std' must be finite")
-    trained_size = _get(manifest, "trained_size", ops.Pair | None)
+    trained_size = get(manifest, "trained_size", tuple[int, ...] | None)
     if min(preprocessing.std or [1]) <= 0 or min(trained_size or [1]) <= 0:
         raise ValueError("'std' and 'trained_size' must be above zero")
+    if trained_size is not None and len(trained_size) != graph.rank:
+        raise ValueError(f"'trained_size' must have {graph.rank} numbers")
+    output_names = get(manifest, "output_names", tuple[str, ...])
+    if len(output_names) not in (0, len(graph.outputs)):
+        raise ValueError("'output_names' must be empty, or name every output")
     return Source(
-        name=_get(manifest, "name", str),
+        name=get(manifest, "name", str),
         graph=replace(graph, fingerprint=fingerprint(manifest)),
-        format=_get(origin, "format", str),
-        sha256=_get(origin, "sha256", str),
-        recipe=Recipe(preprocessing),
+        format=get(origin, "format", str),
+        sha256=get(origin, "sha256", str),
+        recipe=replace(instance(Recipe, get(manifest, "recipe", dict)), preprocessing=preprocessing),
         trained_size=trained_size,
-        notes=_get(manifest, "notes", tuple[str, ...]),
+        notes=get(manifest, "notes", tuple[str, ...]),
+        output_names=output_names,
     )
 
 
 def _node(table: dict[str, Any], array: Callable[[str], Array]) -> Node:
-    name = _get(table, "name", str)
+    name = get(table, "name", str)
     try:
-        if (kind := _get(table, "op", str)) not in OPS:
+        if (kind := get(table, "op", str)) not in OPS:
             raise ValueError(f"unetcl {__version__} has no op {kind!r}")
-        op = _instance(OPS[kind], _get(table, "fields", dict), array)
-        inputs = _get(table, "inputs", tuple[str, ...])
+        op = instance(OPS[kind], get(table, "fields", dict), array)
+        inputs = get(table, "inputs", tuple[str, ...])
         _check(op, len(inputs))
-        return Node(name, op, inputs, _get(table, "part_of", str | None))
+        return Node(name, op, inputs, get(table, "part_of", str | None))
     except ValueError as reason:
         raise ValueError(f"in layer {name!r}, {reason}") from None
-
-
-def _instance(cls: Any, table: dict[str, Any], array: Callable[[str], Array]) -> Any:
-    """A dataclass from its fields. One that a later release adds has a default, so it may be absent."""
-    if unknown := sorted(table.keys() - _kinds(cls).keys()):
-        raise ValueError(f"{cls.__name__} has no field {unknown[0]!r}")
-    return cls(
-        **{
-            field.name: array(_get(table, field.name, str))
-            if field.type == Array
-            else _get(table, field.name, field.type)
-            for field in fields(cls)
-            if field.name in table or field.default is MISSING
-        }
-    )
-
-
-def _get(table: dict[str, Any], key: str, kind: Any) -> Any:
-    if key not in table:
-        raise ValueError(f"{key!r} is missing")
-    try:
-        return _typed(table[key], kind)
-    except TypeError:
-        choices = f" (it is one of {', '.join(get_args(kind))})" if get_origin(kind) is Literal else ""
-        raise ValueError(f"{key!r} cannot be {json.dumps(table[key])[:60]}{choices}") from None
-
-
-def _typed(value: Any, kind: Any) -> Any:
-    """A JSON value as the annotated type. Raises TypeError."""
-    if type(value) is kind and (kind in (str, bool, dict, NoneType) or (kind is int and abs(value) < 2**31)):
-        return value
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        for part in parts:
-            try:
-                return _typed(value, part)
-            except TypeError:
-                continue
-    elif origin is tuple and isinstance(value, list):
-        parts = parts[:1] * len(value) if parts[-1] is ... else parts
-        if len(parts) == len(value):
-            return tuple(map(_typed, value, parts))
-    elif kind is int and type(value) in (int, float) and abs(value) < 2**31 and value == int(value):
-        return int(value)
-    elif kind is float and (value in ("inf", "-inf") or (type(value) in (int, float) and abs(value) < 1e308)):
-        return float(value)
-    elif origin is Literal and value in parts:
-        return value
-    raise TypeError
 
 
 def _check(op: Any, inputs: int) -> None:

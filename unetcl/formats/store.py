@@ -25,7 +25,7 @@ import numpy as np
 from unetcl import __version__
 from unetcl.errors import InputError, ModelError
 from unetcl.formats import manifest as manifests
-from unetcl.formats import memo
+from unetcl.formats import memo, typed_json
 from unetcl.formats.source import Source
 from unetcl.graph.shape import Array
 from unetcl.npy import npy_header
@@ -52,7 +52,7 @@ def _manifest_bytes(folder: Path) -> bytes:
 
 def _table(text: bytes) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(table := manifests.parse(text), dict):
+        if isinstance(table := typed_json.parse(text), dict):
             return table
     return {}
 
@@ -97,7 +97,7 @@ def _read(folder: Path, text: bytes) -> Source:
     if not text:
         raise ModelError(f"{folder / MANIFEST} is missing or empty. {_REMEDY}")
     try:
-        manifest = manifests.parse(text)
+        manifest = typed_json.parse(text)
         if not isinstance(manifest, dict) or manifest.get("format") != manifests.FORMAT:
             raise ValueError(f"'format' must be {manifests.FORMAT!r}")
         _refuse_newer(folder, manifest)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unetcl.formats.onnx.trace import AXES, Trace
+from unetcl.formats.onnx.trace import Trace
 from unetcl.formats.onnx.values import Call, Decision, Image, Padded, Stacked, Tensor, Unsupported
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
@@ -14,17 +14,19 @@ from unetcl.graph.shape import Array
 _SAME: dict[str, ops.Padding] = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
 
-def _padding(call: Call) -> ops.Padding:
+def _padding(trace: Trace, call: Call) -> ops.Padding:
     mode = call.get("auto_pad") or "NOTSET"
     if mode not in ("NOTSET", "VALID", *_SAME):
         raise Unsupported(f"its auto_pad is {mode!r}")
-    return call.ints("pads", 4, 0, least=0) if mode == "NOTSET" else _SAME.get(mode, ops.NO_PADS)
+    return (
+        call.ints("pads", 2 * trace.rank, 0, least=0) if mode == "NOTSET" else _SAME.get(mode, trace.no_pads)
+    )
 
 
-def _kernel(call: Call) -> tuple[Array, int]:
+def _kernel(trace: Trace, call: Call) -> tuple[Array, int]:
     weights, groups = call.floats(1), call.get("group", 1)
-    if weights.ndim != 4:
-        raise Unsupported(f"it is {weights.ndim - 2}-D, and only 2-D models are supported")
+    if weights.ndim != 2 + trace.rank:
+        raise Unsupported(f"it is {weights.ndim - 2}-D, in a {trace.rank}-D network")
     if not isinstance(groups, int) or groups < 1 or len(weights) % groups:
         raise Unsupported(f"its weights of shape {weights.shape} do not divide into {groups} groups")
     if tuple(call.get("kernel_shape") or weights.shape[2:]) != weights.shape[2:]:
@@ -37,7 +39,7 @@ def _kernel(call: Call) -> tuple[Array, int]:
 def _slide(trace: Trace, call: Call, op: ops.Conv | ops.Pool, neutral: float | None) -> Tensor:
     """Adds the op. Padding with its `neutral` value that has no op of its own becomes the op's padding."""
     x = call.inputs[0]
-    if isinstance(x, Padded) and (x.mode, x.value, op.padding) == ("constant", neutral, ops.NO_PADS):
+    if isinstance(x, Padded) and (x.mode, x.value, op.padding) == ("constant", neutral, trace.no_pads):
         shapes, amounts = trace.shapes[x.source.node], x.amounts[trace.probes[0]]
         within = isinstance(op, ops.Conv) or not op.ceil_mode
         within &= all(0 <= amount < span for amount, span in zip(amounts, op.span * 2, strict=True))
@@ -45,51 +47,45 @@ def _slide(trace: Trace, call: Call, op: ops.Conv | ops.Pool, neutral: float | N
         for padded in (replace(op, padding=padding) for padding in paddings):
             if all(padded.pads(shapes[probe]) == x.amounts[probe] for probe in trace.probes):
                 return _slide(trace, replace(call, inputs=[x.source]), padded, None)
-    trace.layout(call.tensor(), [AXES])
-    return trace.view(trace.add(call, op, call.tensor().node), AXES)
+    return trace.slide(call, op, call.tensor())
 
 
 def _conv(trace: Trace, call: Call) -> Tensor:
-    weights, groups = _kernel(call)
-    bias, stride, dilation = (
-        call.floats(2, weights.shape[:1]),
-        call.ints("strides", 2, 1),
-        call.ints("dilations", 2, 1),
-    )
-    return _slide(trace, call, ops.Conv(weights, bias, stride, _padding(call), dilation, groups), 0)
+    weights, groups = _kernel(trace, call)
+    stride, dilation = call.ints("strides", trace.rank, 1), call.ints("dilations", trace.rank, 1)
+    op = ops.Conv(weights, call.floats(2, weights.shape[:1]), stride, _padding(trace, call), dilation, groups)
+    return _slide(trace, call, op, 0)
 
 
 def _conv_transpose(trace: Trace, call: Call) -> Tensor:
-    x, (stored, groups) = call.tensor(), _kernel(call)
-    trace.layout(x, [AXES])
+    x, rank, (stored, groups) = call.tensor(), trace.rank, _kernel(trace, call)
     weights = stored.reshape(groups, -1, *stored.shape[1:]).swapaxes(1, 2)
     weights = np.ascontiguousarray(weights.reshape(-1, *weights.shape[2:]))
-    stride, dilation = call.ints("strides", 2, 1), call.ints("dilations", 2, 1)
-    op = ops.ConvTranspose(weights, call.floats(2, weights.shape[:1]), stride, ops.NO_PADS, dilation, groups)
-    padding, extra = _padding(call), np.array(call.ints("output_padding", 2, 0, least=0))
+    stride, dilation = call.ints("strides", rank, 1), call.ints("dilations", rank, 1)
+    op = ops.ConvTranspose(weights, call.floats(2, weights.shape[:1]), stride, (), dilation, groups)
+    padding, extra = _padding(trace, call), np.array(call.ints("output_padding", rank, 0, least=0))
     if wanted := call.get("output_shape"):
         if not trace.fixed:
             raise Unsupported("it fixes its output's size, although the input's size is free")
         size = np.array(trace.shapes[x.node][trace.probes[0]][2:])
-        removed = (size - 1) * stride + op.span - np.array(wanted[-2:], np.int64)
+        removed = (size - 1) * stride + op.span - np.array(wanted[-rank:], np.int64)
     elif isinstance(padding, str):
         removed = np.subtract(op.span, stride)
     else:
-        removed = np.add(padding[:2], padding[2:]) - extra
+        removed = np.add(padding[:rank], padding[rank:]) - extra
     if wanted or isinstance(padding, str):
         if not wanted and (removed + extra).min() < 0:
             raise Unsupported("runtimes disagree on 'same' padding with a kernel smaller than the stride")
         start = (np.maximum(removed + extra, 0) + (padding != "same")) // 2
     else:
-        start = np.array(padding[:2])
-    op = replace(op, crop=(*start.tolist(), *(removed - start).tolist()))
-    return trace.view(trace.add(call, op, x.node), AXES)
+        start = np.array(padding[:rank])
+    return trace.slide(call, replace(op, crop=(*start.tolist(), *(removed - start).tolist())), x)
 
 
 def _depth_to_space(trace: Trace, call: Call) -> Tensor:
     """A transposed convolution whose weights each pick one channel."""
     x, size = call.tensor(), call.attributes["blocksize"]
-    trace.layout(x, [AXES])
+    trace.layout(x, ["nchw"])
     count, left = divmod(trace.channels(x), size * size)
     if left or not 1 <= size <= 16:
         raise Unsupported(f"{trace.channels(x)} channels do not make blocks of {size}×{size}")
@@ -99,7 +95,7 @@ def _depth_to_space(trace: Trace, call: Call) -> Tensor:
         source = trace.add(call, ops.Channels(tuple(indices.ravel().tolist())), source, part=True)
     weights = np.tile(np.eye(size * size, dtype=np.float32).reshape(-1, size, size), (count, 1, 1, 1))
     op = ops.ConvTranspose(weights, np.zeros(count, np.float32), (size, size), groups=count)
-    return trace.view(trace.add(call, op, source), AXES)
+    return trace.view(trace.add(call, op, source), trace.letters)
 
 
 def _dense(trace: Trace, call: Call) -> Tensor:
@@ -112,7 +108,7 @@ def _dense(trace: Trace, call: Call) -> Tensor:
     bias = np.zeros((1, len(weights)), np.float32)
     if call.known(2) is not None:
         bias[:] = call.floats(2) * np.float32(call.get("beta", 1))
-    op = ops.Conv(np.ascontiguousarray(weights)[:, :, None, None], bias[0])
+    op = ops.Conv(np.ascontiguousarray(weights).reshape(*weights.shape, *[1] * trace.rank), bias[0])
     return trace.view(trace.add(call, op, x.node), axes)
 
 
@@ -121,20 +117,19 @@ def _kind(call: Call) -> Literal["max", "average"]:
 
 
 def _pool(trace: Trace, call: Call) -> Tensor:
-    kernel, padding, x = call.ints("kernel_shape", 2), _padding(call), call.inputs[0]
+    kernel, padding, x = call.ints("kernel_shape", trace.rank), _padding(trace, call), call.inputs[0]
     if not isinstance(padding, str) and any(np.greater_equal(padding, kernel * 2)):
         raise Unsupported(f"its padding {padding} is as large as its kernel {kernel}")
     # An exporter writes adaptive pooling of a fixed size as one window over everything.
-    if trace.fixed and padding == ops.NO_PADS and x.dims[trace.probes[0]][2:] == kernel and max(kernel) > 3:
+    if trace.fixed and padding == trace.no_pads and x.dims[trace.probes[0]][2:] == kernel and max(kernel) > 3:
         return _global_pool(trace, call)
     counted, ceil_mode = bool(call.get("count_include_pad")), bool(call.get("ceil_mode"))
-    op = ops.Pool(_kind(call), kernel, call.ints("strides", 2, 1), padding, counted, ceil_mode)
+    op = ops.Pool(_kind(call), kernel, call.ints("strides", trace.rank, 1), padding, counted, ceil_mode)
     return _slide(trace, call, op, -np.inf if op.kind == "max" else None)
 
 
 def _global_pool(trace: Trace, call: Call) -> Tensor:
-    trace.layout(call.tensor(), [AXES])
-    return trace.view(trace.add(call, ops.GlobalPool(_kind(call)), call.tensor().node), AXES)
+    return trace.slide(call, ops.GlobalPool(_kind(call)), call.tensor())
 
 
 def _unstack(trace: Trace, call: Call, x: Stacked) -> Tensor:
@@ -155,13 +150,13 @@ def _reduce(trace: Trace, call: Call) -> Tensor:
     if isinstance(call.inputs[0], Stacked):
         return _unstack(trace, call, call.inputs[0])
     x = call.tensor()
-    axes, long = trace.axes(x), trace.long_axes(x.node)
+    axes = trace.axes(x)
     listed = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes") else range(x.rank))
     reduced = {range(x.rank)[axis] for axis in listed}
     letters, node = {letter for axis in reduced for letter in axes[axis]}, x.node
     # A mean over a feature map that is 1×1 at the file's size is still a mean at other sizes.
-    if letters & set("hw") or (len(reduced) > 1 and not letters):
-        if letters - {"c"} != set(long) & set("hw") or call.op == "ReduceSum":
+    if letters & set(trace.spatial) or (len(reduced) > 1 and not letters):
+        if letters - {"c"} != trace.extent(x.node) or call.op == "ReduceSum":
             raise Unsupported("only a mean or maximum over both rows and columns is supported")
         node = trace.add(call, ops.GlobalPool(_kind(call)), node, part="c" in letters)
     elif "n" in letters:
@@ -174,7 +169,7 @@ def _reduce(trace: Trace, call: Call) -> Tensor:
 
 def _reduce_channels(trace: Trace, call: Call, node: str, count: int) -> str:
     if call.op != "ReduceMax":
-        weights = np.full((1, count, 1, 1), 1 / count if call.op == "ReduceMean" else 1, np.float32)
+        weights = np.full((1, count, *[1] * trace.rank), 1 / count if call.op == "ReduceMean" else 1, "f4")
         return trace.add(call, ops.Conv(weights, np.zeros(1, np.float32)), node)
     while count > 1:  # the maximum of the two halves, which overlap where the count is odd
         half = (count + 1) // 2

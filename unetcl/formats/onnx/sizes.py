@@ -10,6 +10,7 @@ import numpy as np
 from unetcl.formats.onnx.trace import Trace
 from unetcl.formats.onnx.values import Call, Image, Padded, Probe, Tensor, Unsupported, Varying, shortest
 from unetcl.graph import ops
+from unetcl.graph.shape import Size
 
 RULES_OF_RESIZE = ("asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners")
 ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
@@ -17,31 +18,32 @@ NO_RULE = "it follows the image's size in a way that is not supported: export th
 LARGEST_SIZE = 1 << 20
 
 
-def _resize_op(call: Call) -> ops.Resize:
+def _resize_op(trace: Trace, call: Call) -> ops.Resize:
+    same = (1.0,) * trace.rank
     mode: Any = "nearest" if call.get("mode", "nearest") == "nearest" else "linear"
     if call.opset < 11:
-        return ops.Resize(mode)
+        return ops.Resize(mode, same)
     rule = call.get("coordinate_transformation_mode", "half_pixel")
     rounding: Any = call.get("nearest_mode", "round_prefer_floor") if mode == "nearest" else "floor"
     if (rule, mode, rounding) == ("tf_half_pixel_for_nn", "nearest", "floor"):
         rule, rounding = "half_pixel", "round_prefer_ceil"  # floor(p + 0.5) either way
     if rule not in RULES_OF_RESIZE or rounding not in ROUNDINGS:
         raise Unsupported(f"its rule is {rule!r} with {rounding!r}")
-    return ops.Resize(mode, rule=rule, rounding=rounding)
+    return ops.Resize(mode, same, rule, rounding)
 
 
 def _resize(trace: Trace, call: Call) -> Tensor:
-    x, op = call.tensor(), _resize_op(call)
+    x, op = call.tensor(), _resize_op(trace, call)
     layout = trace.layout(x)
     axes, index = call.get("axes") or range(x.rank), 1 if call.opset < 11 else 2
-    spatial = [layout.index("h"), layout.index("w")]
+    spatial = list(map(layout.index, trace.spatial))
 
     def scales(probe: Probe) -> Any:
         full = np.ones(x.rank, np.float32)
         full[list(axes)] = call.known(index, "scales", probe).reshape(len(axes))
         return full
 
-    def target(probe: Probe) -> ops.Pair:
+    def target(probe: Probe) -> Size:
         dims = np.array(x.dims[probe])
         if sizes := call.integers(3, probe=probe):
             dims[list(axes)] = np.reshape(sizes, len(axes))
@@ -51,7 +53,7 @@ def _resize(trace: Trace, call: Call) -> Tensor:
             raise Unsupported("it resizes the batch or the channels")
         if dims.min() < 1 or dims[spatial].max() > LARGEST_SIZE:
             raise ValueError(f"its output would be {dims.tolist()}")
-        return int(dims[spatial[0]]), int(dims[spatial[1]])
+        return tuple(dims[spatial].tolist())
 
     sizes = trace.each(target)
     first = trace.probes[0]
@@ -61,22 +63,22 @@ def _resize(trace: Trace, call: Call) -> Tensor:
     if shrinks and op.mode == "nearest" and call.opset < 11:
         raise Unsupported("runtimes disagree on shrinking before opset 11: export with a newer opset")
     if not call.integers(3, probe=first) and not any(isinstance(value, Varying) for value in call.inputs):
-        rows, columns = map(shortest, scales(first)[spatial])
+        scale = tuple(map(shortest, scales(first)[spatial]))
         # Before opset 11, a fixed size could only be written as the scale that gives it.
         whole = np.allclose(np.multiply(x.dims[first], scales(first))[spatial], sizes[first], 1e-6)
-        usual = (4 * rows).is_integer() and (4 * columns).is_integer() and not _is_pooled(trace, x.node)
+        usual = all((4 * factor).is_integer() for factor in scale) and not _is_pooled(trace, x.node)
         if usual or not (trace.fixed and whole):
-            op = replace(op, scale=(rows, columns))
+            op = replace(op, scale=scale)
             if not trace.always(lambda p: op.output_shape(trace.shapes[x.node][p])[2:] == sizes[p]):
                 raise Unsupported(f"its scale {op.scale} gives sizes that depend on rounding")
             return trace.view(trace.add(call, op, x.node), layout)
     return trace.view(resize_to(trace, call, op, x.node, sizes), layout)
 
 
-def resize_to(trace: Trace, call: Call, op: ops.Resize, node: str, sizes: dict[Probe, ops.Pair]) -> str:
+def resize_to(trace: Trace, call: Call, op: ops.Resize, node: str, sizes: dict[Probe, Size]) -> str:
     """By a whole or halving scale, else to an earlier tensor's size, else to a constant size."""
     shapes = trace.shapes[node]
-    scales = {(sizes[p][0] / shapes[p].height, sizes[p][1] / shapes[p].width) for p in trace.probes}
+    scales = {tuple(np.divide(sizes[p], shapes[p].size).tolist()) for p in trace.probes}
     scale, like = next(iter(scales)), next(trace.sized(sizes), None)
     exact = len(scales) == 1 and all(s.is_integer() or s in (0.5, 0.25, 0.125, 0.0625) for s in scale)
     if exact and not (like and _is_pooled(trace, node)):
@@ -90,7 +92,7 @@ def resize_to(trace: Trace, call: Call, op: ops.Resize, node: str, sizes: dict[P
 
 def _is_pooled(trace: Trace, name: str) -> bool:
     """Whether a tensor is 1×1 because of a global pool, and so at any input size."""
-    while not set(trace.long_axes(name)) & set("hw") and (node := trace.nodes[name]).inputs:
+    while not trace.extent(name) and (node := trace.nodes[name]).inputs:
         if isinstance(node.op, ops.GlobalPool):
             return True
         name = node.inputs[0]
@@ -104,7 +106,7 @@ def _pad(trace: Trace, call: Call) -> Image:
     def amounts(probe: Probe) -> Any:
         full = np.zeros((2, x.rank), np.int64)
         full[:, axes] = np.reshape(call.integers(1, "pads", probe), (2, len(axes)))
-        spatial = [layout.index("h"), layout.index("w")]
+        spatial = list(map(layout.index, trace.spatial))
         if np.delete(full, spatial, 1).any():
             raise Unsupported("it pads the batch or the channels")
         if call.get("mode", "constant") != "constant" and full.min() < 0 < full.max():
@@ -129,19 +131,17 @@ def pad_by(
     """By constant amounts, else to the middle of an earlier tensor's size, else left to the next node."""
     layout, shapes = trace.layout(x), trace.shapes[x.node]
     distinct = {amounts[probe] for probe in trace.probes}
-    if distinct == {ops.NO_PADS}:
+    if distinct == {trace.no_pads}:
         return x
     padded = {p: ops.Pad(amounts[p]).output_shape(shapes[p]) for p in trace.probes}
     if np.isfinite(value):
         if len(distinct) == 1:
             return trace.view(trace.add(call, ops.Pad(distinct.pop(), mode, value), x.node), layout)
-        op, like = (
-            ops.Pad(mode=mode, value=value),
-            next(trace.sized({p: padded[p][2:] for p in padded}), None),
-        )
+        op = ops.Pad(trace.no_pads, mode, value)
+        like = next(trace.sized({p: padded[p].size for p in padded}), None)
         if like and trace.always(lambda p: op.amounts(shapes[p], padded[p]) == amounts[p]):
             return trace.view(trace.add(call, op, x.node, like), layout)
-    dims = {p: tuple(shape["nchw".index(letter)] for letter in layout) for p, shape in padded.items()}
+    dims = {p: tuple(shape[trace.letters.index(axis)] for axis in layout) for p, shape in padded.items()}
     problem = Unsupported(NO_RULE if np.isfinite(value) else f"it pads with {value}", call.label)
     return Padded(dims, x, problem, amounts, mode, value)
 
@@ -172,7 +172,7 @@ def settle(trace: Trace, call: Call) -> Call:
     refuses. The graph then takes fewer sizes than the file, and agrees with it on those.
     """
     inputs = list(call.inputs)
-    partners = [x for x in inputs if isinstance(x, Tensor) and set("hw") <= set(trace.long_axes(x.node))]
+    partners = [x for x in inputs if isinstance(x, Tensor) and trace.extent(x.node) == set(trace.spatial)]
     for index, x in enumerate(inputs):
         if not isinstance(x, Padded) or not partners or not np.isfinite(x.value):
             continue

@@ -12,7 +12,6 @@ from unetcl.formats.onnx.values import Call, Probe, Tensor, Unsupported
 from unetcl.graph import Node, Shape, ops
 
 T = TypeVar("T")
-AXES = "nchw"
 MAX_CHANNELS = 1 << 16
 
 
@@ -31,8 +30,14 @@ class Trace:
     def __init__(self, name: str, inputs: dict[Probe, Shape]) -> None:
         self.probes = list(inputs)  # those at which the model has run so far
         self.fixed = len(inputs) == 1  # the file fixes the size, so its constants may stand for sizes
-        self.nodes = {name: Node(name, ops.Input(inputs[self.probes[0]].channels))}
+        shape = inputs[self.probes[0]]
+        self.rank = shape.rank
+        self.spatial = "dhw"[-self.rank :]  # an axis has a letter: batch, channels, depth, height, width
+        self.letters = f"nc{self.spatial}"  # in a node's own order
+        self.no_pads: ops.Pads = (0,) * 2 * self.rank
+        self.nodes = {name: Node(name, ops.Input.of(shape.channels, self.rank))}
         self.shapes = {name: inputs}
+        self.notes: list[str] = []  # for the user
         self._taken = {name.lower(): 1}
 
     def each(self, compute: Callable[[Probe], T]) -> dict[Probe, T]:
@@ -63,7 +68,8 @@ class Trace:
             shapes = self.each(output_shape)
         except ValueError as reason:
             found = " and ".join(str(self.shapes[source][self.probes[-1]]) for source in inputs)
-            raise ShapeError(f"Layer {call.name!r} cannot take {found} (N×C×H×W): {reason}.") from None
+            axes = "×".join(self.letters.upper())
+            raise ShapeError(f"Layer {call.name!r} cannot take {found} ({axes}): {reason}.") from None
         if shapes[self.probes[0]].channels > MAX_CHANNELS:
             raise Unsupported(f"it would have over {MAX_CHANNELS} channels")
         if not all(np.isfinite(v).all() for v in vars(op).values() if isinstance(v, np.ndarray | float)):
@@ -92,8 +98,8 @@ class Trace:
         return self.shapes[x.node][self.probes[0]].channels
 
     def view(self, node: str, axes: Sequence[str]) -> Tensor:
-        """The node's output with these ONNX axes, each of which joins some of "n", "c", "h" and "w"."""
-        groups = [[AXES.index(letter) for letter in axis] for axis in axes]
+        """The node's output with these ONNX axes, each of which joins some of the letters."""
+        groups = [[self.letters.index(letter) for letter in axis] for axis in axes]
         shapes = self.shapes[node]
         dims = {p: tuple(math.prod([shapes[p][i] for i in group]) for group in groups) for p in self.probes}
         return Tensor(dims, node, "".join(axes))
@@ -101,7 +107,11 @@ class Trace:
     def long_axes(self, node: str) -> str:
         """The axes whose length is not always 1."""
         shapes = self.shapes[node]
-        return "".join(a for i, a in enumerate(AXES) if any(shapes[p][i] > 1 for p in self.probes))
+        return "".join(a for i, a in enumerate(self.letters) if any(shapes[p][i] > 1 for p in self.probes))
+
+    def extent(self, node: str) -> set[str]:
+        """The spatial axes among those."""
+        return set(self.long_axes(node)) & set(self.spatial)
 
     def order(self, x: Tensor) -> str:
         long = self.long_axes(x.node)
@@ -119,18 +129,25 @@ class Trace:
                         "its input was reshaped in a way that splits the channels, rows or columns"
                     )
                 axis += letter
-                lengths = tuple(n * s[AXES.index(letter)] for n, s in zip(lengths, shapes, strict=True))
+                index = self.letters.index(letter)
+                lengths = tuple(n * shape[index] for n, shape in zip(lengths, shapes, strict=True))
             axes.append(axis)
         return axes
 
-    def layout(self, x: Tensor, choices: Sequence[str] = (AXES, "nhwc", "chw", "hwc", "hw")) -> str:
-        """The first of the choices that describes x."""
+    def layout(self, x: Tensor, choices: Sequence[str] = ()) -> str:
+        """The first of the choices that describes x; by default, of the usual ways to hold an image."""
+        choices = choices or [usual.format(self.spatial) for usual in ("nc{}", "n{}c", "c{}", "{}c", "{}")]
         axes, long = self.axes(x), self.long_axes(x.node)
         for choice in choices:
             if axes == [letter if letter in long else "" for letter in choice]:
                 return choice
         found = "×".join(axis.upper() or "1" for axis in axes)
         raise Unsupported(f"its input is laid out as {found}, but must be {'×'.join(choices[0].upper())}")
+
+    def slide(self, call: Call, op: ops.Op, x: Tensor) -> Tensor:
+        """Adds an op that ONNX defines only on N×C and then the spatial axes."""
+        self.layout(x, [self.letters])
+        return self.view(self.add(call, op, x.node), self.letters)
 
     def channel_axes(self, x: Tensor, axis: int) -> list[str]:
         """x's axes, given that this one must be its channels, even if there is only one."""
@@ -141,7 +158,7 @@ class Trace:
         return axes
 
     def sized(self, sizes: Mapping[Probe, tuple[int, ...]]) -> Iterator[str]:
-        """The nodes that have this height and width at every probe, the latest first."""
+        """The nodes that have this size at every probe, the latest first."""
         for name, shapes in reversed(list(self.shapes.items())):
             if not self.nodes[name].part_of and all(shapes[p][2:] == sizes[p] for p in self.probes):
                 yield name

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from unetcl.graph.ops import Pads, Pair
-from unetcl.graph.shape import Array
+from unetcl.graph.ops import Pads
+from unetcl.graph.shape import Array, Size
 
-Probe = Pair  # an input height and width
+Probe = Size  # an input's size
 Dims = dict[Probe, tuple[int, ...]]  # a value's ONNX shape at each probe
 
 
@@ -46,9 +46,7 @@ class Tensor(Image):
     """A node's output, as ONNX sees it. Transposing and reshaping change only this view."""
 
     node: str
-    order: (
-        str  # the axes "n", "c", "h" and "w" from the slowest to the fastest; one of length 1 may be absent
-    )
+    order: str  # the letters of its axes, from the slowest to the fastest; one of length 1 may be absent
     curves: dict[str, Array] = field(default_factory=dict)  # see pointwise.py
     compact: "Tensor | None" = None  # the same, before it was repeated along some axes
 

@@ -49,7 +49,7 @@ def _reshape(trace: Trace, call: Call) -> Image:
 
 def _upsample(trace: Trace, call: Call, x: Repeated) -> Tensor:
     """Copies that follow each row or column directly, once merged with it, are a nearest upsampling."""
-    axes, scale, last = trace.axes(x.source), {"h": 1, "w": 1}, ""
+    axes, scale, last = trace.axes(x.source), dict.fromkeys(trace.spatial, 1), ""
     for axis, letters in enumerate(axes):
         (count, *others) = {x.dims[p][axis] // x.source.dims[p][axis] for p in trace.probes}
         if count > 1 and (others or letters or last not in scale):
@@ -57,13 +57,13 @@ def _upsample(trace: Trace, call: Call, x: Repeated) -> Tensor:
         last = letters[-1:] or last
         if count > 1:
             scale[last] *= count
-    node, factors = trace.nodes[x.source.node], (float(scale["h"]), float(scale["w"]))
+    node, factors = trace.nodes[x.source.node], tuple(map(float, scale.values()))
     before = node.op
     source = node.name
     if isinstance(before, ops.Resize) and len(node.inputs) == 1 and not before.size:
         plain = (before.mode, before.rule, before.rounding) == ("nearest", "asymmetric", "floor")
         if plain and all(factor.is_integer() for factor in before.scale):  # rows first, then columns
-            source, factors = node.inputs[0], (factors[0] * before.scale[0], factors[1] * before.scale[1])
+            source, factors = node.inputs[0], tuple(np.multiply(factors, before.scale).tolist())
     return Tensor(x.dims, trace.add(call, ops.Resize("nearest", factors), source), x.source.order)
 
 
@@ -96,7 +96,7 @@ def _concat(trace: Trace, call: Call) -> Image:
     if len(parts) == 1:
         return parts[0]
     first, axis = parts[0], range(parts[0].rank)[call.attributes["axis"]]
-    if trace.channels(first) > 1 and not trace.axes(first)[axis] and first.rank > 4:
+    if trace.channels(first) > 1 and not trace.axes(first)[axis] and first.rank > len(trace.letters):
         if any(
             trace.axes(x) != trace.axes(first) or trace.channels(x) != trace.channels(first) for x in parts
         ):
@@ -124,7 +124,7 @@ def _slice(trace: Trace, call: Call) -> Image:
     picks = set()
 
     def amounts(probe: Probe) -> Any:
-        crop = dict.fromkeys("hw", (0, 0))
+        crop = dict.fromkeys(trace.spatial, (0, 0))
         for letters, length, part in zip(
             axes, x.dims[probe], constants.slices(call, x.rank, probe), strict=True
         ):
@@ -137,14 +137,14 @@ def _slice(trace: Trace, call: Call) -> Image:
                 crop[letters] = -taken.start, taken.stop - length
             elif taken != range(length):
                 raise Unsupported("only channels, and runs of rows or columns, can be sliced")
-        return crop["h"][0], crop["w"][0], crop["h"][1], crop["w"][1]
+        return tuple(ends[side] for side in (0, 1) for ends in crop.values())
 
     crops = trace.each(amounts)
     if len(picks) > 1:
         raise Unsupported("its channels depend on the image's size")
     if picks and picks != {range(x.dims[trace.probes[0]][axes.index("c")])}:
         x = _pick(trace, call, call.tensor(), axes, picks.pop())
-    if set(crops.values()) == {ops.NO_PADS}:
+    if set(crops.values()) == {trace.no_pads}:
         return x
     return crop_by(trace, replace(call, name=trace.free_name(call.name)), x, crops)
 
@@ -185,7 +185,7 @@ def _repeat(trace: Trace, call: Call) -> Image:
     if x.dims == dims:
         return x
     problem = Unsupported("it repeats the image in a way that is not supported", call.label)
-    if rank > 4:
+    if rank > len(trace.letters):
         return Repeated(dims, x, problem)
     layout = trace.layout(x)
     grown = {letter for i, letter in enumerate(layout) if any(dims[p][i] != x.dims[p][i] for p in dims)}
@@ -193,11 +193,10 @@ def _repeat(trace: Trace, call: Call) -> Image:
     if grown == {"c"} and len(counts) == 1 and (count := counts.pop()) <= MAX_CHANNELS:
         result = _pick(trace, call, x, layout, [index % trace.channels(x) for index in range(count)])
         return replace(result, compact=x if trace.channels(x) == 1 else None)
-    if grown <= set("hw") and not set(trace.long_axes(x.node)) & set("hw"):
-        sizes = {p: (dims[p][layout.index("h")], dims[p][layout.index("w")]) for p in dims}
-        return replace(
-            trace.view(resize_to(trace, call, ops.Resize("nearest"), x.node, sizes), layout), compact=x
-        )
+    if grown <= set(trace.spatial) and not trace.extent(x.node):
+        sizes = {p: tuple(dims[p][layout.index(axis)] for axis in trace.spatial) for p in dims}
+        node = resize_to(trace, call, ops.Resize("nearest", (1.0,) * trace.rank), x.node, sizes)
+        return replace(trace.view(node, layout), compact=x)
     raise problem
 
 

@@ -22,7 +22,7 @@ Scope = MutableMapping[str, Any]
 
 # The values that an attribute may have. These are checked even behind a node that could not be read.
 _RESIZE = {"mode": ("nearest", "linear", "bilinear"), "keep_aspect_ratio_policy": ("stretch",)}
-_POOL: dict[str, tuple[Any, ...]] = {"dilations": ([1, 1],)}
+_POOL: dict[str, tuple[Any, ...]] = {"dilations": ([1, 1], [1, 1, 1])}
 _ALLOWED: dict[str, dict[str, tuple[Any, ...]]] = {
     "AveragePool": _POOL,
     "BatchNormalization": {"training_mode": (0,), "spatial": (0, 1)},
@@ -156,8 +156,8 @@ class Walk:
                 raise Unsupported(
                     f"its {attribute} is {call.get(attribute)!r}, but must be one of {list(allowed)}"
                 )
-        if len(kernel := call.get("kernel_shape") or "hw") != 2:
-            raise Unsupported(f"it is {len(kernel)}-D, and only 2-D models are supported")
+        if len(kernel := call.get("kernel_shape") or self.trace.spatial) != self.trace.rank:
+            raise Unsupported(f"it is {len(kernel)}-D, in a {self.trace.rank}-D network")
         if any(isinstance(value, Unknown) for value in call.inputs):
             return [Unknown(on_image)] * call.outputs
         if not on_image:
