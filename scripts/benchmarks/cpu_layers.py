@@ -12,7 +12,7 @@ from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.backends.opencl.families.cpu.winograd import choose_method, tiles_by_point
 from unetcl.backends.opencl.runtime.devices import Device, select_device
 from unetcl.graph import Graph, Shape, Window
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.images.sample import draw_sample
 
 _SUMS, _STEPS = 12, 1 << 21

@@ -20,8 +20,9 @@ from unetcl.backends.engine import RunSpec
 from unetcl.formats.open import find_model
 from unetcl.formats.source import ReadOptions
 from unetcl.graph import Shape
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.cost import flops
-from unetcl.graph.fusion import ConvBlock, fuse
+from unetcl.graph.fusion import fuse
 from unetcl.graph.passes import simplify
 from unetcl.images.sample import draw_sample
 from unetcl.model import Model

@@ -34,11 +34,11 @@ STEPS = {
 
 
 @st.composite
-def networks(draw):
+def networks(draw, steps=STEPS):
     net = RandomGraph(SHAPE.channels)
     tensors = [net.input]
-    for step in draw(st.lists(st.sampled_from(sorted(STEPS)), min_size=3, max_size=9)):
-        tensors.append(STEPS[step](net, tensors[-1], draw(st.sampled_from(tensors))))
+    for step in draw(st.lists(st.sampled_from(sorted(steps)), min_size=3, max_size=9)):
+        tensors.append(steps[step](net, tensors[-1], draw(st.sampled_from(tensors))))
     return net.graph()
 
 

@@ -95,7 +95,7 @@ def _kernels(graph: "Graph", shapes: "dict[str, Shape]", kind: str) -> dict[str,
     from unetcl.backends.opencl.planning.family import choose_families
     from unetcl.backends.opencl.planning.hardware import Hardware
     from unetcl.backends.opencl.planning.planner import Planner
-    from unetcl.graph.fusion import ConvBlock
+    from unetcl.graph.blocks import ConvBlock
 
     hardware = Hardware(kind)
     planner = Planner(graph, hardware, "fp32", choose_families(hardware, "fp32"))

@@ -1,158 +1,118 @@
-"""Groups each convolution with the neighbours that one kernel can compute along with it."""
+"""Groups the nodes of a graph into blocks that one kernel can compute."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import replace
 
 from unetcl.graph import ops
+from unetcl.graph.blocks import ConvBlock, Depth, MapBlock, Nonlinearity, Scaling, Step, is_dense
 from unetcl.graph.graph import Graph, Node
-from unetcl.graph.shape import Array, Shape
+from unetcl.graph.operands import Operands, as_affine
+from unetcl.graph.shape import Shape
 
 
-class Operand(NamedTuple):
-    name: str
-    shape: Shape  # as stored, before any upsampling
-    upsampled: bool  # read through a nearest 2× upsample
-    rectified: bool = False  # a ReLU's output, so that many of its values are zero
+def fuse(
+    graph: Graph,
+    shapes: dict[str, Shape],
+    takers: Sequence[Callable[[ConvBlock], bool]],
+    map_takers: Sequence[Callable[[MapBlock], bool]] = (),
+) -> list[Step]:
+    """The graph as steps: for each node, the largest block that the first willing taker accepts.
 
-
-@dataclass(frozen=True, eq=False)
-class ConvBlock:
-    """output = after(activation(folded(conv(concat(sources))) + residual)).
-
-    Weights are folded only on request, so that a run whose packed weights are cached never reads them.
+    A tensor that no step reads is never computed. A scaling is a step of its own, unless the block that
+    writes its source computes it.
     """
-
-    nodes: tuple[str, ...]  # the convolution, then each node of its epilogue
-    conv: ops.Conv | ops.ConvTranspose
-    sources: tuple[Operand, ...]
-    input_shape: Shape  # of the joined sources
-    shape: Shape
-    folded: tuple[ops.Affine, ...] = ()
-    residual: str | None = None  # a tensor of the output's shape
-    activation: ops.Activation | None = None
-    after: ops.Affine | None = None  # a batch norm behind an activation does not fold
-    pool: str | None = None  # also write this: the 2×2 max pool of the output, whose size is even
-    head: "ConvBlock | None" = None  # write only this: a 1×1 convolution of the output, with no epilogue
-
-    @property
-    def name(self) -> str:
-        return self.nodes[0]
-
-    @property
-    def output(self) -> str:
-        return self.nodes[-1]
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (*(source.name for source in self.sources), *([self.residual] if self.residual else []))
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return (self.head.output,) if self.head else (self.output, *([self.pool] if self.pool else []))
-
-    @property
-    def kernel(self) -> tuple[int, ...]:
-        return self.conv.weights.shape[2:]
-
-    @property
-    def pads(self) -> ops.Pads:
-        """A convolution's padding, or a transposed one's crop."""
-        return self.conv.pads(self.input_shape) if isinstance(self.conv, ops.Conv) else self.conv.crop
-
-    @property
-    def is_same_3x3(self) -> bool:
-        """Whether this is the U-Net's usual convolution: dense, 3×3, and keeping the size."""
-        return is_dense(self.conv, (3, 3)) and self.pads == (1, 1, 1, 1)
-
-    def weights(self) -> Array:
-        weights = self.conv.weights
-        for affine in self.folded:
-            weights = weights * affine.scale[:, None, None, None]
-        return weights
-
-    def bias(self) -> Array:
-        bias = self.conv.bias
-        for affine in self.folded:
-            bias = bias * affine.scale + affine.shift
-        return bias
-
-
-Step = ConvBlock | Node
-
-
-def is_dense(op: ops.Op, kernel: ops.Pair) -> bool:
-    """Whether this is a convolution of that kernel size with no stride, dilation or groups."""
-    if not isinstance(op, ops.Conv):
-        return False
-    return (op.weights.shape[2:], op.stride, op.dilation, op.groups) == (kernel, (1, 1), (1, 1), 1)
-
-
-def fuse(graph: Graph, shapes: dict[str, Shape], takers: Sequence[Callable[[ConvBlock], bool]]) -> list[Step]:
-    """The graph as steps: for each convolution, the largest block that the first willing taker accepts."""
     fuser = _Fuser(graph, shapes)
     blocks: dict[str, ConvBlock] = {}
     for node in graph:
         if isinstance(node.op, ops.Conv | ops.ConvTranspose) and node.name not in fuser.taken:
-            taken = (block for accepts in takers for block in fuser.variants(node) if accepts(block))
+            taken = (block for accepts in takers for block in fuser.conv_blocks(node) if accepts(block))
             if block := next(taken, None):
                 blocks[block.output] = block
                 fuser.taken.update(block.nodes, block.outputs, block.head.nodes if block.head else ())
 
     steps: list[Step] = []
-    needed = set(graph.outputs)
-    for node in reversed(graph.nodes[1:]):
-        if node.name in blocks or (node.name in needed and node.name not in fuser.taken):
-            steps.append(blocks.get(node.name, node))
-            needed.update(steps[-1].inputs)
+    needed, wanted = set(graph.outputs), set[Scaling]()
+    for node in reversed(graph.nodes):
+        scalings = [each for each in fuser.operands.scalings.get(node.name, {}).values() if each in wanted]
+        needed.update(each.source for each in scalings)
+        step: Step | None = None
+        if block := blocks.get(node.name):
+            if not needed.isdisjoint(block.outputs):
+                step = block if block.scaling in (None, *scalings) else replace(block, scaling=None)
+        elif node.inputs and node.name in needed and node.name not in fuser.taken:
+            maps = (
+                each for accepts in map_takers for each in fuser.map_blocks(node, scalings) if accepts(each)
+            )
+            step = next(maps, node)
+        if isinstance(step, ConvBlock | MapBlock):
+            scalings = [each for each in scalings if each is not step.scaling]
+            wanted.update(step.scalings)
+        steps += scalings
+        if step:
+            steps.append(step)
+            needed.update(step.inputs)
     return steps[::-1]
 
 
-def _as_affine(op: ops.Op) -> ops.Affine | None:
-    return op.as_affine() if isinstance(op, ops.BatchNorm) else op if isinstance(op, ops.Affine) else None
+def _flat(node: Node, source: Shape, shape: Shape) -> dict[str, object]:
+    """A volume's convolution as one of rows and columns, and a depth."""
+    conv = node.op
+    assert isinstance(conv, ops.Conv | ops.ConvTranspose)
+    pads = conv.pads(source) if isinstance(conv, ops.Conv) else conv.crop
+    plane = conv.weights[:, :, 0], conv.bias, conv.stride[1:], (*pads[1:3], *pads[4:]), conv.dilation[1:]
+    depth = Depth(conv.weights.shape[2], conv.stride[0], conv.dilation[0], pads[0], source.depth, shape.depth)
+    return {"conv": type(conv)(*plane, conv.groups), "depth": depth, "volume_weights": conv.weights}
 
 
 class _Fuser:
     def __init__(self, graph: Graph, shapes: dict[str, Shape]) -> None:
         self.graph, self.shapes = graph, shapes
         self.taken: set[str] = set()
+        self.operands = Operands(graph, shapes, self.taken)
 
-    def variants(self, node: Node) -> Iterator[ConvBlock]:
+    def conv_blocks(self, node: Node) -> Iterator[ConvBlock]:
         """Every block that this convolution can start, the largest first."""
         blocks = self._epilogues(node)
-        tails = [block for block in (self._with_head(blocks[-1]), self._with_pool(blocks[-1])) if block]
-        (name,) = node.inputs
-        readings = [
-            self._sources(name, upsample=True),
-            self._sources(name, upsample=False),
-            blocks[0].sources,
-        ]
-        for block in tails + blocks[::-1]:
-            for sources in dict.fromkeys(readings):
+        tails = [tail(blocks[-1]) for tail in (self._with_scaling, self._with_head, self._with_pool)]
+        readings = self.operands.readings(node.inputs[0])
+        for block in [*filter(None, tails), *blocks[::-1]]:
+            residual = block.residual and self.operands.operand(block.residual, False, True)
+            for sources in readings:
+                if residual and residual.prologue:
+                    yield replace(
+                        block, sources=sources, residual=residual.name, residual_prologue=residual.prologue
+                    )
                 yield replace(block, sources=sources)
 
-    def _sources(self, name: str, upsample: bool) -> tuple[Operand, ...]:
-        node = self.graph[name]
-        if isinstance(node.op, ops.Concat):
-            return tuple(source for part in node.inputs for source in self._sources(part, upsample))
-        if upsample and isinstance(node.op, ops.Resize) and self._doubles(node.op, node):
-            return (self._source(node.inputs[0], True),)
-        return (self._source(name, False),)
+    def map_blocks(self, last: Node, scalings: Sequence[Scaling]) -> Iterator[MapBlock]:
+        """Every block that ends with this node, the largest first."""
+        for block in self._maps(last):
+            if scalings:
+                yield replace(block, scaling=scalings[0])
+            yield block
 
-    def _source(self, name: str, upsampled: bool) -> Operand:
-        op = self.graph[name].op
-        return Operand(
-            name, self.shapes[name], upsampled, isinstance(op, ops.Activation) and op.kind == "relu"
-        )
-
-    def _doubles(self, op: ops.Resize, node: Node) -> bool:
-        shapes = [self.shapes[name] for name in node.inputs]
-        return op.mode == "nearest" and all(
-            np.array_equal(op.taps(axis, *shapes)[0], np.arange(2 * shapes[0][2 + axis]) // 2)
-            for axis in (0, 1)
-        )
+    def _maps(self, last: Node) -> Iterator[MapBlock]:
+        shape, operands = self.shapes[last.name], self.operands
+        whole = operands.operand(last.name, False, True)
+        alone = MapBlock(last, last.name, None, (whole,), shape.stacked, shape.depth)
+        ends: list[tuple[Node, Nonlinearity | None]] = [(last, None)]
+        if isinstance(last.op, Nonlinearity) and self._only_reader(last.inputs[0]):
+            ends = [(self.graph[last.inputs[0]], last.op)]
+        for node, activation in ends:
+            op, sizes = node.op, tuple(self.shapes[name] for name in node.inputs)
+            scales = operands.operand(node.name, False, True).prologue
+            if node.name in self.taken or scales or not isinstance(op, ops.Binary | ops.Pool | ops.Resize):
+                continue
+            binary = isinstance(op, ops.Binary)
+            if shape.rank == 3 and not (binary and sizes[0] == sizes[1]):
+                continue
+            names = node.inputs if binary else node.inputs[:1]
+            ways = [(binary, True), (False, True), (False, False)]
+            for sources in dict.fromkeys(tuple(operands.operand(n, *way) for n in names) for way in ways):
+                yield replace(alone, node=node, op=op, sources=sources, activation=activation, sizes=sizes)
+        if prologue := whole.prologue:
+            before = replace(prologue, activation=None) if prologue.scaling or prologue.affine else None
+            yield replace(alone, sources=(whole._replace(prologue=before),), activation=prologue.activation)
 
     def _only_reader(self, name: str) -> Node | None:
         readers = self.graph.readers[name]
@@ -163,8 +123,10 @@ class _Fuser:
     def _epilogues(self, node: Node) -> list[ConvBlock]:
         """The bare convolution, then the same with one more node each time."""
         assert isinstance(node.op, ops.Conv | ops.ConvTranspose)
-        source = self._source(node.inputs[0], False)
-        blocks = [ConvBlock((node.name,), node.op, (source,), source.shape, self.shapes[node.name])]
+        source, shape = self.operands.plain(node.inputs[0]), self.shapes[node.name]
+        blocks = [ConvBlock((node.name,), node.op, (source,), source.shape, shape.stacked)]
+        if shape.rank == 3:
+            blocks = [replace(blocks[0], **_flat(node, self.shapes[source.name], shape))]  # type: ignore[arg-type]
         while (reader := self._only_reader(blocks[-1].output)) and (
             block := self._extend(blocks[-1], reader)
         ):
@@ -174,15 +136,22 @@ class _Fuser:
     def _extend(self, block: ConvBlock, node: Node) -> ConvBlock | None:
         if block.after:
             return None
-        linear = not (block.residual or block.activation)
-        if affine := _as_affine(node.op):
+        activated = block.activation or block.prelu
+        linear = not (block.residual or activated)
+        if affine := as_affine(node.op):
             return replace(block, folded=(*block.folded, affine)) if linear else replace(block, after=affine)
-        if isinstance(node.op, ops.Activation) and not block.activation:
+        if isinstance(node.op, ops.Activation) and not activated:
             return replace(block, activation=node.op)
+        if isinstance(node.op, ops.PRelu) and not activated:
+            return replace(block, prelu=node.op)
         if isinstance(node.op, ops.Binary) and node.op.kind == "add" and linear:
             (other,) = (name for name in node.inputs if name != block.output)
-            return replace(block, residual=other) if self.shapes[other] == block.shape else None
+            return replace(block, residual=other) if self.shapes[other] == self.shapes[block.name] else None
         return None
+
+    def _with_scaling(self, block: ConvBlock) -> ConvBlock | None:
+        scalings = self.operands.scalings.get(block.output)
+        return replace(block, scaling=next(iter(scalings.values()))) if scalings else None
 
     def _with_pool(self, block: ConvBlock) -> ConvBlock | None:
         if block.shape.height % 2 or block.shape.width % 2:
@@ -195,8 +164,10 @@ class _Fuser:
         return None
 
     def _with_head(self, block: ConvBlock) -> ConvBlock | None:
-        node = self._only_reader(block.output)
-        if not node or not is_dense(node.op, (1, 1)) or self.shapes[node.name][2:] != block.shape[2:]:
+        node, shape = self._only_reader(block.output), self.shapes[block.output]
+        if not node or not is_dense(node.op, (1,) * shape.rank) or self.shapes[node.name].size != shape.size:
             return None
-        linear = [head for head in self._epilogues(node) if not (head.residual or head.activation)]
+        linear = [
+            each for each in self._epilogues(node) if not (each.residual or each.activation or each.prelu)
+        ]
         return replace(block, head=linear[-1])

@@ -11,8 +11,8 @@ import numpy as np
 from unetcl.backends.engine import Engine, HostEngine, RunSpec
 from unetcl.formats.source import Source
 from unetcl.graph import Graph, Node, Shape, Window, ops
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.cost import flops
-from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.geometry import Geometry
 from unetcl.graph.output import with_activation
 from unetcl.graph.shape import Array

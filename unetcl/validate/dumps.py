@@ -14,7 +14,8 @@ from unetcl import __version__
 from unetcl.backends.engine import TOLERANCE, Engine, RunSpec
 from unetcl.errors import InputError
 from unetcl.graph import Graph, Shape
-from unetcl.graph.fusion import ConvBlock, fuse
+from unetcl.graph.blocks import written
+from unetcl.graph.fusion import fuse
 from unetcl.graph.passes import simplify
 from unetcl.graph.shape import Array
 from unetcl.npy import write_npy
@@ -33,10 +34,8 @@ def safe_name(layer: str) -> str:
 def dump_bytes(graph: Graph, shape: Shape) -> int:
     """About what one device's dumps take: every layer, and the tensors that survive fusion."""
     shapes = graph.shapes(shape)
-    steps = fuse(simplify(graph), shapes, [lambda block: True])
-    tuned = [
-        name for step in steps for name in (step.outputs if isinstance(step, ConvBlock) else [step.name])
-    ]
+    steps = fuse(simplify(graph), shapes, [lambda block: not block.features])
+    tuned = [name for step in steps for name in written(step)]
     return sum(4 * math.prod(shapes[name]) + 4096 for name in [*graph.layers, *tuned])
 
 

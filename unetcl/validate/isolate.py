@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from unetcl.backends.engine import Engine
 from unetcl.errors import DeviceError
 from unetcl.graph import Shape
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import Array
 from unetcl.validate.compare import Value
 

@@ -14,8 +14,8 @@ from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.errors import DeviceError, InputError
 from unetcl.graph import Graph, Shape
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.builder import random_unet
-from unetcl.graph.fusion import ConvBlock
 from unetcl.graph.shape import Array
 from unetcl.validate.block_cases import block_cases
 from unetcl.validate.cases import Case

@@ -12,7 +12,7 @@ from unetcl.backends.opencl.planning import settings
 from unetcl.backends.opencl.planning.family import Family
 from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.errors import DeviceError, InputError
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.validate.bench import Workload
 from unetcl.validate.measure import logits_of, measure
 

@@ -24,7 +24,7 @@ from unetcl.backends.opencl.runtime.streaming import DeliveredRun, StreamedRun
 from unetcl.backends.opencl.trust import Trust
 from unetcl.errors import DeviceError, DeviceMemoryError, InputError
 from unetcl.graph import Graph, Node, Shape
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import Array
 
 log = logging.getLogger("unetcl")
@@ -256,7 +256,7 @@ class OpenCLEngine(Engine):
     def apply_block(self, block: ConvBlock, family: Family, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """One fused block alone, on its inputs among `tensors`, which holds all of the graph's."""
         plan = self.planner.block(block, family, {name: Shape(*x.shape) for name, x in tensors.items()})
-        packed = [self.planner.layout.pack(tensors[name]) for name in dict.fromkeys(block.inputs)]
+        packed = [self.planner.layout.pack(tensors[name]) for name in block.tensors]
         return dict(self._tensors(plan, packed))
 
     def replan(self) -> None:

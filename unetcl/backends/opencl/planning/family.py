@@ -15,7 +15,7 @@ from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.errors import InputError
 from unetcl.graph import Graph
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock, Feature, MapBlock, Scaling
 
 # Name: (module, class, the kind of device that it is tuned for), the preferred first.
 FAMILIES: dict[str, tuple[str, str, str]] = {
@@ -36,6 +36,7 @@ class Trial(NamedTuple):
 class Family(ABC):
     name: str
     ignores_windows = False  # its kernels compute whole tensors
+    features: frozenset[Feature] = frozenset()  # `accepts` is offered only blocks within these
 
     def __init__(self, hardware: Hardware, precision: Precision) -> None:
         self.hardware, self.precision = hardware, precision
@@ -56,6 +57,18 @@ class Family(ABC):
     @abstractmethod
     def emit(self, block: ConvBlock, plan: Plan) -> None:
         """Add the block's launches, reading `plan.input` tensors and writing `plan.output` ones."""
+
+    def takes(self, step: ConvBlock | MapBlock | Scaling) -> bool:
+        if isinstance(step, ConvBlock):
+            return step.features <= self.features and self.accepts(step)
+        return self.accepts_map(step)
+
+    def accepts_map(self, step: MapBlock | Scaling) -> bool:
+        """Whether `emit_map` can compute this step. What no family takes goes to the plain kernels."""
+        return False
+
+    def emit_map(self, step: MapBlock | Scaling, plan: Plan) -> None:
+        raise NotImplementedError
 
     def finish(self, plan: Plan, stepwise: bool) -> None:  # noqa: B027
         """A last look at the whole plan. Launches may be merged, unless it is to run step by step."""

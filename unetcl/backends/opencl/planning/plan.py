@@ -9,7 +9,10 @@ import numpy as np
 
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
+from unetcl.graph.blocks import Scaling
 from unetcl.graph.shape import Array, Shape, Window, ceil_div
+
+SCALING_LANES = 16  # so that any layout's vectors divide a scaling's rows
 
 
 class Program(NamedTuple):
@@ -113,6 +116,7 @@ class Plan:
         self.layer = self.family = ""  # what the next launches are credited to
         # Called for a tensor that no step writes, the network's input, in each layout that is asked for.
         self.importer: Callable[[str, Layout], Tensor] | None = None
+        self._scalings: dict[str, Memory] = {}
         self._forms: dict[tuple[str, Layout], Tensor] = {}
 
     def allocate(self, name: str, layout: Layout) -> Tensor:
@@ -145,6 +149,12 @@ class Plan:
             program, "convert", layout.vectors(stored.shape), stored, *stored.layout, stored.shape, converted
         )
         return converted
+
+    def scaling(self, scaling: Scaling) -> Memory:
+        """Where one step writes it and later ones read it: floats, [sample][scale, shift][channel]. The
+        channels are padded with zeros to a multiple of SCALING_LANES."""
+        channels = ceil_div(scaling.shape.channels, SCALING_LANES) * SCALING_LANES
+        return self._scalings.setdefault(scaling.name, Memory(scaling.samples * 2 * channels * 4))
 
     def launch(
         self,

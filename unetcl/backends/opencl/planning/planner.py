@@ -1,6 +1,7 @@
 """Turns a graph into a plan: the layer path, the tuned path, or one node alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout, pad_axis
 from unetcl.backends.opencl.planning.plan import Export, Memory, Pixels, Plan, Program, Table, Tensor
 from unetcl.graph import Graph, Node, Shape, Window, ops
-from unetcl.graph.fusion import ConvBlock, Step, fuse
-from unetcl.graph.passes import simplify
+from unetcl.graph.blocks import ConvBlock, Step, written
+from unetcl.graph.fusion import fuse
+from unetcl.graph.passes import drop_unused, simplify
 from unetcl.graph.placement import placed
 from unetcl.graph.shape import ceil_div
 from unetcl.graph.windows import needed_windows
@@ -34,11 +36,11 @@ class Planner:
 
     def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> list[tuple[Step, Family | None]]:
         """The tuned path's steps, each with its family; None stands for the plain kernels."""
-        steps = fuse(graph or self.simplified, shapes, [family.accepts for family in self.families])
-        return [
-            (step, next(f for f in self.families if f.accepts(step)) if isinstance(step, ConvBlock) else None)
-            for step in steps
-        ]
+        takers = [family.takes for family in self.families]
+        return [(step, self._family(step)) for step in fuse(graph or self.simplified, shapes, takers, takers)]
+
+    def _family(self, step: Step) -> Family | None:
+        return None if isinstance(step, Node) else next((f for f in self.families if f.takes(step)), None)
 
     def tuned(self, pixels: tuple[int, ...], dtype: Any, job: RunSpec, *, stepwise: bool = False) -> Plan:
         """From N×H×W×C pixels to the job's result. `stepwise` leaves every step's output to be read."""
@@ -55,19 +57,18 @@ class Planner:
 
         last = graph[graph.outputs[0]]
         # The export applies a final sigmoid itself, so that a head can end on its logits.
-        sigmoid = isinstance(last.op, ops.Activation) and last.op.kind == "sigmoid"
-        if (key := (shapes[graph.input], job.place)) not in self._fused:  # many sizes are padded to one
+        sigmoid = isinstance(last.op, ops.Activation) and last.op.kind == "sigmoid" and not stepwise
+        output = last.inputs[0] if sigmoid else last.name
+        if (
+            key := (shapes[graph.input], job.place, output)
+        ) not in self._fused:  # many sizes are padded to one
             if len(self._fused) >= _FUSIONS_KEPT:
                 del self._fused[next(iter(self._fused))]
-            self._fused[key] = self.steps(shapes, graph)
-        steps = self._fused[key].copy()
-        if sigmoid := sigmoid and steps[-1][0] is last and not stepwise:
-            steps.pop()
-        for step, family in steps:
+            self._fused[key] = self.steps(shapes, drop_unused(replace(graph, outputs=(output,))))
+        for step, family in self._fused[key]:
             _emit(plan, step, family)
         plan.layer, plan.family = last.name, "plain"
-        source = plan.input(last.inputs[0] if sigmoid else last.name)
-        _export(plan, Export(source, window, sigmoid, job.threshold))
+        _export(plan, Export(plan.input(output), window, sigmoid, job.threshold))
         for family in self.families:
             family.finish(plan, stepwise)
         return plan
@@ -82,8 +83,10 @@ class Planner:
         return self._plain([node], {**shapes, node.name: node.op.output_shape(*inputs)}, list(shapes))
 
     def block(self, block: ConvBlock, family: Family, shapes: dict[str, Shape]) -> Plan:
-        """One fused block by its family's kernels, from its distinct inputs in order."""
-        plan = self._plain([], shapes, list(dict.fromkeys(block.inputs)))
+        """One fused block by its family's kernels, from its `tensors` in order."""
+        plan = self._plain([], shapes, list(block.tensors))
+        for scaling in block.scalings:
+            _emit(plan, scaling, self._family(scaling))
         _emit(plan, block, family)
         family.finish(plan, True)
         return plan
@@ -99,12 +102,15 @@ class Planner:
 
 def _emit(plan: Plan, step: Step, family: Family | None) -> None:
     plan.layer, plan.family = step.name, family.name if family else "plain"
-    if isinstance(step, ConvBlock):
+    if isinstance(step, Node):
+        plain.emit(step, plan)
+    elif isinstance(step, ConvBlock):
         assert family
         family.emit(step, plan)
     else:
-        plain.emit(step, plan)
-    for name in step.outputs if isinstance(step, ConvBlock) else [step.name]:
+        assert family
+        family.emit_map(step, plan)
+    for name in written(step):
         plan.ready[name] = len(plan.launches)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.runtime import cache
 from unetcl.files import replacing
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 
 FORMAT_VERSION = 1
 Setting = dict[str, int]

@@ -7,8 +7,9 @@ from unetcl.backends.opencl.families.portable import PortableFamily
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.graph import Shape
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.builder import RandomGraph
-from unetcl.graph.fusion import ConvBlock, fuse
+from unetcl.graph.fusion import fuse
 from unetcl.validate.block_cases import block
 
 LARGE_GPU = Hardware("gpu", compute_units=132, global_bytes=80 << 30, max_allocation=20 << 30)

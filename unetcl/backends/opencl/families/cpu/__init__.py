@@ -13,7 +13,7 @@ from unetcl.backends.opencl.planning.family import Family
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.graph import Graph, ops
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 
 _KERNELS = (scatter, winograd, depthwise, direct)  # the preferred first
 

@@ -6,7 +6,7 @@ from unetcl.backends.opencl.families.cpu import launch
 from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Plan
 from unetcl.graph import ops
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import ceil_div
 
 _TASK_PIXELS = 2048

@@ -10,7 +10,7 @@ from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile
 from unetcl.backends.opencl.planning.layout import PLANAR, pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Table
 from unetcl.graph import Window, ops
-from unetcl.graph.fusion import ConvBlock, is_dense
+from unetcl.graph.blocks import ConvBlock, is_dense
 from unetcl.graph.shape import Array, ceil_div
 
 FEW_CHANNELS = 3  # an image of no more is read one channel at a time, since vectors would be mostly padding

@@ -7,7 +7,7 @@ import numpy as np
 from unetcl.backends.opencl.planning.plain import activation_argument
 from unetcl.backends.opencl.planning.plan import Constant, Memory, Plan, Program, Table, Tensor
 from unetcl.graph import ops
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import Array, ceil_div
 
 TASKS_PER_WORKER = 4  # enough that a slow core can be relieved of some

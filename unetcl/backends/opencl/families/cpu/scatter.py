@@ -13,7 +13,7 @@ from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile
 from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Plan
 from unetcl.graph import Window
-from unetcl.graph.fusion import ConvBlock, Operand
+from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import Array, ceil_div
 
 LEAST_CHANNELS = 512

@@ -11,7 +11,7 @@ from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile
 from unetcl.backends.opencl.planning.layout import PLANAR, pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Table
 from unetcl.graph import Window
-from unetcl.graph.fusion import ConvBlock, is_dense
+from unetcl.graph.blocks import ConvBlock, is_dense
 from unetcl.graph.shape import Array, ceil_div
 
 # As in kernels/cpu/winograd_batch.cl.

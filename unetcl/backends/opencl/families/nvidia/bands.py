@@ -8,7 +8,7 @@ import numpy as np
 from unetcl.backends.opencl.families.nvidia.layer import Conv
 from unetcl.backends.opencl.families.nvidia.tiling import interleaved, period, tall_rows
 from unetcl.backends.opencl.planning.plan import Memory
-from unetcl.graph.fusion import Operand
+from unetcl.graph.blocks import Operand
 from unetcl.graph.shape import Array
 
 MANY_BANDS = 20  # so that one more costs little

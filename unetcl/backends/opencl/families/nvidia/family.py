@@ -33,7 +33,7 @@ from unetcl.backends.opencl.planning.plan import (
 )
 from unetcl.backends.opencl.planning.settings import Setting
 from unetcl.graph import Graph
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 
 GROUP_SIZE = 512
 BUFFER_ARGUMENTS = 5  # for tensors that other launches use too

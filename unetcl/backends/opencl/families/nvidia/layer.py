@@ -18,7 +18,7 @@ from unetcl.backends.opencl.families.nvidia.tiling import (
     tap_rows,
 )
 from unetcl.backends.opencl.planning.plan import Memory, Tensor
-from unetcl.graph.fusion import ConvBlock, Operand
+from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import Shape, ceil_div
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from unetcl.backends.opencl.families.nvidia.tiling import Build, is_thin, padded_outputs, parameter_rows
 from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant
-from unetcl.graph.fusion import ConvBlock, Operand
+from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import Array
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unetcl.graph.fusion import ConvBlock, Operand
+from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import ceil_div
 
 # (patches of 8×8 pixels for each of two teams, outputs): the cases in teams.cl.

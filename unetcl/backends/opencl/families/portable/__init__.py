@@ -8,7 +8,7 @@ from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.backends.opencl.planning.settings import Setting
 from unetcl.graph import Graph
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 
 
 class PortableFamily(Family):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from unetcl.backends.opencl.families.portable import packing
 from unetcl.backends.opencl.families.portable.packing import SLAB
 from unetcl.backends.opencl.families.portable.tilings import TILINGS, Choice, Direct, Fused, Method, Product
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import ceil_div
 
 MULTIPLIERS = 128

@@ -12,7 +12,7 @@ from unetcl.backends.opencl.planning.layout import PLANAR, Layout
 from unetcl.backends.opencl.planning.plain import activation_argument
 from unetcl.backends.opencl.planning.plan import Constant, Memory, Plan, Program
 from unetcl.graph import Window, ops
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import Array, ceil_div
 
 _TRANSFORM_ITEMS = 64

@@ -9,7 +9,7 @@ import numpy as np
 from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant
 from unetcl.graph import ops
-from unetcl.graph.fusion import ConvBlock, Operand
+from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import Array, ceil_div
 
 SLAB = 32  # outputs whose weights lie together

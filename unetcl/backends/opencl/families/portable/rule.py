@@ -9,7 +9,7 @@ from unetcl.backends.opencl.families.portable.tilings import TILINGS, Choice, Me
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.graph import ops
-from unetcl.graph.fusion import ConvBlock
+from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import ceil_div
 
 # (tile, splits), for the methods that have more than one.
