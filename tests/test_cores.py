@@ -3,11 +3,11 @@ import os
 import pytest
 
 from tests.backends.opencl.helpers import in_child
-from unetcl.backends.opencl.runtime import pocl
+from unetcl.backends.opencl.runtime import quirks
 from unetcl.backends.opencl.runtime.devices import list_devices
 from unetcl.cores import usable_cores
 
-POCL = [device for device in list_devices() if pocl.is_cpu(device.handle) and not device.problem]
+POCL = [device for device in list_devices() if quirks.is_pocl_cpu(device.handle) and not device.problem]
 needs_pocl = pytest.mark.skipif(
     not (POCL and hasattr(os, "sched_setaffinity") and usable_cores() > 1),
     reason="needs PoCL on Linux, and two cores",

@@ -17,15 +17,6 @@ def resource(name: str) -> Path:
     return package / name if (package / name).exists() else package.parent / name
 
 
-def cache_dir() -> Path:
-    """The folder for what can be rebuilt. It may not exist yet, and may not be writable."""
-    if chosen := os.environ.get("UNETCL_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
-
-    return platformdirs.user_cache_path("unetcl", appauthor=False)
-
-
 def write_all(file: FileIO, data: bytes) -> None:
     """To an unbuffered file, which needs fewer system calls. A disk that fills takes a part, then raises."""
     while data:

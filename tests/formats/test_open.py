@@ -192,7 +192,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(reads, cache):
 
 
 def test_the_cache_drops_the_model_used_longest_ago(cache, monkeypatch):
-    monkeypatch.setattr(cached, "LIMIT", 400_000)
+    monkeypatch.setattr("unetcl.cache.LIMIT", 400_000)
     built = []
     for name in "abacab":
         cached.cached(name, lambda name=name: built.append(name) or chain([name], channels=256))

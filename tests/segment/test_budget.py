@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,8 +38,8 @@ def test_the_default_limit_heeds_the_machine_and_the_container(groups, file, tmp
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr("unetcl.segment.memory.resident_bytes", lambda: 0)
-    write("proc/meminfo", f"MemTotal: {64 << 20} kB\nMemAvailable: {10 << 20} kB\n")
+    monkeypatch.setattr("psutil.Process.memory_info", lambda self: SimpleNamespace(rss=0))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10 * GIB))
     write("proc/self/cgroup", groups)
     write("sys/fs/cgroup/jobs/mine/memory.max", "max\n")
     assert default_limit(tmp_path) == pytest.approx(7 * GIB)

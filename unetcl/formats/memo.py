@@ -5,17 +5,12 @@ import json
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from unetcl.files import cache_dir, replacing
+from unetcl import cache
 
 LARGE = 256 << 10  # bytes; a smaller file is simply read each time
-
-
-def cache_entry(folder: str, *key: Any) -> Path:
-    return cache_dir() / "v1" / folder / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def remembered(file: BinaryIO, compute: Callable[[BinaryIO], Any]) -> Any:
@@ -25,21 +20,15 @@ def remembered(file: BinaryIO, compute: Callable[[BinaryIO], Any]) -> Any:
     if status.st_size < LARGE:
         return compute(file)
     identity = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-    entry = cache_entry("checked", os.path.abspath(file.name), compute.__name__)
-    with suppress(OSError, ValueError, TypeError):
-        value, seal = json.loads(entry.read_bytes())
-        if seal == _seal(identity, value):
+    entry = cache.entry("checked", os.path.abspath(file.name), compute.__name__, cache.code_of("formats"))
+    if stored := cache.read(entry):
+        known, value = json.loads(stored[:])
+        if known == identity:
             return value
     _outlast_tick(status)
     value = compute(file)
-    with suppress(OSError), replacing(entry) as temporary:
-        temporary.write_text(json.dumps([value, _seal(identity, value)]))
+    cache.write(entry, json.dumps([identity, value]).encode())
     return value
-
-
-def _seal(identity: list[int], value: Any) -> str:
-    """Ties a value to a state of the file. A damaged entry does not match either."""
-    return hashlib.sha256(json.dumps([identity, value]).encode()).hexdigest()
 
 
 def _outlast_tick(status: os.stat_result) -> None:

@@ -1,13 +1,10 @@
-"""How much memory there is, and how much this process holds."""
+"""The limit on a run's memory."""
 
-import mmap
-import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from unetcl.cgroups import memory_limits
 from unetcl.errors import InputError
+from unetcl.memory import free_bytes, resident_bytes
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
 _SHARE = 0.7  # of what is free, taken when no limit is given
@@ -22,23 +19,6 @@ def parse_bytes(size: str | int) -> int:
     return count
 
 
-def resident_bytes() -> int:
-    with suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-    return 128 << 20  # Python with NumPy and OpenCL
-
-
 def default_limit(root: Path = Path("/")) -> int:
     """The resident memory to stay within: most of what the machine and the container have left."""
-    resident = resident_bytes()
-    free = min([_free_bytes(root), *(limit - resident for limit in memory_limits(root))])
-    return resident + int(_SHARE * free)
-
-
-def _free_bytes(root: Path) -> int:
-    with suppress(OSError):
-        if match := re.search(r"MemAvailable:\s*(\d+) kB", (root / "proc/meminfo").read_text()):
-            return int(match[1]) << 10
-    with suppress(AttributeError, ValueError, OSError):
-        return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
-    return 4 << 30
+    return resident_bytes() + int(_SHARE * free_bytes(root))

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.backends.opencl.helpers import PIXELS, assert_agrees_with_numpy, forget_programs
+from unetcl import cache
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.runtime import cache
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.formats.source import Source
 from unetcl.formats.store import read_store, write_store
@@ -98,3 +98,26 @@ def test_mapped_weights_do_not_stay_resident_once_packed(device, folder, tmp_pat
     assert resident() == 0
     assert_agrees_with_numpy(engine)
     assert resident() >= 128 * 128 * 9 * 4 // 1024
+
+
+def test_one_limit_drops_the_entries_used_longest_ago_whatever_their_kind(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT", 250)
+    paths = [cache.entry("programs", 1), cache.folder("weights", 2) / "a", cache.entry("trust", 3)]
+    for age, path in enumerate([cache.entry("tuning", 0), *paths]):
+        cache.write(path, bytes(100))
+        os.utime(path.parent, (age, age))
+        os.utime(path, (age, path.stat().st_mtime))
+    cache.read(paths[0])
+    cache.folder("models", "new")
+    assert set(entries(folder)) == {cache.entry("tuning", 0), paths[0], paths[2]}
+
+
+def test_a_key_follows_the_content_of_the_code_and_not_its_time(monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "resource", lambda name: tmp_path / name)
+    (source := tmp_path / "backends/cpu/tile.py").parent.mkdir(parents=True)
+    keys = []
+    for time, text in enumerate(["ROWS = 6", "ROWS = 6", "ROWS = 8"]):
+        source.write_text(text)
+        os.utime(source, (time % 2, time % 2))
+        keys.append(cache.code_of.__wrapped__("backends"))
+    assert keys[0] == keys[1] != keys[2]

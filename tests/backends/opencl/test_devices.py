@@ -6,7 +6,7 @@ import pyopencl as cl
 import pytest
 
 from unetcl.backends import open_engine
-from unetcl.backends.opencl.runtime import devices, pocl
+from unetcl.backends.opencl.runtime import devices, quirks
 from unetcl.errors import DeviceError
 from unetcl.graph.builder import RandomGraph
 
@@ -42,8 +42,8 @@ def fail():
 def install(monkeypatch):
     monkeypatch.delenv("PYOPENCL_CTX", raising=False)
     monkeypatch.setattr(devices, "_discover", devices._discover.__wrapped__)  # past the real devices' cache
-    monkeypatch.setattr(pocl.shutil, "which", lambda name: f"/bin/{name}")
-    monkeypatch.setattr(pocl, "rename_cpu", lambda *args: False)
+    monkeypatch.setattr(quirks.shutil, "which", lambda name: f"/bin/{name}")
+    monkeypatch.setattr(quirks, "rename_cpu", lambda *args: False)
     return lambda *platforms: monkeypatch.setattr(
         cl, "get_platforms", (lambda: platforms) if platforms else fail
     )

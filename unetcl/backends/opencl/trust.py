@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unetcl import __version__
+from unetcl import __version__, cache
 from unetcl.backends.engine import FLOOR, TOLERANCE, RunSpec
 from unetcl.backends.opencl.planning.plan import Plan
-from unetcl.backends.opencl.runtime import cache
 from unetcl.errors import DeviceError, DeviceMemoryError, InputError, ShapeError
 from unetcl.files import resource
 from unetcl.graph import Graph, ops

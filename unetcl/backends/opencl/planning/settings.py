@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from unetcl import cache
 from unetcl.backends.opencl.planning.hardware import Hardware
-from unetcl.backends.opencl.runtime import cache
 from unetcl.files import replacing
 from unetcl.graph.blocks import ConvBlock
 

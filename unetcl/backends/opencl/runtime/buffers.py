@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from unetcl import __version__
+from unetcl import cache
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.plan import Constant, Plan
-from unetcl.backends.opencl.runtime import cache, pocl
+from unetcl.backends.opencl.runtime import quirks
 from unetcl.errors import DeviceError
 from unetcl.graph import Graph
 from unetcl.graph.shape import Array
@@ -33,7 +33,9 @@ def upload(queue: Any, values: Array) -> Any:
 class Constants:
     def __init__(self, graph: Graph, hardware: Hardware) -> None:
         self._graph, self._hardware = graph, hardware
-        self._folder = cache.weights_folder(graph.fingerprint) if graph.fingerprint else None
+        self._folder = None
+        if graph.fingerprint:
+            self._folder = cache.folder("weights", graph.fingerprint, cache.code_of("backends", "graph"))
         self._buffers: dict[tuple[Any, ...], Any] = {}
         self._packer: threading.Thread | None = None
 
@@ -51,7 +53,7 @@ class Constants:
                         self._load(arg)
             return_free_memory()
 
-        if self._folder and not (self._packer or self._folder.exists()):
+        if self._folder and not (self._packer or os.path.exists(self._folder)):
             self._packer = threading.Thread(target=pack, name="unetcl-packer")
             self._packer.start()
 
@@ -70,8 +72,7 @@ class Constants:
     def _load(self, constant: Constant) -> Any:
         if self._folder is None:
             return np.ascontiguousarray(constant.make())
-        packer = os.stat(constant.make.__code__.co_filename)  # changed code may pack differently
-        path = self._folder / cache.name_for(__version__, packer.st_size, packer.st_mtime, constant.key)
+        path = self._folder / cache.name_for(constant.key)
         if stored := cache.read(path):
             return stored
         values = np.ascontiguousarray(constant.make())
@@ -135,7 +136,7 @@ class Pool:
         ]
         self.buffers = []
         self.buffers = [self._allocate(size) for size in (grown if sum(grown) <= limit else sizes)]
-        if hasattr(mmap, "MADV_HUGEPAGE") and pocl.is_cpu(self.queue.device):
+        if hasattr(mmap, "MADV_HUGEPAGE") and quirks.is_pocl_cpu(self.queue.device):
             _prepare_pages(self.queue, self.buffers)
 
     def _allocate(self, size: int) -> Any:

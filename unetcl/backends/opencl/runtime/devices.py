@@ -2,16 +2,13 @@
 
 import ctypes
 import os
-import re
-import sys
 import threading
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 from unetcl.backends.opencl.planning.hardware import Hardware
-from unetcl.backends.opencl.runtime import pocl
-from unetcl.backends.opencl.runtime.quick_import import import_pyopencl
+from unetcl.backends.opencl.runtime import quirks
 from unetcl.errors import DeviceError
 
 _DRIVERS = {
@@ -64,25 +61,30 @@ def start_drivers() -> None:
         with suppress(Exception):  # the caller's own listing meets the same error
             list_devices()
 
-    import_pyopencl()  # here, since it cannot overlap with other Python
+    import numpy  # noqa: F401  # two threads that import it at once can each get half of it
+
     threading.Thread(target=discover, name="unetcl-drivers").start()
 
 
 @cache
 def opencl_library() -> Any:
-    """The OpenCL library that pyopencl is linked to, or None."""
+    """The OpenCL library that pyopencl is linked to, or None. Windows finds no symbol through a module."""
+    import pyopencl
+
     try:
-        library = ctypes.CDLL("OpenCL" if sys.platform == "win32" else import_pyopencl()._cl.__file__)
+        library = ctypes.CDLL(pyopencl._cl.__file__)
         return library if library.clGetPlatformIDs else None
     except (OSError, AttributeError):
         return None
 
 
 @cache
-@pocl.starting()
+@quirks.starting()
 def _discover() -> list[Device]:
+    import pyopencl as cl
+
     global _owner
-    cl, _owner = import_pyopencl(), os.getpid()
+    _owner = os.getpid()
     if library := opencl_library():  # this loads the drivers, which pyopencl would do holding the interpreter
         library.clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))
     try:
@@ -102,18 +104,17 @@ def _discover() -> list[Device]:
 
 
 def _describe(identity: str, handle: Any) -> Device:
-    import pyopencl as cl
-
-    # Mesa's software renderers claim to be GPUs.
-    is_cpu = handle.type & cl.device_type.CPU or re.search("llvmpipe|swiftshader", handle.name, re.I)
+    problem: str | None = "Its driver reports it as unavailable, or has no compiler."
+    if handle.available and handle.compiler_available:
+        problem = quirks.prepare(handle)
     nvidia = "cl_nv_device_attribute_query" in handle.extensions
     hardware = Hardware(
-        kind="cpu" if is_cpu else "gpu",
+        kind="cpu" if quirks.is_cpu(handle) else "gpu",
         name=handle.name.strip(),
         vendor=handle.vendor.strip(),
         driver=handle.driver_version.strip(),
         compute_units=handle.max_compute_units,
-        vector_width=handle.native_vector_width_float,
+        vector_width=quirks.vector_width(handle),
         max_group_size=handle.max_work_group_size,
         local_bytes=handle.local_mem_size,
         global_bytes=handle.global_mem_size,
@@ -122,20 +123,13 @@ def _describe(identity: str, handle: Any) -> Device:
         if nvidia
         else None,
     )
-    problem = None
-    if not (handle.available and handle.compiler_available):
-        problem = "Its driver reports it as unavailable, or has no compiler."
-    elif pocl.is_cpu(handle):
-        problem = pocl.prepare(handle)
-        hardware = hardware._replace(vector_width=pocl.vector_width(handle))
     return Device(identity, handle.platform.name.strip(), hardware, problem, handle)
 
 
 def _preference(device: Device) -> tuple[Any, ...]:
     if device.kind == "gpu":  # an integrated GPU shares the host's memory, and yields to a discrete one
         return 0, bool(device.handle.host_unified_memory), -device.hardware.compute_units
-    version = re.search(r"PoCL (\d+)", device.handle.platform.version)
-    return 1, bool(device.handle.platform.name == "rusticl"), -int(version[1]) if version else -99
+    return 1, *quirks.cpu_preference(device.handle)
 
 
 def _matches(device: Device, wanted: str) -> bool:

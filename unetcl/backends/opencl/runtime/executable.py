@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from unetcl.backends.opencl.planning.plan import Constant, Launch, Memory, Plan, Table, Tensor, argument_bytes
 from unetcl.backends.opencl.planning.planner import RESULT_HEADER
+from unetcl.backends.opencl.runtime import quirks
 from unetcl.backends.opencl.runtime.buffers import Constants, Pool, upload
 from unetcl.backends.opencl.runtime.copying import copy_for
 from unetcl.backends.opencl.runtime.programs import BuildError, Programs
@@ -47,9 +48,7 @@ class Executable:
 
     def _bind(self, launch: Launch, programs: Programs) -> Any:
         kernel = cl.Kernel(programs.get(launch.program), launch.kernel)
-        # NVIDIA reports 256 whatever the kernel, and runs larger groups all the same.
-        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, programs.device.handle)
-        if math.prod(launch.group) > limit and not self.plan.hardware.nvidia_capability:
+        if math.prod(launch.group) > (limit := quirks.group_limit(kernel, programs.device.handle)):
             raise BuildError(
                 f"Kernel {launch.kernel} needs groups of {launch.group}, but the device allows {limit}."
             )

@@ -13,10 +13,9 @@ from typing import Any
 
 import pyopencl as cl
 
-from unetcl.backends.opencl.families.nvidia import ptx
+from unetcl import cache as disk
 from unetcl.backends.opencl.planning.plan import Program
-from unetcl.backends.opencl.runtime import cache as disk
-from unetcl.backends.opencl.runtime import pocl
+from unetcl.backends.opencl.runtime import quirks
 from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.errors import DeviceError
 from unetcl.files import resource
@@ -67,7 +66,7 @@ class Programs:
     def queue(self, threads: int | None = None) -> Any:
         """A new queue. On PoCL it leaves all but `threads` of the driver's threads idle."""
         handle = self.device.handle
-        if threads and threads < self.device.hardware.compute_units and pocl.is_cpu(handle):
+        if threads and threads < self.device.hardware.compute_units and quirks.is_pocl_cpu(handle):
             with self._lock:
                 if threads not in self._parts:
                     split = cl.device_partition_property
@@ -87,7 +86,7 @@ class Programs:
         PoCL's compiler holds some 90 MB while any context lives, so this helps only before the first.
         """
         with self._lock:
-            if self._context or self._read or not pocl.is_cpu(self.device.handle):
+            if self._context or self._read or not quirks.is_pocl_cpu(self.device.handle):
                 return
             self._read = {program: self._source(program) for program in dict.fromkeys(programs)}
             if missing := [program for program, (_, path) in self._read.items() if not os.path.exists(path)]:
@@ -95,17 +94,13 @@ class Programs:
                     deque(map(Programs(self.device).get, missing), 0)
                 return_free_memory()
 
-    def _brings_header(self, program: Program) -> bool:
-        """Whether kernels/cpu/builtins.cl stands in for the driver's header."""
-        return program.file.startswith("cpu/") and pocl.is_wheel(self.device.handle)
-
     def _source(self, program: Program) -> tuple[str, Path]:
         """The program's text, and where its binary is kept."""
         text, hardware = source_text(program), self.device.hardware
-        if self._brings_header(program):
+        if quirks.brings_header(program.file, self.device.handle):
             text = read_kernel("cpu/builtins.cl") + text
         # Processors of one name can differ, and machines can share a cache.
-        target = (self.device.handle.version, *pocl.processor_flags()) if hardware.kind == "cpu" else ()
+        target = (self.device.handle.version, *quirks.processor_flags()) if hardware.kind == "cpu" else ()
         return text, disk.entry(
             "programs", hardware.name, hardware.driver, self.device.platform, text, *target
         )
@@ -119,16 +114,16 @@ class Programs:
                 pass
         built = self._compile(program, text)
         binary = built.get_info(cl.program_info.BINARIES)[0]
-        if ptx.MARK in binary:
-            binary = ptx.retarget(binary)
+        if (changed := quirks.retargeted(binary)) is not binary:
+            binary = changed
             built = self._compile(program, [self.device.handle], [binary])
         disk.write(path, binary)
         return built
 
     def _compile(self, program: Program, *source: Any) -> Any:
-        options = ["-cl-std=CL1.2", "-w", *[pocl.WITHOUT_HEADER] * self._brings_header(program)]
+        options = ["-cl-std=CL1.2", "-w", *quirks.build_options(program.file, self.device.handle)]
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), quirks.keeping_signal_handlers():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 return cl.Program(self.context, *source).build(options, cache_dir=False)
         except cl.Error as error:
@@ -138,15 +133,5 @@ class Programs:
 
 
 @cache
-def _share_invokers() -> None:
-    """pyopencl compiles Python for every kernel object, though the launches of a kernel need the same."""
-    with suppress(ImportError, AttributeError):  # only time is lost if a release does it otherwise
-        from pyopencl import invoker
-
-        invoker._generate_enqueue_and_set_args_module = cache(invoker._generate_enqueue_and_set_args_module)
-
-
-@cache
 def programs_for(device: Device) -> Programs:
-    _share_invokers()
     return Programs(device)

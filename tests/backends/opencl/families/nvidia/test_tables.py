@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
-from unetcl.backends.opencl.families.nvidia import packing, ptx
+from unetcl.backends.opencl.families.nvidia import packing
 from unetcl.backends.opencl.families.nvidia.records import JOB, LAYER, PIXELS
 from unetcl.backends.opencl.families.nvidia.tiling import Build
 from unetcl.backends.opencl.families.nvidia.transfers import IMPORT_ROWS, MOST_PARCELS, describe_import
@@ -234,11 +234,3 @@ def test_families_follow_the_compute_capability(capability, precision, names, mo
     assert [
         family.name for family in choose_families(HOPPER._replace(nvidia_capability=capability), precision)
     ] == names
-
-
-def test_retargeting_uncovers_the_hopper_instructions():
-    before = (
-        b".target sm_90, texmode_independent\n.reqntid 512, 1, 1\nexit; //sm_90 only\n//sm_90a wgmma.fence;"
-    )
-    after = b".target sm_90a, texmode_independent\n.reqntid 512, 1, 1\n.minnctapersm 1\n\nwgmma.fence;"
-    assert ptx.retarget(before) == after

@@ -1,0 +1,17 @@
+"""How much memory this process holds, and how much more it may take."""
+
+from pathlib import Path
+
+import psutil
+
+from unetcl.cgroups import memory_limits
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def free_bytes(root: Path = Path("/")) -> int:
+    """What the machine and the container have left."""
+    resident = resident_bytes()
+    return min([psutil.virtual_memory().available, *(limit - resident for limit in memory_limits(root))])
