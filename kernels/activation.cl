@@ -2,8 +2,9 @@
 // None of them turns a NaN or an infinity into a number, so that an overflow reaches the output.
 #include "common.cl"
 
-// In the order of ActivationKind in unetcl/graph/ops.py.
-enum { LINEAR, RELU, LEAKY_RELU, CLIP, ELU, SWISH, GELU, GELU_TANH, TANH, SIGMOID, HARD_SIGMOID, HARD_SWISH, SOFTPLUS, MISH };
+// In the order of ActivationKind in unetcl/graph/ops/pointwise.py.
+enum { LINEAR, RELU, LEAKY_RELU, CLIP, ELU, SWISH, GELU, GELU_TANH, TANH, SIGMOID, HARD_SIGMOID, HARD_SWISH, SOFTPLUS, MISH,
+       SQRT, EXP };
 typedef struct { int kind; float alpha, beta; } Activation;
 
 // A slope of 0 is ReLU, and 1 is no activation. Minus infinity times zero is NaN.
@@ -29,6 +30,8 @@ INLINE vec activate(vec x, Activation a) {
     case HARD_SWISH: return x * clipped(a.alpha * x + a.beta, 0.0f, 1.0f);
     case SOFTPLUS: return softplus(x) + taint(x);
     case MISH: return x * tanh(softplus(x));
+    case SQRT: return sqrt(x);
+    case EXP: return exp(x) + taint(x);
     default: return x;
     }
 }

@@ -106,7 +106,8 @@ def test_padding_and_cropping(size, amounts, mode, target):
 
 @pytest.mark.parametrize("kind", get_args(ops.ActivationKind))
 def test_activation(kind):
-    agree(ops.Activation(kind, 0.3, 1.2), 4 * normal(2, 3, 5, 7))
+    x = 4 * normal(2, 3, 5, 7)
+    agree(ops.Activation(kind, 0.3, 1.2), abs(x) if kind == "sqrt" else x)
 
 
 @pytest.mark.parametrize("kind", ["add", "subtract", "multiply", "divide", "maximum", "minimum"])
@@ -126,12 +127,68 @@ def test_the_other_ops(size):
         *(ops.GroupNorm(a, b, groups, 0.01) for groups in (1, 2, 6)),
         ops.PRelu(a),
         ops.Softmax(),
+        ops.ChannelNorm(a, b, 0.01),
+        *(ops.AdaptivePool(kind, (3, 2)) for kind in ("max", "average")),
+        ops.GlobalPool("sum"),
         ops.GlobalPool("max"),
         ops.GlobalPool("average"),
         ops.Channels((5, 0, 0, 2)),
     ]:
         agree(op, x)
     agree(ops.Concat(), x, normal(2, 1, *size))
+
+
+@given(SIZES, SIZES, st.booleans())
+def test_cubic_resize_is_pytorchs_bicubic(size, target, corners):
+    x = normal(2, 3, *size)
+    expected = functional.interpolate(torch.tensor(x), target, mode="bicubic", align_corners=corners)
+    op = ops.CubicResize(rule="align_corners" if corners else "half_pixel", size=target)
+    assert_close(evaluate(op, x), expected.numpy())
+    agree(op, x)
+
+
+def test_cubic_resize_that_excludes_the_outside_is_pillows():
+    x = normal(1, 2, 5, 7)
+    expected = functional.interpolate(torch.tensor(x), (11, 16), mode="bicubic", antialias=True)
+    op = ops.CubicResize(rule="half_pixel", size=(11, 16), coefficient=-0.5, exclude_outside=True)
+    assert_close(evaluate(op, x), expected.numpy())
+    agree(op, x)
+
+
+def test_shuffles_order_channels_as_pytorch_does():
+    x = normal(2, 18, 6, 3)
+    assert_close(evaluate(ops.PixelShuffle((3, 3)), x), torch.pixel_shuffle(torch.tensor(x), 3).numpy())
+    assert_close(evaluate(ops.PixelUnshuffle((3, 3)), x), torch.pixel_unshuffle(torch.tensor(x), 3).numpy())
+
+
+def triples(low, high):
+    return st.tuples(*[st.integers(low, high)] * 3)
+
+
+@settings(max_examples=30, deadline=None)
+@given(triples(4, 7), triples(1, 3), triples(1, 3), triples(1, 2), triples(0, 2), triples(0, 2), RULES)
+def test_volumes(size, kernel, stride, dilation, before, after, rule):
+    x, weights, (a, b) = normal(2, 6, *size), normal(6, 3, *kernel), normal(2, 6)
+    within = tuple(map(min, before + after, [side - 1 for side in kernel] * 2))
+    for op in [
+        *(ops.Conv(weights, a, stride, padding, dilation, 2) for padding in (before + after, "same")),
+        ops.ConvTranspose(weights, a, stride, before + after, dilation, 2),
+        *(ops.Pool(kind, kernel, stride, within, ceil_mode=True) for kind in ("max", "average")),
+        *(ops.AdaptivePool(kind, kernel) for kind in ("max", "average")),
+        *(ops.Resize(mode, stride, rule) for mode in ("nearest", "linear")),
+        ops.CubicResize(scale=stride, rule=rule),
+        *(ops.Pad((*before, -1, *after[1:]), mode) for mode in ("constant", "reflect", "symmetric", "edge")),
+        ops.GroupNorm(a, b, 2),
+        ops.ChannelNorm(a, b),
+        ops.BatchNorm(a, b, b, a * a),
+        ops.GlobalPool("average"),
+        ops.PRelu(a),
+    ]:
+        if min(op.output_shape(Shape(*x.shape))) > 0:
+            agree(op, x)
+    agree(ops.PixelShuffle(stride), wide := normal(1, 2 * int(np.prod(stride)), *size))
+    agree(ops.PixelUnshuffle(stride), spread := evaluate(ops.PixelShuffle(stride), wide))
+    assert_close(evaluate(ops.PixelUnshuffle(stride), spread), wide)
 
 
 def test_a_whole_network_runs_from_read_only_pixels():

@@ -29,6 +29,15 @@ def every_op(seed=0):
     return Source("every_op", net.graph(), "a test", "0" * 64, Recipe(preprocessing), (8, 12), ("A note.",))
 
 
+def later_ops():
+    """The ops that version 1 of the store lacked, in a volume."""
+    net = RandomGraph(2, rank=3)
+    x = net.add(ops.PixelShuffle((1, 2, 3)), net.add(ops.PixelUnshuffle((2, 2, 3)), net.input))
+    x = net.add(ops.AdaptivePool("max", (2, 3, 1)), net.add(ops.ChannelNorm(*net.normal(2, 4), 1e-6), x))
+    net.add(ops.CubicResize(rule="half_pixel", coefficient=-0.5, exclude_outside=True), x, net.input)
+    return Source("later_ops", net.graph(), "a test")
+
+
 def chain(names, channels=2, seed=0):
     """A 1×1 convolution of each name. From 256 channels on, its weights are a large array."""
     rng, nodes = np.random.default_rng(seed), [Node("<input>", ops.Input(channels))]

@@ -16,14 +16,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.formats.stores import chain, contents, edit_manifest, every_op, visible
+from tests.formats.stores import chain, contents, edit_manifest, every_op, later_ops, visible
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import InputError, ModelError
 from unetcl.formats import store
 from unetcl.formats.manifest import OPS
 from unetcl.formats.recipe import Preprocessing
 from unetcl.formats.store import read_store, write_store
-from unetcl.graph import ops
 
 ROOT = Path(__file__).parents[2]
 VERSION_1 = ROOT / "tests/data/store_v1"
@@ -45,10 +44,11 @@ def test_a_folder_of_version_1_still_gives_pytorchs_output():
 
 
 def test_every_op_comes_back_as_it_was_written(tmp_path):
-    source = every_op()
-    assert {type(node.op) for node in source.graph} == set(OPS.values()) - {ops.VolumeInput}
-    write_store(source, tmp_path)
-    assert contents(read_store(tmp_path)) == contents(source)
+    sources = every_op(), later_ops()
+    assert {type(node.op) for source in sources for node in source.graph} == set(OPS.values())
+    for source in sources:
+        write_store(source, tmp_path / source.name)
+        assert contents(read_store(tmp_path / source.name)) == contents(source)
 
 
 def test_files_are_plain_npy_and_strict_json(tmp_path):

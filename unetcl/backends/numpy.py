@@ -8,7 +8,7 @@ import numpy as np
 
 from unetcl.backends.engine import HostEngine
 from unetcl.graph import Graph, Node, Shape, ops
-from unetcl.graph.placement import PlacedResize
+from unetcl.graph.placement import PlacedCubicResize, PlacedResize
 from unetcl.graph.shape import Array, Size, by_axis
 
 
@@ -82,9 +82,20 @@ def _pool(op: ops.Pool, x: Array) -> Array:
     return windows(_padded(x, pads), 0).sum(0) / windows(counted, 0).sum(0)
 
 
+_REDUCTIONS: dict[str, Callable[..., Array]] = {"max": np.max, "average": np.mean, "sum": np.sum}
+
+
 def _global_pool(op: ops.GlobalPool, x: Array) -> Array:
     axes = tuple(range(2, x.ndim))
-    return x.max(axes, keepdims=True) if op.kind == "max" else x.mean(axes, np.float64, keepdims=True)
+    return _REDUCTIONS[op.kind](x.astype(np.float64), axes, keepdims=True)
+
+
+def _adaptive_pool(op: ops.AdaptivePool, x: Array) -> Array:
+    shape, reduce = Shape(*x.shape), _REDUCTIONS[op.kind]
+    for axis in range(shape.rank):
+        windows = (x.take(range(*span), 2 + axis).astype(np.float64) for span in op.spans(axis, shape))
+        x = np.stack([reduce(window, 2 + axis) for window in windows], 2 + axis)
+    return x
 
 
 def _batch_norm(op: ops.BatchNorm, x: Array) -> Array:
@@ -98,6 +109,12 @@ def _group_norm(op: ops.GroupNorm, x: Array) -> Array:
     return normal.reshape(x.shape) * _per_channel(op.gamma, x) + _per_channel(op.beta, x)
 
 
+def _channel_norm(op: ops.ChannelNorm, x: Array) -> Array:
+    x = x.astype(np.float64)
+    normal = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + op.epsilon)
+    return normal * _per_channel(op.gamma, x) + _per_channel(op.beta, x)
+
+
 def _softmax(op: ops.Softmax, x: Array) -> Array:
     powers = np.exp(x - x.max(1, keepdims=True))
     return powers / powers.sum(1, keepdims=True)
@@ -106,12 +123,9 @@ def _softmax(op: ops.Softmax, x: Array) -> Array:
 def _resize(op: ops.Resize, x: Array, *like: Array) -> Array:
     shapes = [Shape(*array.shape) for array in (x, *like)]
     for axis in range(x.ndim - 2):
-        first, second, weight = op.taps(axis, *shapes)
-        if op.mode == "nearest":
-            x = x.take(first, 2 + axis)
-        else:
-            weight = weight.reshape(-1, *(1,) * (x.ndim - 3 - axis))
-            x = x.take(first, 2 + axis) * (1 - weight) + x.take(second, 2 + axis) * weight
+        positions, weights = op.samples(axis, *shapes)
+        along = weights.T.reshape(-1, len(weights), *(1,) * (x.ndim - 3 - axis))
+        x = np.sum([x.take(at, 2 + axis) * weight for at, weight in zip(positions.T, along, strict=True)], 0)
     return x
 
 
@@ -123,6 +137,18 @@ def _pad(op: ops.Pad, x: Array, *like: Array) -> Array:
     else:
         x = np.pad(x, [(0, 0), (0, 0), *by_axis(added)], op.mode)
     return x[(..., *(slice(before, -after or None) for before, after in by_axis(removed)))]
+
+
+def _shuffle(op: ops.PixelShuffle, x: Array) -> Array:
+    out = np.empty(op.output_shape(Shape(*x.shape)), np.float32)
+    for index, phase in enumerate(_taps(out, op.factors, op.factors, (1,) * len(op.factors), x.shape[2:])):
+        phase[...] = x[:, index :: math.prod(op.factors)]
+    return out
+
+
+def _unshuffle(op: ops.PixelUnshuffle, x: Array) -> Array:
+    shape = op.output_shape(Shape(*x.shape))
+    return np.stack(list(_taps(x, op.factors, op.factors, (1,) * shape.rank, shape.size)), 2).reshape(shape)
 
 
 def _erf(x: Array) -> Array:
@@ -143,6 +169,8 @@ _ACTIVATIONS: dict[str, Callable[[Array, float, float], Array]] = {
     "hard_swish": lambda x, a, b: x * (a * x + b).clip(0, 1),
     "softplus": lambda x, a, b: np.logaddexp(x, 0),
     "mish": lambda x, a, b: x * np.tanh(np.logaddexp(x, 0)),
+    "sqrt": lambda x, a, b: np.sqrt(x),
+    "exp": lambda x, a, b: np.exp(x),
 }
 
 _RULES: dict[type[ops.Op], Callable[..., Any]] = {
@@ -152,13 +180,19 @@ _RULES: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Affine: lambda op, x: x * _per_channel(op.scale, x) + _per_channel(op.shift, x),
     ops.BatchNorm: _batch_norm,
     ops.GroupNorm: _group_norm,
+    ops.ChannelNorm: _channel_norm,
     ops.Activation: lambda op, x: _ACTIVATIONS[op.kind](x, op.alpha, op.beta),
     ops.PRelu: lambda op, x: np.where(x < 0, x * _per_channel(op.slope, x), x),
     ops.Softmax: _softmax,
     ops.Pool: _pool,
     ops.GlobalPool: _global_pool,
+    ops.AdaptivePool: _adaptive_pool,
     ops.Resize: _resize,
     PlacedResize: _resize,
+    ops.CubicResize: _resize,
+    PlacedCubicResize: _resize,
+    ops.PixelShuffle: _shuffle,
+    ops.PixelUnshuffle: _unshuffle,
     ops.Pad: _pad,
     ops.Concat: lambda op, *inputs: np.concatenate(inputs, 1),
     ops.Channels: lambda op, x: x.take(op.indices, 1),

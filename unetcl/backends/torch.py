@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from unetcl.backends.engine import HostEngine
 from unetcl.graph import Graph, Node, ops
-from unetcl.graph.placement import PlacedResize
+from unetcl.graph.placement import PlacedCubicResize, PlacedResize
 from unetcl.graph.shape import Array, Size
 
 
@@ -100,7 +100,11 @@ def _ends(pads: list[int]) -> list[tuple[int, int, int]]:
 
 def _global_pool(op: ops.GlobalPool, x: Tensor) -> Tensor:
     dims = tuple(range(2, x.ndim))
-    return x.amax(dims, keepdim=True) if op.kind == "max" else x.mean(dims, keepdim=True)
+    return {"max": x.amax, "average": x.mean, "sum": x.sum}[op.kind](dims, keepdim=True)
+
+
+def _adaptive_pool(op: ops.AdaptivePool, x: Tensor) -> Tensor:
+    return _function("adaptive_max_pool" if op.kind == "max" else "adaptive_avg_pool", x)(x, op.size)
 
 
 def _batch_norm(op: ops.BatchNorm, x: Tensor) -> Tensor:
@@ -111,6 +115,25 @@ def _batch_norm(op: ops.BatchNorm, x: Tensor) -> Tensor:
 def _group_norm(op: ops.GroupNorm, x: Tensor) -> Tensor:
     gamma, beta = _tensor(op.gamma).double(), _tensor(op.beta).double()
     return torch.group_norm(x.double(), op.groups, gamma, beta, op.epsilon).float()
+
+
+def _channel_norm(op: ops.ChannelNorm, x: Tensor) -> Tensor:
+    gamma, beta = _tensor(op.gamma).double(), _tensor(op.beta).double()
+    normal = functional.layer_norm(x.double().movedim(1, -1), gamma.shape, gamma, beta, op.epsilon)
+    return normal.movedim(-1, 1).float()
+
+
+def _shuffle(op: ops.PixelShuffle, x: Tensor) -> Tensor:
+    # PyTorch's own takes only images, and one factor. This moves one axis at a time, the last first.
+    for dim, factor in enumerate(reversed(op.factors), 1):
+        x = x.unflatten(1, (-1, factor)).movedim(2, -dim).flatten(-dim - 1, -dim)
+    return x
+
+
+def _unshuffle(op: ops.PixelUnshuffle, x: Tensor) -> Tensor:
+    for dim, factor in enumerate(op.factors, 2):
+        x = x.unflatten(dim, (-1, factor)).movedim(dim + 1, 2).flatten(1, 2)
+    return x
 
 
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -136,6 +159,17 @@ def _resized_positions(op: ops.Resize, axis: int, before: int, size: int | None 
     return _ROUNDINGS[op.rounding](at) if op.mode == "nearest" else at
 
 
+def _cubic_matrix(op: ops.CubicResize, at: Tensor, size: int) -> Tensor:
+    """[input][output], for `grid_sample` has only one coefficient, and no cubic for volumes."""
+    a, margin = op.coefficient, 0 if op.exclude_outside else 3
+    sources = torch.arange(-margin, size + margin)
+    d = (sources[:, None] - at).abs()
+    near, far = (a + 2) * d**3 - (a + 3) * d**2 + 1, a * d**3 - 5 * a * d**2 + 8 * a * d - 4 * a
+    weights = near.where(d <= 1, far) * (d < 2)
+    matrix = weights.new_zeros(size, len(at)).index_add(0, sources.clamp(0, size - 1), weights)
+    return matrix / matrix.sum(0).where(matrix.sum(0) != 0, 1)
+
+
 def _resize(op: ops.Resize, x: Tensor, like: Tensor | None = None) -> Tensor:
     # `interpolate` knows only some of the rules. `grid_sample` takes any positions.
     size = op.size if like is None else like.shape[2:]
@@ -147,7 +181,11 @@ def _resize(op: ops.Resize, x: Tensor, like: Tensor | None = None) -> Tensor:
             at = whole.narrow(0, op.output_origin[axis], after) - op.input_origin[axis]
         else:
             at = _resized_positions(op, axis, before, size[axis] if size else None)
+        if isinstance(op, ops.CubicResize):
+            x = (x.double().movedim(2 + axis, -1) @ _cubic_matrix(op, at, before)).movedim(-1, 2 + axis)
         axes.append((2 * at + 1) / before - 1)
+    if isinstance(op, ops.CubicResize):
+        return x.float()
     grid = torch.stack(torch.meshgrid(*axes, indexing="ij")[::-1], -1).expand(len(x), *[-1] * (x.ndim - 1))
     mode = "nearest" if op.mode == "nearest" else "bilinear"
     return functional.grid_sample(x.double(), grid, mode, "border", align_corners=False).float()
@@ -191,6 +229,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float, float], Tensor]] = {
     "hard_swish": lambda x, a, b: x * functional.hardtanh(a * x + b, 0.0, 1.0),
     "softplus": lambda x, a, b: functional.softplus(x),
     "mish": lambda x, a, b: functional.mish(x),
+    "sqrt": lambda x, a, b: torch.sqrt(x),
+    "exp": lambda x, a, b: torch.exp(x),
 }
 
 _RULES: dict[type[ops.Op], Callable[..., Any]] = {
@@ -200,13 +240,19 @@ _RULES: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Affine: lambda op, x: x * _per_channel(op.scale, x) + _per_channel(op.shift, x),
     ops.BatchNorm: _batch_norm,
     ops.GroupNorm: _group_norm,
+    ops.ChannelNorm: _channel_norm,
     ops.Activation: lambda op, x: _ACTIVATIONS[op.kind](x, op.alpha, op.beta),
     ops.PRelu: lambda op, x: functional.prelu(x, _tensor(op.slope)),
     ops.Softmax: lambda op, x: torch.softmax(x, 1),
     ops.Pool: _pool,
     ops.GlobalPool: _global_pool,
+    ops.AdaptivePool: _adaptive_pool,
     ops.Resize: _resize,
     PlacedResize: _resize,
+    ops.CubicResize: _resize,
+    PlacedCubicResize: _resize,
+    ops.PixelShuffle: _shuffle,
+    ops.PixelUnshuffle: _unshuffle,
     ops.Pad: _pad,
     ops.Concat: lambda op, *inputs: torch.cat(inputs, 1),
     ops.Channels: lambda op, x: x[:, list(op.indices)],

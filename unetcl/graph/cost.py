@@ -23,8 +23,10 @@ def flops(node: Node, shapes: dict[str, Shape]) -> int:
             return 2 * source.batch * math.prod(source.size) * op.weights.size
         case ops.Pool():
             return values * math.prod(op.kernel)
-        case ops.GlobalPool():
+        case ops.GlobalPool() | ops.AdaptivePool():
             return math.prod(shapes[node.inputs[0]])
+        case ops.CubicResize():
+            return (2 * 4 ** shapes[node.name].rank - 1) * values
         case ops.Resize(mode="linear"):
             return (2 * 2 ** shapes[node.name].rank - 1) * values  # a product for each corner, and their sum
     return values * _PER_VALUE.get(type(op), 0)
@@ -38,6 +40,7 @@ _PER_VALUE: dict[type[ops.Op], int] = {
     ops.BatchNorm: 2,
     ops.Softmax: 4,
     ops.GroupNorm: 6,
+    ops.ChannelNorm: 6,
 }
 
 

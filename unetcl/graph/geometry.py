@@ -66,10 +66,16 @@ class Geometry:
                 f"The model's layers shrink an image {max(strides)} times, but {_LARGEST_STRIDE} is the most "
                 "that is supported. Is the file damaged?"
             )
-        shapes = _regular_shapes(graph, steps, strides)
-        axes = tuple(_axis(graph, shapes, axis, steps[axis], strides[axis]) for axis in range(graph.rank))
         layers = (node.part_of or node.name for node in graph if node.op.is_global(len(node.inputs)))
-        return cls(graph, axes, steps, None, next(layers, None))
+        global_layer = next(layers, None)
+        try:
+            shapes = _regular_shapes(graph, steps, strides)
+        except ShapeError:  # such as where a pool to a size of its own meets a skip connection
+            if not (global_layer and trained_size):
+                raise
+            return _fixed_geometry(graph, trained_size, trained_size, global_layer)
+        axes = tuple(_axis(graph, shapes, axis, steps[axis], strides[axis]) for axis in range(graph.rank))
+        return cls(graph, axes, steps, None, global_layer)
 
     @property
     def rank(self) -> int:

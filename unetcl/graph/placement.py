@@ -24,12 +24,15 @@ class PlacedResize(ops.Resize):
     input_origin: Size
     output_origin: Size
 
-    def taps(self, axis: int, *inputs: Shape) -> tuple[Array, Array, Array]:
-        """Positions outside the tile move to its edge. They feed only the halo."""
-        start, count = self.output_origin[axis], self.output_shape(*inputs)[2 + axis]
-        first, second, weight = (values[start : start + count] for values in super().taps(axis, *self.whole))
-        offset, last = self.input_origin[axis], inputs[0][2 + axis] - 1
-        return (first - offset).clip(0, last), (second - offset).clip(0, last), weight
+    def positions(self, axis: int, *inputs: Shape) -> Array:
+        """Those outside the tile are read at its edge. They feed only the halo."""
+        start, count = self.output_origin[axis], self.output_size(*inputs)[axis]
+        return super().positions(axis, *self.whole)[start : start + count] - self.input_origin[axis]
+
+
+@dataclass(eq=False, repr=False)
+class PlacedCubicResize(ops.CubicResize, PlacedResize):
+    """The same, for a cubic one."""
 
 
 def placed(graph: Graph, place: Place | None) -> Graph:
@@ -46,7 +49,7 @@ def placed(graph: Graph, place: Place | None) -> Graph:
     def moved(node: Node) -> Node:
         if not isinstance(node.op, ops.Resize):
             return node
-        op = PlacedResize(
+        op = (PlacedCubicResize if isinstance(node.op, ops.CubicResize) else PlacedResize)(
             **vars(node.op),
             whole=tuple(whole[name] for name in node.inputs),
             input_origin=origin(node.inputs[0]),

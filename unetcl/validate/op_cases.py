@@ -25,6 +25,7 @@ ACTIVATIONS = [
         }
     ]
     for kind in get_args(ops.ActivationKind)
+    if kind not in ("sqrt", "exp")  # the others take any value
 ]
 
 
@@ -135,6 +136,8 @@ def _pointwise() -> Iterator[Case]:
     for op in ACTIVATIONS:
         yield _case(f"activation {op.kind}", op, adjust=lambda x: x * 2)
         yield _case(f"activation {op.kind} of large values", op, adjust=lambda x: x**5)
+    yield _case("activation sqrt", ops.Activation("sqrt"), adjust=np.abs)
+    yield _case("activation exp", ops.Activation("exp"))
     count = SHAPE.channels
     yield Case(
         "affine", SHAPE, lambda net: net.add(ops.Affine(net.normal(count), net.normal(count)), net.input)

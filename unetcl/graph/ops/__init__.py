@@ -13,6 +13,7 @@ from unetcl.graph.ops.pointwise import (
     Affine,
     BatchNorm,
     Binary,
+    ChannelNorm,
     Channels,
     Concat,
     Identity,
@@ -21,12 +22,13 @@ from unetcl.graph.ops.pointwise import (
     Softmax,
     VolumeInput,
 )
-from unetcl.graph.ops.resampling import Pad, Resize
+from unetcl.graph.ops.resampling import CubicResize, Pad, PixelShuffle, PixelUnshuffle, Resize
 from unetcl.graph.ops.sliding import Conv, ConvTranspose, Padding, Pool, Sliding
-from unetcl.graph.ops.whole import GlobalPool, GroupNorm
+from unetcl.graph.ops.whole import AdaptivePool, GlobalPool, GroupNorm
 
 __all__ = [
-    "NO_PADS", "Activation", "ActivationKind", "Affine", "BatchNorm", "Binary", "Channels", "Concat", "Conv",
-    "ConvTranspose", "GlobalPool", "GroupNorm", "Identity", "Input", "Op", "PRelu", "Pad", "Padding", "Pads",
-    "Pair", "Pointwise", "Pool", "Resize", "Scale", "Sliding", "Softmax", "VolumeInput", "Whole",
+    "NO_PADS", "Activation", "ActivationKind", "AdaptivePool", "Affine", "BatchNorm", "Binary", "ChannelNorm",
+    "Channels", "Concat", "Conv", "ConvTranspose", "CubicResize", "GlobalPool", "GroupNorm", "Identity",
+    "Input", "Op", "PRelu", "Pad", "Padding", "Pads", "Pair", "PixelShuffle", "PixelUnshuffle", "Pointwise",
+    "Pool", "Resize", "Scale", "Sliding", "Softmax", "VolumeInput", "Whole",
 ]  # fmt: skip

@@ -22,6 +22,8 @@ ActivationKind = Literal[
     "hard_swish",  # x * hard_sigmoid(x)
     "softplus",
     "mish",
+    "sqrt",
+    "exp",
 ]
 
 
@@ -78,6 +80,18 @@ class BatchNorm(Pointwise):
     def as_affine(self) -> Affine:
         scale = self.gamma / np.sqrt(self.rvar.astype(np.float64) + self.epsilon)
         return Affine(scale.astype(np.float32), (self.beta - self.rmean * scale).astype(np.float32))
+
+
+@dataclass(eq=False, repr=False)
+class ChannelNorm(Pointwise):
+    """Layer norm over the channels of each pixel, as in ConvNeXt."""
+
+    gamma: Array
+    beta: Array
+    epsilon: float = 1e-5
+
+    def output_channels(self, *channels: int) -> int:
+        return expect_channels(channels, len(self.gamma))
 
 
 @dataclass(eq=False, repr=False)

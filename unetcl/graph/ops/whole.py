@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from unetcl.graph.ops.base import Scale, Whole, expect_channels
-from unetcl.graph.shape import Array, Shape, Size
+from unetcl.graph.ops.base import Pair, Scale, Whole, expect_channels, expect_rank
+from unetcl.graph.shape import Array, Shape, Size, ceil_div
 
 
 @dataclass(eq=False, repr=False)
@@ -30,7 +30,7 @@ class GroupNorm(Whole):
 
 @dataclass(eq=False, repr=False)
 class GlobalPool(Whole):
-    kind: Literal["max", "average"]
+    kind: Literal["max", "average", "sum"]
 
     def output_channels(self, *channels: int) -> int:
         return channels[0]
@@ -40,3 +40,26 @@ class GlobalPool(Whole):
 
     def step(self, axis: int, *steps: Scale) -> Scale:
         return 0
+
+
+@dataclass(eq=False, repr=False)
+class AdaptivePool(Whole):
+    """To a size of its own, whatever the input's, with PyTorch's windows."""
+
+    kind: Literal["max", "average"]
+    size: Size
+
+    def output_channels(self, *channels: int) -> int:
+        return channels[0]
+
+    def output_size(self, *inputs: Shape) -> Size:
+        expect_rank(inputs[0], len(self.size))
+        return self.size
+
+    def step(self, axis: int, *steps: Scale) -> Scale:
+        return 0
+
+    def spans(self, axis: int, shape: Shape) -> list[Pair]:
+        """The input positions of each output position. Neighbours may overlap by one."""
+        before, after = shape.size[axis], self.size[axis]
+        return [(at * before // after, ceil_div((at + 1) * before, after)) for at in range(after)]
