@@ -12,6 +12,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define GROUP_OF(items) __attribute__((reqd_work_group_size(items, 1, 1)))
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))

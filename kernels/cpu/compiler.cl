@@ -14,7 +14,6 @@
 // For code that takes a small share of the time: small code compiles sooner.
 #define RARELY OUTLINED __attribute__((cold))
 
-#define ROLLED _Pragma("nounroll")
 // On the PoCL wheel a loop stays rolled, and its array in memory, if its bound is an argument of an inlined
 // function, even a constant one. So loop to a literal limit and test the bound inside.
 #define REPEAT(i, limit, bound) UNROLL for (int i = 0; i < (limit); i++) if (i < (bound))

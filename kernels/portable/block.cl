@@ -12,8 +12,6 @@
 #endif
 
 #define SLAB 32  // weights are packed in slabs of this many outputs
-#define ROLLED _Pragma("unroll 1")
-#define GROUP_OF(items) __attribute__((reqd_work_group_size(items, 1, 1)))
 
 INLINE float component(float4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 

@@ -12,17 +12,16 @@ from unetcl.graph import Shape, Window, ops
 from unetcl.graph.builder import RandomGraph
 from unetcl.graph.shape import Array
 from unetcl.validate.cases import Case
+from unetcl.validate.fusion_cases import EVEN, LEAKY, ODD, RELU, fusion_cases
 from unetcl.validate.op_cases import ACTIVATIONS, label
 
-RELU = ops.Activation("relu")
-LEAKY = ops.Activation("leaky_relu", 0.1)
 POOL = ops.Pool("max", (2, 2), (2, 2))
-ODD, EVEN = Shape(2, 3, 13, 19), Shape(2, 3, 10, 22)
 
 
 def block_cases(full: bool = False) -> Iterator[Case]:
     yield from _blocks(full)
     yield from _settings(full)
+    yield from fusion_cases(full)
     yield from _networks()
     yield from _overflows()
     if full:
@@ -116,7 +115,7 @@ def _blocks(full: bool) -> Iterator[Case]:
     yield _block("transposed", ODD, transposed=True, kernel=(2, 3), stride=(3, 1), crop=(0, 1, -1, 0))
     yield _block("kernel", ODD, inputs=(), outputs=64, kernel=(7, 7), stride=(2, 2), padding=(3, 3, 3, 3))
     yield _block("1x1", EVEN, inputs=(64, 32), upsampled=(0,), kernel=(1, 1))
-    for channels, groups in (64, 2), (21, 3), (32, 32), (19, 19):
+    for channels, groups in (64, 2), (128, 32), (21, 3), (32, 32), (19, 19):
         group = "depthwise" if groups == channels else "grouped"
         yield _block(group, ODD, inputs=(channels,), outputs=channels, groups=groups)
         yield _block(
@@ -128,6 +127,12 @@ def _blocks(full: bool) -> Iterator[Case]:
                 27 if op.kind in ("sigmoid", "softplus") else 32
             )  # these two turn padding lanes non-zero
             yield _block("epilogue", ODD, outputs=outputs, activation=op)
+    yield _block("concat", EVEN, inputs=(32, 16, 8, 8, 24, 5), upsampled=(0,), outputs=16)
+    yield _block("concat", ODD, inputs=(8,) * 11, outputs=16)
+    for outputs in 1, 2, 5, 16:
+        yield _block("narrow", Shape(2, 3, 21, 38), inputs=(16,), outputs=outputs, activation=None)
+    yield _block("narrow", EVEN, inputs=(32,), outputs=16, upsampled=(0,))
+    yield _block("narrow", ODD, inputs=(32,), outputs=2, transposed=True, kernel=(3, 3), crop=(1, 1, 0, 0))
     for outputs, head in (32, 1), (32, 2), (64, 5), (13, 1), (16, 19):
         yield _block("head", ODD, outputs=outputs, head=head)
     yield _block("head", ODD, norm_after=True, residual=True, head=3)

@@ -25,6 +25,7 @@ class Case:
     dtype: Any = np.float32
     adjust: Callable[[Array], Array] | None = None  # changes the seeded N×H×W×C pixels
     overflows: bool = False  # an error that names a layer is a right answer
+    fp16: bool = True  # False if rounding to fp16 alone would spoil it
     more_shapes: tuple[Shape, ...] = ()  # then run on the same engine
     # Which of a family's settings are tried: the one it chooses, one for each of its kernels, or all.
     settings: Literal["chosen", "each kernel", "all"] = "chosen"

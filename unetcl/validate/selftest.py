@@ -30,6 +30,7 @@ from unetcl.validate.measure import (
 from unetcl.validate.op_cases import op_cases
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16")
+_WHOLE = "network", "overflow", "norm", "gate", "map"  # the groups that every suite runs on the tuned path
 
 
 class Suite(NamedTuple):
@@ -44,9 +45,10 @@ class Suite(NamedTuple):
         return "+".join(self.families) or f"plain/{self.lanes}"
 
     def cases(self, full: bool = False) -> Iterator[Case]:
+        blocks = (case for case in block_cases(full) if case.fp16 or self.precision == "fp32")
         if len(self.families) == 1:
-            return block_cases(full)
-        networks = (case for case in block_cases(full) if case.group in ("network", "overflow"))
+            return blocks
+        networks = (case for case in blocks if case.group in _WHOLE)
         return networks if self.families else iter([*op_cases(full), *networks])
 
 
@@ -86,7 +88,7 @@ def suites(
 
 def run_case(case: Case, device: Device, suite: Suite) -> Outcome:
     graph, subject = case.graph()
-    whole = suite.families or case.group in ("network", "overflow")
+    whole = suite.families or case.group in _WHOLE
     check, errors, setting = _check_tuned if whole else _check_layers, [], None
     try:
         for setting, engine in _engines(case, graph, subject, device, suite):  # noqa: B007

@@ -1,12 +1,13 @@
 """Launches of the plain kernels in kernels/layers: one op at a time, on any device and in any layout."""
 
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
 from unetcl.backends.opencl.planning.layout import Layout, pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Memory, Plan, Program, Table, Tensor
+from unetcl.backends.opencl.planning.terms import activation_argument
 from unetcl.graph import Node, ops
 from unetcl.graph.placement import PlacedResize
 from unetcl.graph.shape import Array, ceil_div
@@ -19,12 +20,6 @@ _PAD_MODES = ("constant", "reflect", "symmetric", "edge")
 
 def emit(node: Node, plan: Plan) -> None:
     _EMITTERS[type(node.op)](node.op, node, plan)
-
-
-def activation_argument(op: ops.Activation | None) -> Array:
-    """The Activation struct of kernels/activation.cl."""
-    kind = get_args(ops.ActivationKind).index(op.kind) + 1 if op else 0
-    return np.array((kind, op.alpha, op.beta) if op else (0, 0, 0), "i4, f4, f4")
 
 
 def _launch(plan: Plan, name: str, out: Tensor, *args: Any, kernel: str = "", count: int = 0) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unetcl.backends.engine import Precision, RunSpec
-from unetcl.backends.opencl.planning import plain
+from unetcl.backends.opencl.planning import fused, plain
 from unetcl.backends.opencl.planning.family import Family
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout, pad_axis
@@ -37,7 +37,8 @@ class Planner:
     def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> list[tuple[Step, Family | None]]:
         """The tuned path's steps, each with its family; None stands for the plain kernels."""
         takers = [family.takes for family in self.families]
-        return [(step, self._family(step)) for step in fuse(graph or self.simplified, shapes, takers, takers)]
+        steps = fuse(graph or self.simplified, shapes, takers, [*takers, fused.takes])
+        return [(step, self._family(step)) for step in steps]
 
     def _family(self, step: Step) -> Family | None:
         return None if isinstance(step, Node) else next((f for f in self.families if f.takes(step)), None)
@@ -108,8 +109,7 @@ def _emit(plan: Plan, step: Step, family: Family | None) -> None:
         assert family
         family.emit(step, plan)
     else:
-        assert family
-        family.emit_map(step, plan)
+        (family.emit_map if family else fused.emit)(step, plan)
     for name in written(step):
         plan.ready[name] = len(plan.launches)
 
