@@ -31,8 +31,28 @@ typedef union { vec all; float lane[LANES]; } Lanes;
 // `load` and `store` count vectors; `load_value` and `store_value` count single values.
 #if HALF
 #define stored half
+#if LANES < 4
 INLINE vec load(const global half *p, size_t at) { return WIDE(vload_half)(at, p); }
 INLINE void store(global half *p, size_t at, vec v) { WIDE(vstore_half)(v, at, p); }
+#else
+// vload_half and vstore_half promise no alignment, so on global memory a GPU would move each value by itself.
+#if LANES == 4
+typedef uint2 Halves;
+#elif LANES == 8
+typedef uint4 Halves;
+#else
+typedef uint8 Halves;
+#endif
+INLINE vec load(const global half *p, size_t at) {
+    const Halves raw = ((const global Halves *)p)[at];
+    return WIDE(vload_half)(0, (const half *)&raw);
+}
+INLINE void store(global half *p, size_t at, vec v) {
+    Halves raw;
+    WIDE(vstore_half)(v, 0, (half *)&raw);
+    ((global Halves *)p)[at] = raw;
+}
+#endif
 INLINE float load_value(const global half *p, size_t at) { return vload_half(at, p); }
 INLINE void store_value(global half *p, size_t at, float v) { vstore_half(v, at, p); }
 #else

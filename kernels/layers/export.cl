@@ -14,12 +14,16 @@ INLINE int export_pixel(const global stored *in, Shape from, Window window, Shap
     const size_t pixel = index_of(from, 0, p.image, window.top + p.y, window.left + p.x);
     float best = -INFINITY, check = 0.0f;
     int best_class = 0;
-    for (int c = 0; c < from.channels; c++) {
-        float value = load_value(in, value_index(from, c, pixel));
-        check += value * 0.0f;
-        if (sigmoid) value = 1.0f / (1.0f + exp(-value));
-        if (value > best) best = value, best_class = c;
-        if (!mask) ((global float *)(result + HEADER))[id * from.channels + c] = value;
+    for (int block = 0; block < blocks_of(from); block++) {
+        const Lanes values = {load(in, block * pixels_of(from) + pixel)};
+        UNROLL for (int i = 0; i < LANES; i++) {
+            const int c = block * LANES + i;
+            if (c >= from.channels) continue;
+            const float value = sigmoid ? 1.0f / (1.0f + exp(-values.lane[i])) : values.lane[i];
+            check += values.lane[i] * 0.0f;
+            if (value > best) best = value, best_class = c;
+            if (!mask) ((global float *)(result + HEADER))[id * from.channels + c] = value;
+        }
     }
     if (check != 0.0f) atomic_or((volatile global int *)result, 1);
     return from.channels == 1 ? best > threshold : best_class;

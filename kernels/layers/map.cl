@@ -5,6 +5,7 @@
 // processor a group is one item. A block of the layout may be SHARES times as wide as LANES: neighbouring items
 // then share a pixel, which keeps a GPU's loads contiguous and its registers few.
 #include "activation.cl"
+#include "layers/arithmetic.cl"
 #include "moments.cl"
 
 #define COPY 0
@@ -56,7 +57,6 @@ INLINE vec read(const Source *s, uint image, uint y, uint x) {
 
 #if OP == BINARY
 #define OP_ARGUMENTS SOURCE(second), int kind,
-enum { ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM };
 
 // An axis of length 1 is repeated.
 INLINE vec broadcast(const Source *s, Place p) {
@@ -66,16 +66,6 @@ INLINE vec broadcast(const Source *s, Place p) {
     return from.channels > 1 ? v.all : (vec)v.lane[0];
 }
 
-INLINE vec combined(vec a, vec b, int kind) {
-    switch (kind) {
-    case ADD: return a + b;
-    case SUBTRACT: return a - b;
-    case MULTIPLY: return a * b;
-    case DIVIDE: return a / b;
-    case MAXIMUM: return larger(a, b);
-    default: return -larger(-a, -b);
-    }
-}
 #define COMPUTE(p) combined(broadcast(&first, p), broadcast(&second, p), kind)
 
 #elif OP == POOL

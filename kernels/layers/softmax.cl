@@ -1,17 +1,25 @@
-// Softmax over the channels. One work-item per pixel.
-#include "common.cl"
+// Softmax over the channels. For each place in a tensor of one block.
+#include "layers/launch.cl"
 
-kernel void softmax(const global stored *in, global stored *out, Shape to) {
-    const size_t pixel = get_global_id(0);
-    if (pixel >= pixels_of(to)) return;
-    float peak = -INFINITY, total = 0.0f;
-    for (int c = 0; c < to.channels; c++) peak = MAX(peak, load_value(in, value_index(to, c, pixel)));
-    for (int c = 0; c < to.channels; c++) {
-        const float x = load_value(in, value_index(to, c, pixel));
-        total += exp(x - peak) + x * 0.0f;  // NaN if x has overflowed
-    }
-    for (int c = 0; c < blocks_of(to) * LANES; c++) {
-        const size_t at = value_index(to, c, pixel);
-        store_value(out, at, c < to.channels ? exp(load_value(in, at) - peak) / total : 0.0f);
+PLAIN void softmax(const global stored *restrict in, global stored *restrict out, Shape to) {
+    const Shape pixels = {to.batch, 1, to.height, to.width};
+    const int blocks = blocks_of(to);
+    EACH_PLACE(p, pixels) {
+        const size_t pixel = index_at(pixels, p);
+#define VALUES(block) load(in, block * pixels_of(to) + pixel)
+#define POWERS(block) (real_lanes(block, to.channels) ? exp(VALUES(block) - peak) : (vec)0.0f)
+        Lanes peaks = {(vec)-INFINITY};
+        vec sums = 0.0f, last;
+        for (int block = 0; block < blocks; block++) {
+            const vec x = VALUES(block);
+            peaks.all = real_lanes(block, to.channels) & (x > peaks.all) ? x : peaks.all;
+            sums += x * 0.0f;  // NaN if x has overflowed
+        }
+        float peak = peaks.lane[0];
+        UNROLL for (int i = 1; i < LANES; i++) peak = MAX(peak, peaks.lane[i]);
+        for (int block = 0; block < blocks; block++) sums += last = POWERS(block);
+        const float share = 1.0f / lanes_summed(sums);
+        for (int block = 0; block < blocks; block++)
+            store(out, block * pixels_of(to) + pixel, (block + 1 < blocks ? POWERS(block) : last) * share);
     }
 }

@@ -89,7 +89,7 @@ def test_wrong_mask_fails(dumps):
 
 
 def test_isolation_tells_the_faulty_kernel_from_those_after_it(device, monkeypatch):
-    plant(monkeypatch, device, "layers/max_pool.cl", "y < top + k.rows", "y < top + k.rows - 1")
+    plant(monkeypatch, device, "layers/pool.cl", "y < down.stop", "y < down.stop - 1")
     infer("--device", device)
     label, report = select_device(device).kind, compare("--no-torch")
     assert report["first_diverging_layer"] == "pool_7" and ("conv_8", label) in failed(report)

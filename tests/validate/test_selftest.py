@@ -58,7 +58,12 @@ def test_names_are_unique_and_full_includes_the_default(cases):
     ("file", "right", "wrong", "group", "words"),
     [
         pytest.param(
-            "max_pool", "p.x * k.stride_x", "p.x * k.stride_y", "pool", "layer pool_", id="swapped axes"
+            "pool",
+            "across = columns[p.x]",
+            "across = columns[p.x / 2]",
+            "pool",
+            "layer pool_",
+            id="wrong stride",
         ),
         pytest.param(
             "conv",
@@ -99,7 +104,7 @@ def test_planted_fault_is_caught_and_named(device, monkeypatch, file, right, wro
 
 
 def test_hidden_overflow_is_caught(device, monkeypatch):
-    plant(monkeypatch, device, "layers/relu.cl", "leaky(load(in, id), 0.0f)", "fmax(load(in, id), 0.0f)")
+    plant(monkeypatch, device, "layers/map.cl", "leaky(x, slope)", "fmax(x, 0.0f)")
     assert "did not reach the output" in str(failures(select_device(device), PLAIN, "overflow"))
 
 

@@ -43,7 +43,7 @@ class Toy(Family):
         conv = ops.Conv(
             block.weights() * (1.01 if variant == "wrong" else 1), block.bias(), padding=block.pads
         )
-        plan.shapes[variant] = block.shape
+        plan.shapes[variant] = plan.graph_shapes[variant] = block.shape
         plain.emit(Node(variant, conv, block.inputs), plan)
         plan.tensors[block.output] = plan.tensors[variant]
         if variant == "unbuildable":

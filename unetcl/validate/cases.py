@@ -37,13 +37,13 @@ class Case:
 
     def graph(self) -> tuple[Graph, str]:
         """The graph, and the node that the case is about."""
-        net = RandomGraph(self.shape.channels, zlib.crc32(self.name.encode()))
+        net = RandomGraph(self.shape.channels, zlib.crc32(self.name.encode()), self.shape.rank)
         subject = self.build(net)
         return net.graph(), subject
 
     def pixels(self, shape: Shape) -> Array:
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), *shape])
-        size = shape.batch, shape.height, shape.width, shape.channels
+        size = shape.batch, *shape.size, shape.channels
         if self.dtype is not np.float32:
             return rng.integers(0, np.iinfo(self.dtype).max, size, self.dtype, endpoint=True)
         values = rng.standard_normal(size, np.float32)

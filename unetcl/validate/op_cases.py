@@ -13,6 +13,7 @@ from unetcl.graph.builder import RandomGraph
 from unetcl.validate.cases import Case
 
 SHAPE = Shape(2, 19, 7, 10)
+VOLUME = Shape(2, 10, 5, 6, 7)
 ACTIVATIONS = [
     ops.Activation(kind, *constants.get(kind, ()))
     for constants in [
@@ -30,10 +31,10 @@ ACTIVATIONS = [
 
 
 def op_cases(full: bool = False) -> Iterator[Case]:
-    for cases in _convolutions, _pools, _norms, _pointwise, _resizes, _pads, _joins:
+    for cases in _convolutions, _pools, _norms, _pointwise, _resizes, _pads, _joins, _shuffles, _volumes:
         for case in cases():
             yield case
-            if full:
+            if full and case.shape.rank == 2 and case.group != "unshuffle":
                 for batch, height, width in (1, 33, 18), (3, 12, 67):
                     shape = Shape(batch, case.shape.channels, height, width)
                     yield replace(case, name=f"{case.name} on {shape}", shape=shape)
@@ -105,6 +106,10 @@ def _pools() -> Iterator[Case]:
     yield _case(
         "pool average counted ceil_mode", ops.Pool("average", (3, 4), (2, 3), (1, 1, 0, 0), True, True)
     )
+    for kind, size in product(kinds, [(3, 4), (9, 1)]):
+        yield _case(f"pool {kind} adaptive {label(size=size)}", ops.AdaptivePool(kind, size))
+    yield _case("pool average adaptive, large", ops.AdaptivePool("average", (2, 3)), Shape(1, 5, 67, 70))
+    yield _case("global_pool sum", ops.GlobalPool("sum"))
     for kind, shape in product(kinds, [SHAPE, Shape(1, 3, 1, 5), Shape(1, 2, 67, 70)]):
         yield _case(f"global_pool {kind} of {shape}", ops.GlobalPool(kind), shape, adjust=lambda x: x - 9)
 
@@ -124,7 +129,15 @@ def _group_norm(net: RandomGraph, groups: int) -> str:
     return net.add(ops.GroupNorm(gamma, beta, groups, 1e-3), net.input)
 
 
+def _channel_norm(net: RandomGraph) -> str:
+    gamma, beta = net.normal(2, net.channels[net.input])
+    return net.add(ops.ChannelNorm(gamma, beta, 1e-3), net.input)
+
+
 def _norms() -> Iterator[Case]:
+    for channels in 1, 19, 150:
+        shape = SHAPE._replace(channels=channels)
+        yield Case(f"channel_norm {label(channels=channels)}", shape, _channel_norm, adjust=lambda x: x + 3)
     for epsilon in 1e-3, 1e-5, 0.0:
         yield Case(f"batch_norm {label(epsilon=epsilon)}", SHAPE, partial(_batch_norm, epsilon=epsilon))
     for groups, shape in product([1, 3, 21], [Shape(2, 21, 5, 6), Shape(1, 21, 67, 70)]):
@@ -155,6 +168,9 @@ def _resizes() -> Iterator[Case]:
     roundings: Any = "ceil", "round_prefer_floor", "round_prefer_ceil"
     for mode, rule, scale in product(modes, rules, [(2, 2), (3, 1), (0.5, 1.7)]):
         yield _case(f"resize {mode} {rule} {label(scale=scale)}", ops.Resize(mode, scale, rule))
+    for rule, outside in product(rules, [False, True]):
+        cubic = ops.CubicResize(scale=(2, 0.7), rule=rule, coefficient=-0.5, exclude_outside=outside)
+        yield _case(f"resize cubic {rule} {label(exclude_outside=outside)}", cubic)
     for rounding in roundings:
         yield _case(f"resize nearest {rounding}", ops.Resize("nearest", (2, 4), rounding=rounding))
     for mode in modes:
@@ -190,7 +206,7 @@ def _binary(net: RandomGraph, kind: Any, operands: str) -> str:
 
 
 def _joins() -> Iterator[Case]:
-    for counts in (16, 16), (3, 5), (17, 1, 9), (1, 1, 1, 33):
+    for counts in (16, 16), (3, 5), (17, 1, 9), (1, 1, 1, 33), (16, 3, 13, 16, 1, 2, 5), (2,) * 15:
         yield Case(f"concat {label(channels=counts)}", SHAPE, partial(_concat, counts=counts))
     yield Case("concat of one tensor twice", SHAPE, lambda net: net.add(ops.Concat(), net.input, net.input))
     for indices in (18,), (2, 1, 0), tuple(range(1, 19)):
@@ -199,3 +215,52 @@ def _joins() -> Iterator[Case]:
     for kind, operands in product(kinds, ["equal shapes", "one channel", "one pixel", "one row"]):
         build = partial(_binary, kind=kind, operands=operands)
         yield Case(f"binary {kind} {operands}", SHAPE, build, adjust=lambda x: x + np.copysign(0.5, x))
+
+
+def _shuffles() -> Iterator[Case]:
+    for factors, shape in ((2, 3), Shape(2, 114, 3, 5)), ((3, 2, 1), Shape(2, 30, 2, 3, 5)):
+        yield _case(f"shuffle {label(factors=factors)}", ops.PixelShuffle(factors), shape)
+    for factors, shape in ((2, 3), Shape(2, 19, 4, 15)), ((3, 2, 1), Shape(2, 5, 6, 4, 5)):
+        yield _case(f"unshuffle {label(factors=factors)}", ops.PixelUnshuffle(factors), shape)
+
+
+def _gated(net: RandomGraph, gate: ops.Op) -> str:
+    return net.add(ops.Binary("multiply"), net.add(gate, net.input), net.input)
+
+
+def _volumes() -> Iterator[Case]:
+    """Two volumes, so that a tap which leaves one is seen in the other."""
+    conv, transpose = RandomGraph.conv, RandomGraph.conv_transpose
+    convolutions: list[tuple[Callable[..., str], dict[str, Any]]] = [
+        (conv, {}),
+        (conv, {"kernel": (1, 3, 2), "stride": (2, 1, 3)}),
+        (conv, {"kernel": (3, 2, 1), "stride": (3, 2, 1), "padding": (2, 0, 1, 1, 3, 0), "groups": 2}),
+        (conv, {"kernel": (3, 1, 2), "dilation": (2, 1, 3), "groups": VOLUME.channels}),
+        (transpose, {}),
+        (transpose, {"kernel": (3, 2, 1), "stride": (2, 1, 3), "crop": (1, 0, 0, -1, 1, 2), "groups": 2}),
+        (transpose, {"kernel": (2, 1, 3), "stride": (3, 2, 1), "dilation": (2, 1, 1)}),
+    ]
+    for method, options in convolutions:
+        build = partial(_convolution, method=method, outputs=VOLUME.channels, **options)
+        yield Case(f"volume {method.__name__} {label(**options)}", VOLUME, build)
+    modes: Any = "constant", "reflect", "symmetric", "edge"
+    for op in [
+        ops.Pool("max", (3, 2, 1), (2, 1, 3), (1, 1, 0, 0, 0, 0), ceil_mode=True),
+        ops.Pool("average", (2, 3, 2), (2, 2, 1), "same"),
+        ops.Pool("average", (3, 1, 2), (1, 2, 2), (1, 0, 0, 2, 0, 1), count_padding=True),
+        ops.AdaptivePool("average", (2, 4, 3)),
+        ops.GlobalPool("max"),
+        ops.GlobalPool("average"),
+        ops.Resize("nearest", (2, 1, 3)),
+        ops.Resize("linear", (1.5, 2, 0.5), "half_pixel"),
+        ops.CubicResize(size=(7, 4, 9), rule="align_corners"),
+        *(ops.Pad((2, -1, 0, 6, 1, -2), mode, 1.5) for mode in modes),
+        ops.Softmax(),
+        ops.Channels((9, 0, 3)),
+    ]:
+        yield _case(f"volume {op}", op, VOLUME, adjust=lambda x: x - 3)
+    for groups in 2, VOLUME.channels:
+        yield Case(f"volume group_norm {label(groups=groups)}", VOLUME, partial(_group_norm, groups=groups))
+    yield Case("volume channel_norm", VOLUME, _channel_norm)
+    for gate in ops.GlobalPool("max"), ops.Channels((4,)), ops.AdaptivePool("max", (5, 1, 7)):
+        yield Case(f"volume times {gate}", VOLUME, partial(_gated, gate=gate))

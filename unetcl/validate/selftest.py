@@ -140,7 +140,7 @@ def _require(what: str, difference: Difference, tolerance: float) -> float:
 
 def _check_layers(case: Case, engine: OpenCLEngine, shape: Shape) -> float:
     """Each plain kernel against NumPy, on the very input that the kernel had."""
-    x = case.pixels(shape).transpose(0, 3, 1, 2)
+    x = np.moveaxis(case.pixels(shape), -1, 1)
     found, errors = dict(engine.layers(x)), []
     for node in engine.graph:
         expected = evaluate(node.op, *(found[name] for name in node.inputs)) if node.inputs else x
@@ -172,8 +172,7 @@ def _check_tuned(case: Case, engine: OpenCLEngine, shape: Shape) -> float:
         for name, value in engine.tuned_tensors(x)
     ]
     output, tolerance = expected[graph.outputs[0]], tolerances[graph.outputs[0]]
-    top, left, bottom, right = job.window or (0, 0, None, None)
-    wanted = output[:, :, top:bottom, left:right].transpose(0, 2, 3, 1)
+    wanted = np.moveaxis(output, 1, -1)[(slice(None), *(job.window.slices if job.window else ()))]
     if job.threshold is None:
         scale = peak_of(output) / max(peak_of(wanted), 1e-12)  # a window is judged as the whole would be
         _require("the result (N×H×W×C)", measure(result, wanted), tolerance * scale)
@@ -188,7 +187,7 @@ def _check_mask(mask: Array, output: Array, job: RunSpec, margin: float) -> None
     """Each pixel's class must be the best, or within rounding of it."""
     if output.shape[-1] == 1:
         output = np.concatenate([np.full_like(output, job.threshold), output], -1)
-    if mask.shape != output.shape[:3] or mask.max() >= output.shape[-1]:
+    if mask.shape != output.shape[:-1] or mask.max() >= output.shape[-1]:
         raise _Wrong(f"the mask has shape {mask.shape} and classes up to {mask.max()}")
     behind = output.max(-1) - np.take_along_axis(output, mask[..., None], -1)[..., 0]
     if wrong := np.count_nonzero(behind > 2 * margin):

@@ -242,7 +242,7 @@ class OpenCLEngine(Engine):
         return ((name, value) for name, value in tensors if self.graph[name].part_of is None)
 
     def tuned_tensors(self, x: Array) -> Iterator[tuple[str, Array]]:
-        pixels = x.transpose(0, 2, 3, 1).astype(np.float32)
+        pixels = np.moveaxis(x, 1, -1).astype(np.float32)
         tensors = self._tensors(
             lambda: self.planner.tuned(pixels.shape, np.float32, RunSpec(), stepwise=True), [pixels]
         )
@@ -265,9 +265,7 @@ class OpenCLEngine(Engine):
             self._prepared.clear()
 
     def _plan_for(self, shape: Shape) -> Plan:
-        return self.planner.tuned(
-            (shape.batch, shape.height, shape.width, shape.channels), np.float32, RunSpec()
-        )
+        return self.planner.tuned((shape.batch, *shape.size, shape.channels), np.float32, RunSpec())
 
     def bytes_needed(self, shape: Shape) -> int:
         return sum(self._plan_for(shape).assign_slots()[1])

@@ -5,9 +5,10 @@ from typing import Any, get_args, get_type_hints
 import numpy as np
 
 from unetcl.backends.opencl.planning import terms
+from unetcl.backends.opencl.planning.launching import group_items
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Program, Table, Tensor
-from unetcl.backends.opencl.planning.statistics import Partials, group_items, merge_scaling
+from unetcl.backends.opencl.planning.statistics import Partials, merge_scaling
 from unetcl.graph import ops
 from unetcl.graph.blocks import MapBlock, Nonlinearity, Operand, Prologue, Scaling
 from unetcl.graph.shape import Shape, ceil_div

@@ -1,5 +1,6 @@
 """How tensors lie in device memory."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from unetcl.graph.shape import Array, Shape, ceil_div
 
 
 class Layout(NamedTuple):
-    """[channel / lanes][batch][row][column][lanes], with no borders.
+    """[channel / lanes][batch][row][column][lanes], with no borders. A volume's slices lie in the batch.
 
     The lanes past the last channel hold zero: every kernel writes them so, and may rely on it.
     """
@@ -28,23 +29,21 @@ class Layout(NamedTuple):
         return ceil_div(channels, self.lanes)
 
     def vectors(self, shape: Shape) -> int:
-        return self.blocks(shape.channels) * shape.batch * shape.height * shape.width
+        return self.blocks(shape.channels) * shape.batch * shape.depth * shape.height * shape.width
 
     def nbytes(self, shape: Shape) -> int:
         return self.vectors(shape) * self.lanes * (2 if self.half else 4)
 
     def pack(self, x: Array) -> Array:
-        """From NCHW."""
-        batch, _, height, width = x.shape
-        blocked = pad_axis(x, 1, self.lanes).reshape(batch, -1, self.lanes, height, width)
+        """From NCHW or NCDHW."""
+        blocked = pad_axis(x, 1, self.lanes).reshape(len(x), -1, self.lanes, *x.shape[2:])
         with np.errstate(over="ignore"):
-            return np.ascontiguousarray(blocked.transpose(1, 0, 3, 4, 2), self.dtype)
+            return np.ascontiguousarray(blocked.transpose(1, 0, *range(3, blocked.ndim), 2), self.dtype)
 
     def unpack(self, stored: Array, shape: Shape) -> Array:
-        """To NCHW float32, with the padding lanes still there as further channels."""
-        batch, _, height, width = shape
-        blocked = stored.reshape(-1, batch, height, width, self.lanes).transpose(1, 0, 4, 2, 3)
-        return np.ascontiguousarray(blocked, np.float32).reshape(batch, -1, height, width)
+        """To float32 of this shape, but with the padding lanes still there as further channels."""
+        blocked = stored.reshape(-1, shape.batch, math.prod(shape.size), self.lanes).transpose(1, 0, 3, 2)
+        return np.ascontiguousarray(blocked, np.float32).reshape(shape.batch, -1, *shape.size)
 
 
 PLANAR = Layout(1)  # for outputs of few channels, where lanes would be mostly padding

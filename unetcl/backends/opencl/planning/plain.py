@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from unetcl.backends.opencl.planning.layout import Layout, pad_axis
+from unetcl.backends.opencl.planning import channels, fused, sampling, statistics, terms
+from unetcl.backends.opencl.planning.launching import launch_places, per_channel
+from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Memory, Plan, Program, Table, Tensor
+from unetcl.backends.opencl.planning.statistics import Summary
 from unetcl.backends.opencl.planning.terms import activation_argument
-from unetcl.graph import Node, ops
-from unetcl.graph.placement import PlacedResize
+from unetcl.graph import Node, Shape, ops
 from unetcl.graph.shape import Array, ceil_div
 
 CONV_PIXELS = 4  # that one work-item of a plain convolution computes
-REDUCE_PARTS = 64  # work-items that share the pixels of one image in a reduction
 _BINARY_KINDS = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
-_PAD_MODES = ("constant", "reflect", "symmetric", "edge")
 
 
 def emit(node: Node, plan: Plan) -> None:
-    _EMITTERS[type(node.op)](node.op, node, plan)
+    next(_EMITTERS[kind] for kind in type(node.op).__mro__ if kind in _EMITTERS)(node.op, node, plan)
 
 
 def _launch(plan: Plan, name: str, out: Tensor, *args: Any, kernel: str = "", count: int = 0) -> None:
@@ -33,28 +33,25 @@ def _unary(node: Node, plan: Plan) -> tuple[Tensor, Tensor]:
     return source, plan.output(node.name, source.layout)
 
 
-def _per_channel(node: Node, layout: Layout, *arrays: Array) -> Constant:
-    """[block][array][lanes]"""
-
-    def pack() -> Array:
-        rows = pad_axis(np.array(arrays, np.float32), 1, layout.lanes)
-        return rows.reshape(len(arrays), -1, layout.lanes).transpose(1, 0, 2)
-
-    return Constant((node.name, "per channel", layout.lanes), pack)
-
-
 def _conv(op: ops.Conv | ops.ConvTranspose, node: Node, plan: Plan) -> None:
     source, out = plan.input(node.inputs[0], plan.layout), plan.output(node.name)
-    lanes, (outputs, inputs, *kernel) = plan.layout.lanes, op.weights.shape
-    bias = _per_channel(node, plan.layout, op.bias)
-    pads = op.pads(source.shape) if isinstance(op, ops.Conv) else op.crop
-    window = (*kernel, *op.stride, *op.dilation, *pads[:2])
+    shape, lanes, (outputs, inputs) = (
+        plan.graph_shapes[node.inputs[0]],
+        plan.layout.lanes,
+        op.weights.shape[:2],
+    )
+    bias = per_channel(node.name, plan.layout, op.bias)
+    pads = op.pads(shape) if isinstance(op, ops.Conv) else op.crop
+    axes = zip(op.weights.shape[2:], op.stride, op.dilation, pads[: shape.rank], strict=True)
+    deep, down, across = [(1, 1, 1, 0), *axes][-3:]
+    window = tuple(value for pair in zip(down, across, strict=True) for value in pair)
+    depth = *deep, shape.depth, plan.graph_shapes[node.name].depth
     if isinstance(op, ops.Conv) and op.groups == outputs and inputs == 1:
         taps = Constant(
             (node.name, "depthwise", lanes),
-            lambda: pad_axis(op.weights, 0, lanes).reshape(-1, lanes, *kernel).transpose(0, 2, 3, 1),
+            lambda: pad_axis(op.weights, 0, lanes).reshape(-1, lanes, op.weights[0].size).transpose(0, 2, 1),
         )
-        _launch(plan, "conv_depthwise", out, source, source.shape, taps, bias, window)
+        _launch(plan, "conv_depthwise", out, source, source.shape, taps, bias, window, depth)
         return
 
     # A block of outputs reads the channels of every group that it touches, with zero weights for the others'.
@@ -63,22 +60,15 @@ def _conv(op: ops.Conv | ops.ConvTranspose, node: Node, plan: Plan) -> None:
     firsts = np.minimum(starts[::lanes], source.shape.channels - span).astype(np.int32)
 
     def pack() -> Array:
-        spread = op.weights
+        spread = weights = op.weights.reshape(outputs, inputs, -1)
         if op.groups > 1:
-            spread = np.zeros((outputs, span, *kernel), np.float32)
+            spread = np.zeros((outputs, span, weights.shape[2]), np.float32)
             for channel, start in enumerate(starts - firsts.repeat(lanes)[:outputs]):
-                spread[channel, start : start + inputs] = op.weights[channel]
-        return pad_axis(spread, 0, lanes).reshape(-1, lanes, span, *kernel).transpose(0, 3, 4, 2, 1)
+                spread[channel, start : start + inputs] = weights[channel]
+        return pad_axis(spread, 0, lanes).reshape(-1, lanes, *spread.shape[1:]).transpose(0, 3, 2, 1)
 
-    args = (
-        source,
-        source.shape,
-        Constant((node.name, "plain", lanes), pack),
-        bias,
-        Table(firsts),
-        span,
-        window,
-    )
+    packed = Constant((node.name, "plain", lanes), pack)
+    args = source, source.shape, packed, bias, Table(firsts), span, window, depth
     if isinstance(op, ops.Conv):
         strips = out.shape._replace(width=ceil_div(out.shape.width, CONV_PIXELS))
         _launch(plan, "conv", out, *args, count=out.layout.vectors(strips))
@@ -92,39 +82,32 @@ def _identity(op: ops.Identity, node: Node, plan: Plan) -> None:
 
 def _affine(op: ops.Affine, node: Node, plan: Plan) -> None:
     source, out = _unary(node, plan)
-    _launch(plan, "affine", out, source, _per_channel(node, out.layout, op.scale, op.shift))
+    _launch(plan, "affine", out, source, per_channel(node.name, out.layout, op.scale, op.shift))
 
 
 def _batch_norm(op: ops.BatchNorm, node: Node, plan: Plan) -> None:
     source, out = _unary(node, plan)
-    parameters = _per_channel(node, out.layout, op.gamma, op.beta, op.rmean, op.rvar)
+    parameters = per_channel(node.name, out.layout, op.gamma, op.beta, op.rmean, op.rvar)
     _launch(plan, "batch_norm", out, source, parameters, float(op.epsilon))
 
 
-def _partials(plan: Plan, source: Tensor, maximum: bool) -> Memory:
-    """Each part's mean (or maximum) and its sum of squared deviations: [block][batch][part][2][lanes]."""
-    count = source.layout.blocks(source.shape.channels) * source.shape.batch * REDUCE_PARTS
-    partials = Memory(count * 2 * source.layout.lanes * 4)
-    program = Program.of("layers/reduce.cl", **source.layout.defines)
-    plan.launch_each(program, "reduce_parts", count, source, source.shape, int(maximum), partials)
-    return partials
+def _statistics(node: Node, plan: Plan, summary: Summary) -> tuple[Memory, int]:
+    """A table of them, and the vectors in each of its rows."""
+    source, shape = plan.input(node.inputs[0]), plan.graph_shapes[node.inputs[0]]
+    norm = (node.name, node.op) if isinstance(node.op, ops.GroupNorm) else None
+    table = statistics.merge(plan, fused.measure(source, shape.depth, plan), summary, norm)
+    return table, terms.padded(shape.channels) // source.layout.lanes
 
 
 def _global_pool(op: ops.GlobalPool, node: Node, plan: Plan) -> None:
-    source, out = _unary(node, plan)
-    partials = _partials(plan, source, op.kind == "max")
-    _launch(plan, "reduce", out, partials, source.shape, int(op.kind == "max"), kernel="global_pool")
+    summary = {"max": Summary.PEAK, "average": Summary.MEAN, "sum": Summary.SUM}[op.kind]
+    launch_places(plan, "global_pool", _unary(node, plan)[1], *_statistics(node, plan, summary))
 
 
 def _group_norm(op: ops.GroupNorm, node: Node, plan: Plan) -> None:
-    source, out = _unary(node, plan)
-    partials, layout, shape = _partials(plan, source, False), out.layout, out.shape
-    moments = Memory(layout.blocks(shape.channels) * shape.batch * 2 * layout.lanes * 4)
-    program = Program.of("layers/reduce.cl", **layout.defines)
-    count = shape.batch * op.groups
-    plan.launch_each(program, "group_moments", count, partials, shape, op.groups, float(op.epsilon), moments)
-    parameters = _per_channel(node, layout, op.gamma, op.beta)
-    _launch(plan, "reduce", out, source, moments, parameters, kernel="group_norm")
+    source, out = (_by_sample(each, plan.graph_shapes[node.name].batch) for each in _unary(node, plan))
+    beta = per_channel(node.name, out.layout, op.beta)
+    launch_places(plan, "group_norm", out, source, *_statistics(node, plan, Summary.SCALE_AND_MEAN), beta)
 
 
 def _activation(op: ops.Activation, node: Node, plan: Plan) -> None:
@@ -137,58 +120,25 @@ def _activation(op: ops.Activation, node: Node, plan: Plan) -> None:
 
 def _prelu(op: ops.PRelu, node: Node, plan: Plan) -> None:
     source, out = _unary(node, plan)
-    _launch(plan, "relu", out, source, _per_channel(node, out.layout, op.slope), kernel="prelu")
-
-
-def _softmax(op: ops.Softmax, node: Node, plan: Plan) -> None:
-    source, out = _unary(node, plan)
-    _launch(plan, "softmax", out, source, count=out.shape.batch * out.shape.height * out.shape.width)
-
-
-def _pool(op: ops.Pool, node: Node, plan: Plan) -> None:
-    source, out = _unary(node, plan)
-    pads = op.pads(source.shape)
-    window = (*op.kernel, *op.stride, 1, 1, *pads[:2])
-    if op.kind == "max":
-        _launch(plan, "max_pool", out, source, source.shape, window)
-        return
-    top, left, bottom, right = pads if op.count_padding else ops.NO_PADS
-    counted = -top, -left, source.shape.height + bottom, source.shape.width + right
-    _launch(plan, "average_pool", out, source, source.shape, window, counted)
-
-
-def _resize(op: ops.Resize, node: Node, plan: Plan) -> None:
-    source, out = _unary(node, plan)
-    shapes = [plan.shapes[name] for name in node.inputs]
-    rows, columns = (Table(np.rec.fromarrays(op.taps(axis, *shapes))) for axis in (0, 1))
-    _launch(plan, "resize", out, source, source.shape, rows, columns, int(op.mode == "linear"))
-
-
-def _pad(op: ops.Pad, node: Node, plan: Plan) -> None:
-    source, out = _unary(node, plan)
-    top, left, _, _ = op.amounts(*(plan.shapes[name] for name in node.inputs))
-    _launch(plan, "pad", out, source, source.shape, top, left, _PAD_MODES.index(op.mode), float(op.value))
-
-
-def _concat(op: ops.Concat, node: Node, plan: Plan) -> None:
-    sources = [plan.input(name, plan.layout) for name in node.inputs]
-    out, first = plan.output(node.name), 0
-    for source in sources:
-        stop = first + source.shape.channels
-        blocks = out.layout.blocks(stop) - first // out.layout.lanes
-        count = blocks * out.shape.batch * out.shape.height * out.shape.width
-        _launch(plan, "concat", out, source, first, stop, count=count)
-        first = stop
-
-
-def _channels(op: ops.Channels, node: Node, plan: Plan) -> None:
-    source, out = _unary(node, plan)
-    _launch(plan, "channels", out, source, Table(np.array(op.indices, np.int32)))
+    _launch(plan, "relu", out, source, per_channel(node.name, out.layout, op.slope), kernel="prelu")
 
 
 def _binary(op: ops.Binary, node: Node, plan: Plan) -> None:
-    a, b = (plan.input(name, plan.layout) for name in node.inputs)
-    _launch(plan, "binary", plan.output(node.name), a, a.shape, b, b.shape, _BINARY_KINDS.index(op.kind))
+    size, operands = plan.graph_shapes[node.name].size, []
+    for name in node.inputs:
+        tensor, shape = plan.input(name, plan.layout), plan.graph_shapes[name]
+        if shape.size != size and max(shape.size) > 1:  # such as a single row, which is first repeated
+            positions = [np.arange(wanted) % found for wanted, found in zip(size, shape.size, strict=True)]
+            tensor = sampling.picked(plan, tensor, shape, positions)
+        operands.append(_by_sample(tensor, shape.batch))
+    (a, b), out = operands, _by_sample(plan.output(node.name), plan.graph_shapes[node.name].batch)
+    launch_places(plan, "binary", out, a, a.shape, b, b.shape, _BINARY_KINDS.index(op.kind))
+
+
+def _by_sample(tensor: Tensor, samples: int) -> Tensor:
+    """The same memory, with each volume's slices one below the other as a tall image."""
+    batch, channels, height, width = tensor.shape
+    return tensor._replace(shape=Shape(samples, channels, batch // samples * height, width))
 
 
 _EMITTERS: dict[type[ops.Op], Callable[[Any, Node, Plan], None]] = {
@@ -200,13 +150,16 @@ _EMITTERS: dict[type[ops.Op], Callable[[Any, Node, Plan], None]] = {
     ops.GroupNorm: _group_norm,
     ops.Activation: _activation,
     ops.PRelu: _prelu,
-    ops.Softmax: _softmax,
-    ops.Pool: _pool,
-    ops.GlobalPool: _global_pool,
-    ops.Resize: _resize,
-    PlacedResize: _resize,
-    ops.Pad: _pad,
-    ops.Concat: _concat,
-    ops.Channels: _channels,
     ops.Binary: _binary,
+    ops.GlobalPool: _global_pool,
+    ops.Softmax: channels.softmax,
+    ops.ChannelNorm: channels.channel_norm,
+    ops.Concat: channels.concat,
+    ops.Channels: channels.pick,
+    ops.Pool: sampling.pool,
+    ops.AdaptivePool: sampling.pool,
+    ops.Resize: sampling.resize,
+    ops.Pad: sampling.pad,
+    ops.PixelShuffle: sampling.shuffle,
+    ops.PixelUnshuffle: sampling.shuffle,
 }

@@ -1,5 +1,6 @@
 """A plan: the launches for one input shape, and the memory they use. Making one needs no device."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -46,19 +47,24 @@ class Table:
 
 
 class Tensor(NamedTuple):
-    shape: Shape
+    shape: Shape  # of four fields: the slices of volumes lie in the batch
     layout: Layout
     memory: Memory
     # The part that is needed. A kernel may leave the rest unwritten, so nothing inside its own window
     # may depend on what lies outside its inputs' windows.
     window: Window
 
+    @classmethod
+    def new(cls, shape: Shape, layout: Layout, window: Window | None = None) -> "Tensor":
+        stacked = shape.stacked
+        return cls(stacked, layout, Memory(layout.nbytes(stacked)), window or Window.whole(stacked))
+
 
 class Pixels(NamedTuple):
     """The caller's image, and how it becomes the network's input."""
 
     memory: Memory
-    shape: tuple[int, ...]  # N×H×W×C
+    shape: tuple[int, ...]  # N×H×W×C, where N counts the slices of volumes
     dtype: np.dtype[Any]
     pads: tuple[int, ...]
     scaling: Array  # [scale, shift][channel]
@@ -71,12 +77,13 @@ class Export(NamedTuple):
     window: Window
     sigmoid: bool
     threshold: float | None
+    depth: tuple[int, ...] = ()  # of a volume: its slices, which lie in the source's batch
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """N×H×W×C, or N×H×W for a mask."""
-        batch, channels = self.source.shape[:2]
-        return batch, self.window.height, self.window.width, *([channels] if self.threshold is None else [])
+        """N×H×W×C or N×D×H×W×C; a mask has no C."""
+        batch, channels = self.source.shape.batch // math.prod(self.depth), self.source.shape.channels
+        return batch, *self.depth, *self.window.size, *([channels] if self.threshold is None else [])
 
 
 # Arguments for a kernel that can read the pixels from host memory as they arrive, and write the result there
@@ -101,7 +108,10 @@ class Plan:
     def __init__(
         self, hardware: Hardware, layout: Layout, shapes: Mapping[str, Shape], windows: Mapping[str, Window]
     ) -> None:
-        self.hardware, self.layout, self.shapes, self.windows = hardware, layout, shapes, windows
+        self.hardware, self.layout, self.graph_shapes = hardware, layout, shapes
+        # Kernels see volumes as a batch of slices, and compute every slice.
+        self.shapes = {name: shape.stacked for name, shape in shapes.items()}
+        self.windows = {name: window.plane for name, window in windows.items()}
         self.launches: list[Launch] = []
         self.tensors: dict[str, Tensor] = {}
         self.ready: dict[str, int] = {}  # a tensor is complete after this many launches
@@ -120,12 +130,8 @@ class Plan:
         self._forms: dict[tuple[str, Layout], Tensor] = {}
 
     def allocate(self, name: str, layout: Layout) -> Tensor:
-        shape = self.shapes[name]
-        tensor = Tensor(
-            shape, layout, Memory(layout.nbytes(shape)), self.windows.get(name) or Window.whole(shape)
-        )
-        self._forms[name, layout] = tensor
-        return tensor
+        self._forms[name, layout] = Tensor.new(self.shapes[name], layout, self.windows.get(name))
+        return self._forms[name, layout]
 
     def output(self, name: str, layout: Layout | None = None) -> Tensor:
         """A new tensor for the current step to write, by default in the plan's layout."""

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from unetcl.backends.opencl.planning import terms
-from unetcl.backends.opencl.planning.hardware import Hardware
+from unetcl.backends.opencl.planning.launching import group_items
 from unetcl.backends.opencl.planning.layout import PLANAR, pad_axis
 from unetcl.backends.opencl.planning.plan import SCALING_LANES, Constant, Memory, Plan, Program
 from unetcl.graph import ops
@@ -33,11 +33,6 @@ class Partials(NamedTuple):
     @classmethod
     def of(cls, samples: int, channels: int, parts: int) -> "Partials":
         return cls(Memory(16 * samples * channels * parts), samples, channels, parts)
-
-
-def group_items(hardware: Hardware, most: int) -> int:
-    """A power of two. A processor does best with groups of one work-item, which loops."""
-    return 1 if hardware.kind == "cpu" else min(most, 1 << hardware.max_group_size.bit_length() - 1)
 
 
 def merge_scaling(scaling: Scaling, partials: Partials, plan: Plan) -> None:

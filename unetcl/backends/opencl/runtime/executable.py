@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from unetcl.backends.opencl.planning.plan import Constant, Launch, Memory, Plan, Table, Tensor, argument_bytes
-from unetcl.backends.opencl.planning.planner import RESULT_HEADER
+from unetcl.backends.opencl.planning.transfers import RESULT_HEADER
 from unetcl.backends.opencl.runtime import quirks
 from unetcl.backends.opencl.runtime.buffers import Constants, Pool, upload
 from unetcl.backends.opencl.runtime.copying import copy_for
@@ -28,7 +28,7 @@ def decoded(stored: Array, plan: Plan, *, borrowed: bool) -> Array | None:
     if borrowed:
         pinned, stored = stored, np.empty_like(stored)
         copy_for(len(stored))(stored, pinned)
-    return stored.view(np.float32 if len(shape) == 4 else np.uint8).reshape(shape)
+    return stored.view(np.float32 if plan.export.threshold is None else np.uint8).reshape(shape)
 
 
 class Executable:
@@ -95,7 +95,7 @@ class Executable:
         for name, ready in self.plan.ready.items():
             self.enqueue(done, ready)
             done, (shape, layout, memory, _) = ready, self.plan.tensors[name]
-            values = layout.unpack(self.read(memory, layout.dtype), shape)
+            values = layout.unpack(self.read(memory, layout.dtype), self.plan.graph_shapes[name])
             values, padding = values[:, : shape.channels], values[:, shape.channels :]
             if padding.any() and np.isfinite(values).all():
                 raise DeviceError(f"The kernel for layer {name!r} left a padding lane that is not zero.")
