@@ -1,12 +1,13 @@
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.batch.commands import assert_masks, counts, draw, infer, listing
-from unetcl.batch.inputs import Found, result_names
+from unetcl.batch.inputs import Found
+from unetcl.batch.names import result_names
 
 
 def test_a_folder_gives_its_images_and_names_what_it_leaves_out():
@@ -54,7 +55,7 @@ def test_a_later_run_does_not_replace_another_images_results():
 
 @given(st.sets(st.from_regex(r"([xy]/){0,2}a(\.png|\.bmp){1,2}", fullmatch=True), min_size=1, max_size=8))
 def test_every_image_gets_a_name_of_its_own_inside_the_results(paths):
-    names = result_names([Found(Path(path), PurePosixPath(Path(path).name)) for path in sorted(paths)], {})
+    names = result_names([Found(path, os.path.abspath(path), Path(path).name) for path in sorted(paths)], {})
     assert len(set(names)) == len(paths)
     assert not any(name.startswith(("/", ".")) for name in names)
 

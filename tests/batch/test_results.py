@@ -22,8 +22,10 @@ from tests.batch.commands import (
     start,
     use_model,
 )
+from unetcl.batch.options import Settings
 from unetcl.batch.record import Record
-from unetcl.batch.results import Results, open_results
+from unetcl.batch.results import open_results
+from unetcl.batch.stages import Stages
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 RECORD = Path("results/.unetcl/record.jsonl")
@@ -73,7 +75,9 @@ def test_a_record_of_version_1_is_read():
     entry = '{"name": "a", "image": "/a.png", "stamp": "1:2:3", "settings": "x", '
     entry += '"files": {"a_mask.png": [4, 5, 6]}}'
     RECORD.write_text(f'{{"format_version": 1}}\n{entry}\n')
-    assert Record(Path("results")).latest == {"a": ("a", "/a.png", "1:2:3", "x", {"a_mask.png": (4, 5, 6)})}
+    assert Record(Path("results")).latest == {
+        "a": ("a", "/a.png", "1:2:3", "x", {"a_mask.png": (4, 5, 6)}, "")
+    }
 
 
 def test_a_damaged_record_is_mended_and_a_newer_one_refused():
@@ -125,7 +129,9 @@ def test_an_output_folder_that_cannot_be_written(monkeypatch):
     assert "Cannot write to results: Read-only file system" in infer("a.png", status=2).stderr
 
 
-@pytest.mark.parametrize(("flags", "advice"), [([], "--no-dump"), (["--probabilities"], "--probabilities")])
+@pytest.mark.parametrize(
+    ("flags", "advice"), [([], "--no-dump"), (["--no-dump", "--probabilities"], "--probabilities")]
+)
 def test_free_space_is_checked_first(flags, advice, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=500))
     draw("a.png")
@@ -156,7 +162,7 @@ def test_a_disk_that_fills_during_a_folder_leaves_whole_masks(limit):
     )
     assert "no room left" in process.communicate()[1] and process.returncode == 2
     finished = len(listing())
-    assert bool(finished) == (limit == 1000) and counts("in") == (12 - finished, finished, 0)
+    assert not (finished and limit == 80) and counts("in") == (12 - finished, finished, 0)
     assert_masks(expected)
 
 
@@ -164,15 +170,15 @@ def test_a_disk_that_fills_during_a_folder_leaves_whole_masks(limit):
     ("fault", "status"), [(OSError(errno.ENOSPC, "No space"), 2), (KeyboardInterrupt(), 1)]
 )
 def test_after_a_full_disk_or_ctrl_c_the_same_command_finishes(fault, status, monkeypatch):
-    expected, publish = draw_folder(9), Results.publish
+    expected, write = draw_folder(9), Stages.write
 
-    def failing(self, entry, staged):
-        if entry.name == "003":
+    def failing(self, item, *rest):
+        if item.name == "007":
             raise fault
-        publish(self, entry, staged)
+        return write(self, item, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Results, "publish", failing)
+        patch.setattr(Stages, "write", failing)
         assert "same command" in infer("in", status=status).stderr
     finished = len(listing())
     assert finished and counts("in") == (9 - finished, finished, 0)
@@ -192,7 +198,7 @@ sys.addaudithook(kill)
 @posix
 def test_a_kill_before_any_move_leaves_whole_files_and_the_next_run_goes_on():
     draw("a.png")
-    infer("a.png")
+    infer("a.png", "--no-overlay")
     names = listing()
     for move in range(5):  # the mask, a mask in the dumps, the old dumps, the new ones, run.json
         old, new = read("results/a_mask.png"), draw("a.png", seed=move + 1)
@@ -201,7 +207,7 @@ def test_a_kill_before_any_move_leaves_whole_files_and_the_next_run_goes_on():
         assert process.returncode == -9
         assert any(np.array_equal(read("results/a_mask.png"), mask) for mask in (old, new))
         assert listing() in (names, [name for name in names if not name.startswith("a/")])
-        assert infer("a.png").stderr == ""
+        assert infer("a.png", "--no-overlay").stderr == ""
         np.testing.assert_array_equal(read("results/a/numpy/mask.png"), new)
         assert listing() == names and sorted(os.listdir(RECORD.parent)) == ["lock", "record.jsonl"]
 
@@ -219,7 +225,7 @@ def test_a_folder_that_was_killed_midway_is_finished():
 
 def test_two_commands_at_once_take_turns():
     expected = draw_folder(6)
-    with open_results(Path("results")):
+    with open_results(Path("results"), Settings("", "")):
         processes = [start("in"), start("in")]
         for process in processes:
             assert "Waiting for another unetcl command" in process.stderr.readline()

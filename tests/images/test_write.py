@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.images.files import GEOTAGS, Pillow, noise, save_geotiff
 from unetcl.images.overlay import write_overlay
-from unetcl.images.postprocess import remove_small, write_objects
+from unetcl.images.postprocess import objects_writer, remove_small
 from unetcl.images.raster import Metadata
 from unetcl.images.read import open_image
 from unetcl.images.write import (
@@ -217,7 +217,9 @@ def test_small_objects_go_class_by_class_and_frame_by_frame():
 
 
 def test_objects_table(tmp_path):
-    assert write_objects(tmp_path / "a.csv", np.stack([0 * OBJECTS, OBJECTS]), "a.png") == 4
+    with objects_writer(tmp_path / "a.csv", "a.png") as write:
+        write(0 * OBJECTS, 0, None)
+        write(OBJECTS, 1, None)
     assert (tmp_path / "a.csv").read_text().splitlines() == [
         "image,frame,object,class,area,centroid_x,centroid_y,left,top,width,height",
         "a.png,1,1,1,2,0.50,0.50,0,0,2,2",
@@ -238,6 +240,7 @@ def test_objects_table(tmp_path):
     ],
 )
 def test_names_stay_text(tmp_path, name, cell):
-    write_objects(tmp_path / "a.csv", OBJECTS, name)
+    with objects_writer(tmp_path / "a.csv", name) as write:
+        write(OBJECTS, 0, None)
     with open(tmp_path / "a.csv", encoding="utf-8-sig", newline="") as file:
         assert {row["image"] for row in csv.DictReader(file)} == {cell}

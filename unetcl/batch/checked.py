@@ -1,6 +1,7 @@
 """One image on several devices, or with dumps: what shows that the result is right."""
 
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unetcl.backends.engine import Engine, RunSpec
-from unetcl.batch.outputs import Outputs, middle
-from unetcl.batch.picture import Picture
+from unetcl.batch.picture import Picture, middle
+from unetcl.batch.results import Results
 from unetcl.graph import Window
 from unetcl.graph.shape import Array
 from unetcl.images.write import write_mask
@@ -35,9 +36,9 @@ class DeviceRun(NamedTuple):
 class Check:
     """The first frame, on each engine, with none of the options that change the network's own answer."""
 
-    def __init__(self, picture: Picture, name: str, outputs: Outputs, engines: Sequence[Engine]) -> None:
-        self._picture, self._name, self._outputs, self._engines = picture, name, outputs, engines
-        self._network, self._results = outputs.segmenter.network, outputs.results
+    def __init__(self, picture: Picture, name: str, results: Results, engines: Sequence[Engine]) -> None:
+        self._picture, self._name, self._results, self._engines = picture, name, results, engines
+        self._network, options = picture.segmenter.network, picture.options
         self.labels = [device["label"] for device in describe_engines(engines)]
         frames, fixed = picture.first_frame(), self._network.geometry.fixed_size
         whole = Window(0, 0, *frames.size)
@@ -55,13 +56,15 @@ class Check:
         self._request = Request(
             tta=False,
             resize=False,
-            tile=None if self._network.geometry.is_global else outputs.options.tile,
+            tile=None if self._network.geometry.is_global else options.tile,
         )
         recipe = self._network.recipe
-        self._plain = recipe if self._network.classes == 1 else replace(recipe, threshold=None)
+        self._plain = (
+            recipe if self._network.classes == 1 else replace(recipe, threshold=None, multi_label=False)
+        )
         # Whether the first engine's mask is already the one that was asked for.
         self.gives_result = (
-            self._request[:3] == outputs.options.request[:3]
+            self._request[:3] == options.request[:3]
             and not (recipe.tta or recipe.resize)
             and self._plain == self._network.recipe
             and picture.image.frames == 1
@@ -69,19 +72,19 @@ class Check:
         )
         # Each device's mask, and the layer path's buffers with a tensor on its way to the disk.
         picture.held += len(engines) * math.prod(self._compared.size)
-        if outputs.options.dump:
+        if options.dump:
             picture.held += 4 * 4 * max(map(math.prod, self._network.graph.shapes(self._shape).values()))
 
     def check_room(self) -> None:
         self._results.check_dumps(self._name)
         size = len(self._engines) * dump_bytes(self._network.source.graph, self._shape)
-        self._results.check_room(size, "The dumps", "pass --no-dump")
+        self._results.staging.check_room(size, "The dumps", "pass --no-dump")
 
     def run(self, engine: Engine) -> DeviceRun:
         """The mask, the first run's time and, if that was short, a second's."""
         frames, request = self._compared, self._request
         network = replace(self._network, source=replace(self._network.source, recipe=self._plain))
-        segmenter = Segmenter(network, engine, self._outputs.segmenter.budget)
+        segmenter = Segmenter(network, engine, self._picture.segmenter.budget)
         timings = {}
         for key in "first_s", "again_s":
             start = time.perf_counter()
@@ -96,7 +99,7 @@ class Check:
         route = segmenter.route(
             (1, *frames.size, picture.channels), picture.image.dtype, request, picture.held
         )
-        return assembled(route.pieces_of(frames), (1, *frames.size))[0]
+        return assembled(route.pieces_of(frames), (1, *frames.size)).reshape(frames.size)
 
     def agreement(self, runs: Sequence[DeviceRun]) -> list[dict[str, Any]]:
         return [
@@ -110,21 +113,20 @@ class Check:
 
     def dump(self, runs: Sequence[DeviceRun]) -> dict[str, Any]:
         """Replace the image's dump folder. Returns its entry in run.json."""
-        x = self._outputs.segmenter.network_input(self._dumped)
-        with self._results.staged() as folder:
-            folder.mkdir()
-            write_npy(folder / "input.npy", x)
-            for label, engine, run in zip(self.labels, self._engines, runs, strict=True):
-                start = time.perf_counter()
-                (folder / label).mkdir()
-                write_dumps(engine, x, folder / label)
-                write_mask(folder / label / "mask.png", run.mask, self._network.classes)
-                run.timings["dumps_s"] = time.perf_counter() - start
-            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-            self._results.publish_dumps(self._name, folder)
+        x = self._picture.segmenter.network_input(self._dumped)
+        (folder := self._results.staging.path()).mkdir()
+        write_npy(folder / "input.npy", x)
+        for label, engine, run in zip(self.labels, self._engines, runs, strict=True):
+            start = time.perf_counter()
+            (folder / label).mkdir()
+            write_dumps(engine, x, folder / label)
+            write_mask(folder / label / "mask.png", run.mask, self._network.mask_channels)
+            run.timings["dumps_s"] = time.perf_counter() - start
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        self._results.publish_dumps(self._name, folder)
         return {
             "folder": self._name,
-            "image": self._picture.absolute,
+            "image": os.path.abspath(self._picture.path),
             "window": self.window and list(self.window),
             "devices": self.labels,
             "layers": len(self._network.graph.layers),

@@ -1,32 +1,34 @@
-"""`unetcl infer`: from arguments to a results folder and its run.json."""
+"""`unetcl infer`: from images and a network to a results folder and its run.json."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from unetcl import __version__
-from unetcl.batch.inputs import Inputs, result_names
-from unetcl.batch.options import Options
-from unetcl.batch.outputs import Outputs, Written
+from unetcl.batch.advice import one_class_advice
+from unetcl.batch.crew import Crew
+from unetcl.batch.dispatch import Dispatcher
+from unetcl.batch.inputs import Inputs
+from unetcl.batch.names import result_names
+from unetcl.batch.options import Options, Settings
+from unetcl.batch.outputs import file_names
 from unetcl.batch.picture import Picture
-from unetcl.batch.pipeline import Item, Outcome, Pipeline
 from unetcl.batch.progress import Progress
-from unetcl.batch.record import stamp_of
-from unetcl.batch.results import open_results
+from unetcl.batch.results import Results, open_results
+from unetcl.batch.stages import Done, Failed, Item, Outcome
 from unetcl.errors import InputError
-from unetcl.formats.source import ReadOptions, Source
+from unetcl.formats.source import ReadOptions
 from unetcl.graph import Window
-from unetcl.segment.budget import Budget
 from unetcl.segment.network import Network
 from unetcl.segment.pixels import Piece
-from unetcl.segment.pool import EnginePool, describe_engines, note_missing_gpu, open_compared, open_pool
+from unetcl.segment.pool import note_missing_gpu
 from unetcl.segment.preprocess import fixed_scaling
-from unetcl.segment.segmenter import Segmenter, recipe_for
+from unetcl.segment.segmenter import recipe_for
 
 log = logging.getLogger("unetcl")
 FORMAT_VERSION = 1
@@ -35,7 +37,7 @@ _REPEATS = 5  # notices of one kind that are shown
 
 def infer(
     inputs: Inputs,
-    source: Source,
+    network: Network,
     read_options: ReadOptions,
     options: Options,
     folder: Path,
@@ -43,162 +45,149 @@ def infer(
 ) -> dict[str, Any]:
     """Segment the images, and return what run.json holds. `failed` hears of each input that is given up."""
     start = time.perf_counter()
+    options = _settled(options, network, inputs.single)
+    compares = bool(options.dump or (inputs.single and options.devices[1:]))
+    with ExitStack() as stack:
+        stack.enter_context(_few_repeats())
+        crew = Crew(network, options, len(inputs.images), compares, stack)
+        if inputs.single:  # opened first, so that an image that cannot run leaves no folder behind
+            if crew.pool:
+                note_missing_gpu(crew.pool.engines[0], options.device_choice)
+            picture = stack.enter_context(Picture(inputs.images[0].path, crew.segmenter, options))
+            picture.route()
+        results = stack.enter_context(open_results(folder, Settings.of(network.source, options)))
+        names = result_names(inputs.images, results.record.latest)
+        items = [
+            Item(image.path, image.absolute, name) for image, name in zip(inputs.images, names, strict=True)
+        ]
+        run = _Run(crew, options, results, compares, failed)
+        for path, problem in inputs.problems.items():
+            run.fail(path, problem)
+        if inputs.single:
+            run.one(items[0], picture)
+        else:
+            run.many(items)
+        run.timings["total_s"] = time.perf_counter() - start
+        report = run.report(read_options)
+        if run.images["done"] or run.images["skipped"]:
+            results.publish_run(report)
+    return report
+
+
+def _settled(options: Options, network: Network, single: bool) -> Options:
+    """With the defaults that depend on the inputs. What would fail for every image fails here, once."""
     if options.scheduler is not None and not options.scheduler.strip():
         raise InputError("The scheduler's address is empty. Give the one that `dask scheduler` prints.")
     if options.dump and options.scheduler:
         raise InputError("Dumps are made on this machine's devices. Leave out --dump or --scheduler.")
-    options = replace(
-        options,
-        overlay=inputs.single if options.overlay is None else options.overlay,
-        dump=inputs.single and not options.scheduler if options.dump is None else options.dump,
-    )
-    network = Network.of(source)
     recipe_for(network, options.request)
-    fixed_scaling(
-        source.recipe.preprocessing, "u1", network.graph.input_channels
-    )  # a wrong --mean fails once, here
-    with ExitStack() as stack:
-        stack.enter_context(_few_repeats())
-        run = _Run(inputs, network, options, stack, failed)
-        if inputs.single:  # opened first, so that an image that cannot run leaves no folder behind
-            picture = stack.enter_context(Picture(inputs.images[0].path, run.segmenter, options))
-            picture.route()
-        results = stack.enter_context(open_results(folder))
-        owners = {name: entry.image for name, entry in results.record.latest.items()}
-        names = result_names(inputs.images, owners)
-        items = [Item(image.path, name) for image, name in zip(inputs.images, names, strict=True)]
-        outputs = Outputs(run.segmenter, options, results)
-        if inputs.single:
-            run.one(picture, items[0].name, outputs)
-        else:
-            run.many(items, outputs)
-        run.timings["total_s"] = time.perf_counter() - start
-        record = run.record(read_options)
-        if record["images"]["done"] or record["images"]["skipped"]:
-            results.publish_run(record)
-    return record
+    fixed_scaling(network.recipe.preprocessing, "u1", network.graph.input_channels)
+    return replace(
+        options,
+        overlay=single if options.overlay is None else options.overlay,
+        dump=single and not options.scheduler if options.dump is None else options.dump,
+    )
 
 
 class _Run:
     def __init__(
-        self,
-        inputs: Inputs,
-        network: Network,
-        options: Options,
-        stack: ExitStack,
-        failed: Callable[[str], None],
+        self, crew: Crew, options: Options, results: Results, compares: bool, failed: Callable[[str], None]
     ) -> None:
-        self._network, self._options, self._failed = network, options, failed
-        self._compares = bool(options.dump or (inputs.single and options.devices[1:]))
-        self._team: EnginePool | None = None
-        worker: Any
-        if options.scheduler is not None:
-            from unetcl.batch.cluster import open_cluster
-
-            worker = stack.enter_context(open_cluster(network.graph, options))
-            runs = worker.runs
-        elif self._compares:
-            self._team = EnginePool(open_compared(network.graph, options.device_choice))
-            worker, runs = self._team.engines[0], 1
-        else:
-            worker = self._team = open_pool(network.graph, options.device_choice)
-            runs = worker.runs
-        if self._team and inputs.single:
-            note_missing_gpu(self._team.engines[0], options.device_choice)
-        self.segmenter = Segmenter(
-            network, worker, Budget(network, self._team or worker, options.max_memory, runs)
-        )
+        self._crew, self._options, self._results, self._failed = crew, options, results, failed
+        self._compared = crew.pool.engines if compares and crew.pool else []
+        self._network = crew.segmenter.network
         self.timings: dict[str, Any] = {}
-        self._images: dict[str, Any] = {"done": 0, "skipped": 0, "failed": []}
+        self.images: dict[str, Any] = {"done": 0, "skipped": 0, "failed": []}
         self._details: dict[str, Any] = {"dumps": None}
-        for path, problem in inputs.problems.items():
-            self._fail(path, problem)
 
-    def _fail(self, path: Path | str, problem: str) -> None:
-        self._images["failed"].append({"path": str(path), "error": problem})
+    def fail(self, path: str, problem: str) -> None:
+        self.images["failed"].append({"path": path, "error": problem})
         self._failed(problem)
 
-    def one(self, picture: Picture, name: str, outputs: Outputs) -> None:
-        written = self._segment(picture, name, outputs)
-        self._images["done"] = 1
-        tiling = picture.route().tiling
-        self._details["image"] = {
-            "path": str(picture.path),
-            "frames": picture.image.frames,
-            "size": list(picture.size),
-            "resized_to": self._network.trained_size if self._options.resize else None,
-            "tiles": len(tiling),
-            "blended": tiling.blended,
-            "foreground": written.foreground,
-        }
-        paths = [outputs.results.folder / file for file in written.files]
-        self._details["files"] = [{"path": str(path), "bytes": path.stat().st_size} for path in paths]
-        if written.only_class is not None:
-            log.warning("The mask is all class %d. %s", written.only_class, outputs.one_class_advice(picture))
+    def one(self, item: Item, picture: Picture) -> None:
+        (done,) = self._results.publish([self._checked(item, picture)])
+        if isinstance(done, Failed):
+            raise InputError(done.problem)
+        self.images["done"] = 1
+        facts = {"path": item.path, "frames": picture.image.frames, "size": list(picture.size)}
+        self._details["image"] = facts | picture.route().facts() | {"foreground": done.foreground}
+        self._details["files"] = [
+            {"path": str(self._results.folder / file), "bytes": signature.size}
+            for file, signature in done.signatures.items()
+        ]
+        if done.only_class is not None:
+            log.warning("The mask is all class %d. %s", done.only_class, one_class_advice(picture))
 
-    def _segment(self, picture: Picture, name: str, outputs: Outputs) -> Written:
-        """One image alone, with the other devices' masks and the dumps where they are wanted."""
-        outputs.check(picture, name)
-        if not (self._compares and self._team):
-            return self._timed(picture, name, outputs)
+    def _checked(self, item: Item, picture: Picture) -> Done:
+        """One image in this thread, with the other devices' masks and the dumps where they are wanted."""
+        for file in file_names(item.name, picture, self._network, self._options).values():
+            self._results.check_file(file)
+        if not self._compared:
+            return self._timed(item, picture)
         from unetcl.batch.checked import Check
 
-        check = Check(picture, name, outputs, self._team.engines)
+        check = Check(picture, item.name, self._results, self._compared)
         if self._options.dump:
             check.check_room()
-        runs = [check.run(engine) for engine in self._team.engines]
+        runs = [check.run(engine) for engine in self._compared]
         if check.gives_result:
             piece = Piece("mask", 0, Window(0, 0, *picture.size), runs[0].mask[None])
-            written = outputs.write(picture, name, picture.route().tiling, [piece])
+            done = self._crew.stages(self._results.staging).write(item, picture, [piece])
         else:
-            written = self._timed(picture, name, outputs)
+            done = self._timed(item, picture)
         self.timings["devices"] = {label: run.timings for label, run in zip(check.labels, runs, strict=True)}
         self._details["agreement"] = check.agreement(runs)
         self._details["compared_window"] = check.compared_window
         if self._options.dump:
             self._details["dumps"] = check.dump(runs)
-        return written
+        return done
 
-    def _timed(self, picture: Picture, name: str, outputs: Outputs) -> Written:
+    def _timed(self, item: Item, picture: Picture) -> Done:
         start = time.perf_counter()
         with Progress(1) as progress:
-            written = outputs.segment(picture, name, progress.advance)
+            done = self._crew.stages(self._results.staging).segment(item, picture, progress.advance)
         self.timings["segment_s"] = time.perf_counter() - start
-        return written
+        return done
 
-    def many(self, items: list[Item], outputs: Outputs) -> None:
-        left = [item for item in items if self._options.dump or not _is_done(item, outputs)]
-        self._images["skipped"] = len(items) - len(left)
-        one_class: list[Path] = []
+    def many(self, items: list[Item]) -> None:
+        left = [item for item in items if self._options.dump or not self._results.is_done(item)]
+        self.images["skipped"] = len(items) - len(left)
+        one_class: list[str] = []
         start = time.perf_counter()
-        with Progress(len(left)) as progress:
-            run = self._dump_each(left, outputs) if self._compares else Pipeline(outputs, progress).run(left)
-            for item, result in run:
-                if isinstance(result, InputError):
-                    self._fail(item.path, str(result))
-                    continue
-                self._images["done"] += 1
-                one_class += [item.path] * (result.only_class is not None)
+        with Progress(len(left)) as progress, closing(self._outcomes(left, progress)) as arriving:
+            for outcomes in arriving:
+                for outcome in self._results.publish(outcomes):
+                    if isinstance(outcome, Failed):
+                        self.fail(outcome.item.path, outcome.problem)
+                        continue
+                    self.images["done"] += 1
+                    one_class += [outcome.item.path] * (outcome.only_class is not None)
         self.timings["segment_s"] = time.perf_counter() - start
-        self._images["one_class"] = len(one_class)
+        self.images["one_class"] = len(one_class)
         if one_class:
-            with suppress(InputError), Picture(one_class[0], self.segmenter, self._options) as picture:
+            with (
+                suppress(InputError),
+                Picture(min(one_class), self._crew.segmenter, self._options) as picture,
+            ):
                 log.warning(
                     "%d of %d masks are all one class, the first that of %s. %s",
-                    *(len(one_class), self._images["done"], picture.path, outputs.one_class_advice(picture)),
+                    *(len(one_class), self.images["done"], picture.path, one_class_advice(picture)),
                 )
 
-    def _dump_each(self, items: Sequence[Item], outputs: Outputs) -> Iterator[Outcome]:
+    def _outcomes(self, items: Sequence[Item], progress: Progress) -> Generator[list[Outcome], None, None]:
+        if not self._compared:
+            work = self._crew.work(self._results.staging, len(items))
+            yield from Dispatcher(items, self._crew.room, progress).outcomes(work)
+            return
         for item in items:
             try:
-                with Picture(item.path, self.segmenter, self._options) as picture:
-                    yield Outcome(item, self._segment(picture, item.name, outputs))
+                with Picture(item.path, self._crew.segmenter, self._options) as picture:
+                    yield [self._checked(item, picture)]
             except InputError as error:
-                yield Outcome(item, error)
+                yield [Failed(item, str(error))]
 
-    def record(self, read_options: ReadOptions) -> dict[str, Any]:
-        source, worker = self._network.source, self.segmenter.runner
-        cluster = {"label": "cluster", "selector": self._options.scheduler, "description": worker.description}
+    def report(self, read_options: ReadOptions) -> dict[str, Any]:
+        source = self._network.source
         return {
             "format_version": FORMAT_VERSION,
             "unetcl": __version__,
@@ -209,33 +198,29 @@ class _Run:
                 "sha256": source.sha256,
                 "read_options": asdict(read_options),
             },
-            "options": asdict(self._options) | {"preprocessing": asdict(source.recipe.preprocessing)},
-            "devices": describe_engines(self._team.engines)
-            if self._team
-            else [cluster | {"precision": worker.precision}],
-            "images": self._images,
+            "options": asdict(self._options) | asdict(source.recipe),
+            "devices": self._crew.devices(),
+            "images": self.images,
             **self._details,
             "timings": self.timings,
         }
 
 
-def _is_done(item: Item, outputs: Outputs) -> bool:
-    with suppress(OSError):
-        return outputs.results.is_done(item.name, item.path, stamp_of(item.path), outputs.settings)
-    return False
-
-
 @contextmanager
 def _few_repeats() -> Iterator[None]:
-    """Keeps a notice that holds for each of ten thousand images from burying the rest."""
+    """A notice is said once, and one that holds for each of ten thousand images does not bury the rest."""
     seen: Counter[str] = Counter()
+    said: set[str] = set()
 
     def shown(record: logging.LogRecord) -> bool:
         kind = getattr(record, "kind", record.msg)
+        if seen[kind] >= _REPEATS or record.getMessage() in said:
+            return False
+        said.add(record.getMessage())
         seen[kind] += 1
         if seen[kind] == _REPEATS:
             record.msg += " (No more notices of this kind are shown.)"
-        return seen[kind] <= _REPEATS
+        return True
 
     log.addFilter(shown)
     try:

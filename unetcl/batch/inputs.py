@@ -1,16 +1,17 @@
-"""From the files, folders and globs of a command line to images, each with a name for its results."""
+"""From the files, folders and globs of a command line to images.
+
+Paths are strings here: for 20,000 files, pathlib would take longer than a GPU takes to segment them.
+"""
 
 import glob
 import logging
 import os
 import re
-import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 from unetcl.batch.record import STATE, Record
@@ -19,11 +20,13 @@ from unetcl.errors import InputError
 from unetcl.images.read import is_image_name
 
 log = logging.getLogger("unetcl")
+_NUMBERS = re.compile(r"[\d.]*\d([,\s]+[\d.]+)*[,\])]*|,")
 
 
 class Found(NamedTuple):
-    path: Path
-    relative: PurePosixPath  # to the folder that was named, and so within the results
+    path: str
+    absolute: str
+    relative: str  # to the folder that was named, and so within the results; with forward slashes
 
 
 class Inputs(NamedTuple):
@@ -34,13 +37,21 @@ class Inputs(NamedTuple):
 
 def find_inputs(arguments: Sequence[str], recursive: bool = False) -> Inputs:
     """Hidden files and unetcl's own results are skipped, unless one is the only argument."""
-    if len(arguments) == 1 and os.path.isfile(path := Path(arguments[0])):
-        return Inputs([Found(path, PurePosixPath(path.name))], {}, True)
+    paths = [
+        argument if os.path.lexists(argument) else os.path.expanduser(argument) for argument in arguments
+    ]
+    if strays := [path for path in paths if _NUMBERS.fullmatch(path) and not os.path.lexists(path)]:
+        raise InputError(
+            f"{strays[0]!r} is no file. If it belongs to an option's list of numbers, write that without "
+            "spaces, such as --mean 0.485,0.456,0.406."
+        )
     search = _Search(recursive)
+    if len(paths) == 1 and os.path.isfile(paths[0]):
+        return Inputs([search.found(paths[0], os.path.basename(paths[0]))], {}, True)
     images: dict[str, Found] = {}
-    for argument in arguments:
-        for image in search.find(argument):
-            images.setdefault(os.path.abspath(image.path), image)
+    for path in paths:
+        for image in search.find(path):
+            images.setdefault(image.absolute, image)
     if not images:
         raise InputError(" ".join(search.problems.values()) or "The inputs are all results of unetcl's own.")
     if search.others:
@@ -56,66 +67,87 @@ class _Search:
         self.others: set[str] = set()  # suffixes
         self._results_in = cache(self._own_names)
         self._results_above = cache(self._folders_above)
+        self._absolute = cache(lambda folder: os.path.join(os.path.abspath(folder), ""))
+
+    def found(self, path: str, relative: str) -> Found:
+        folder, name = os.path.split(path)
+        return Found(path, self._absolute(folder) + name, relative)
 
     def find(self, argument: str) -> list[Found]:
-        path = Path(os.path.expanduser(argument))
-        if os.path.isfile(path):
-            return [] if self._is_own(path) else [Found(path, PurePosixPath(path.name))]
-        if argument and os.path.isdir(path):
-            paths, base = list(self._walk(path, set())), path
-            deeper = not (paths or self.recursive) and any(path.glob("[!.]*/"))
+        path = Path(argument)
+        if os.path.isfile(argument):
+            return [] if self._is_own(*os.path.split(argument)) else [self.found(argument, path.name)]
+        if os.path.isdir(argument):
+            found = list(self._images_in(argument, ""))
+            deeper = not (found or self.recursive) and any(path.glob("[!.]*/"))
             problem = f"{path} holds no images." + " Add --recursive to look in its folders." * deeper
         elif glob.has_magic(argument):
-            matches = sorted(glob.glob(str(path), recursive=True))
-            paths = [file for match in matches for file in self._match(match)]
-            base = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+            fixed = list(takewhile(lambda part: not glob.has_magic(part), path.parts))
+            matches = sorted(self._matches(str(Path(*fixed)) if fixed else "", path.parts[len(fixed) :]))
+            found = [image for match in matches for image in self._matched(match, len(fixed))]
             problem = f"No image matches {argument}."
         else:
-            paths, base = [], path
-            found = "is a pipe or a device" if argument and os.path.exists(path) else "does not exist"
-            problem = f"{argument or 'An empty name'} {found}. Name an image file, a folder or a quoted glob."
-        if not paths:
-            self.problems.setdefault(str(path), problem)
-        return [Found(file, _within(file, base)) for file in paths]
+            found, what = [], "is a pipe or a device" if os.path.exists(argument) else "does not exist"
+            problem = f"{argument or 'An empty name'} {what}. Name an image file, a folder or a quoted glob."
+        if not found:
+            self.problems.setdefault(argument, problem)
+        return found
 
-    def _match(self, match: str) -> Iterator[Path]:
+    def _matches(self, folder: str, pattern: Sequence[str]) -> Iterator[str]:
+        """As `glob` finds them, but its `**` would go round a loop of links."""
+        if not pattern:
+            yield folder
+        elif pattern[0] == "**":
+            for below, _, _ in self._walk(folder, "", True, set()):
+                yield from self._matches(below, pattern[1:] or ["*"])
+        else:
+            for name in glob.glob(pattern[0], root_dir=folder or None):
+                if os.path.isdir(path := os.path.join(folder, name)) or not pattern[1:]:
+                    yield from self._matches(path, pattern[1:])
+
+    def _matched(self, match: str, fixed_parts: int) -> Iterator[Found]:
+        relative = "/".join(part for part in Path(match).parts[fixed_parts:] if part != "..")
         if os.path.isdir(match):
-            if self.recursive:
-                yield from self._walk(Path(match), set())
-        elif self._wanted(Path(match)):
-            yield Path(match)
+            yield from self._images_in(match, f"{relative}/") if self.recursive else ()
+        elif self._wanted(*os.path.split(match)):
+            yield self.found(match, relative)
 
-    def _walk(self, folder: Path, above: set[str]) -> Iterator[Path]:
+    def _images_in(self, top: str, relative: str) -> Iterator[Found]:
+        for folder, within, files in self._walk(top, relative, self.recursive, set()):
+            absolute = self._absolute(folder)
+            for entry in files:
+                if self._wanted(folder, entry.name, _is(entry.is_file)):
+                    yield Found(entry.path, absolute + entry.name, within + entry.name)
+
+    def _walk(
+        self, folder: str, relative: str, deep: bool, above: set[str]
+    ) -> Iterator[tuple[str, str, list[os.DirEntry[str]]]]:
+        """Each folder that is not hidden, its path within the results, and its files."""
         if (real := os.path.realpath(folder)) in above:  # a link back up
             return
         try:
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+            entries = sorted(os.scandir(folder or "."), key=lambda entry: entry.name)
         except OSError as error:
-            self.problems[str(folder)] = f"{folder} cannot be read: {error.strerror}."
+            self.problems[folder] = f"{folder} cannot be read: {error.strerror}."
             return
-        for entry in entries:
-            if entry.name.startswith("."):
-                continue
-            if not _is(entry.is_dir):
-                if self._wanted(path := folder / entry.name, _is(entry.is_file)):
-                    yield path
-            elif self.recursive:
-                yield from self._walk(folder / entry.name, above | {real})
+        entries = [entry for entry in entries if not entry.name.startswith(".")]
+        yield folder, relative, [entry for entry in entries if not _is(entry.is_dir)]
+        for name in [entry.name for entry in entries if _is(entry.is_dir)] if deep else ():
+            yield from self._walk(os.path.join(folder, name), f"{relative}{name}/", deep, above | {real})
 
-    def _wanted(self, path: Path, known_file: bool = False) -> bool:
-        if self._is_own(path):
+    def _wanted(self, folder: str, name: str, known_file: bool = False) -> bool:
+        if self._is_own(folder, name):
             return False
-        if is_image_name(path) and (
-            known_file or os.path.isfile(path) or not os.path.exists(path)
-        ):  # no pipes
+        if is_image_name(name) and (known_file or not _is_pipe(os.path.join(folder, name))):
             return True
-        self.others.add(f"*{path.suffix}" if path.suffix else path.name)
+        self.others.add(f"*{suffix}" if (suffix := os.path.splitext(name)[1]) else name)
         return False
 
-    def _is_own(self, path: Path) -> bool:
-        folder, name = os.path.split(path)
-        above = self._results_above(folder)
-        return any(names is None or _unedited(prefix + name) in names for prefix, names in above)
+    def _is_own(self, folder: str, name: str) -> bool:
+        for prefix, names in self._results_above(folder):
+            if names is None or re.sub(r"\.(edited|outdated)-\d+(?=\.)", "", prefix + name) in names:
+                return True
+        return False
 
     def _folders_above(self, folder: str) -> list[tuple[str, set[str] | None]]:
         """The results folders that hold this one: its path within each, and their `_own_names`."""
@@ -136,50 +168,14 @@ class _Search:
         return set()
 
 
+def _is_pipe(path: str) -> bool:
+    """Or a device. A link that leads nowhere is an image that cannot be read."""
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def _is(test: Callable[[], bool]) -> bool:
     """An entry's kind, which the listing mostly holds already."""
-    with suppress(OSError):
+    try:
         return test()
-    return False
-
-
-def _unedited(name: str) -> str:
-    return re.sub(r"\.edited-\d+(?=\.\w+$)", "", name)
-
-
-def _within(path: Path, base: Path) -> PurePosixPath:
-    return PurePosixPath(*(part for part in path.relative_to(base).parts if part != ".."))
-
-
-def result_names(images: Sequence[Found], owners: Mapping[str, str]) -> list[str]:
-    """What each image's results are called: its stem; where that clashes its whole name, and then its path.
-
-    `owners` holds the image that each name served in earlier runs, so that a.bmp never replaces the
-    results of a.png.
-    """
-    paths = [Path(os.path.abspath(image.path)) for image in images]
-    fold = str.casefold if sys.platform in ("darwin", "win32") else str
-
-    def taken(index: int, name: str) -> bool:
-        owner = Path(owners.get(name, paths[index]))
-        return owner.name != paths[index].name and os.path.exists(owner)
-
-    names = [str(image.relative.parent / image.relative.stem) for image in images]
-    counts = Counter(map(fold, names))
-    for index, (name, image) in enumerate(zip(names, images, strict=True)):
-        whole = str(image.relative)
-        served = owners.get(whole) == str(paths[index])
-        if counts[fold(name)] > 1 or taken(index, name) or served or not image.relative.stem.strip("."):
-            names[index] = whole
-    counts = Counter(map(fold, names))
-    if clashing := [index for index, name in enumerate(names) if counts[fold(name)] > 1]:
-        levels = zip(*(paths[index].parent.parts for index in clashing), strict=False)
-        shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
-        for index in clashing:
-            names[index] = "/".join(paths[index].parts[max(shared, 1) :])
-    seen: Counter[str] = Counter()
-    for index, name in enumerate(names):
-        seen[fold(name)] += 1
-        if seen[fold(name)] > 1:
-            names[index] = f"{name}~{seen[fold(name)]}"
-    return names
+    except OSError:
+        return False

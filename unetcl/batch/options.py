@@ -1,8 +1,12 @@
-"""What `unetcl infer` was asked to do."""
+"""What `unetcl infer` was asked to do, beyond what the recipe says."""
 
+import hashlib
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from unetcl.backends.engine import Precision
+from unetcl.formats.recipe import changed_fields
+from unetcl.formats.source import Source
 from unetcl.segment.pixels import Request
 from unetcl.segment.pool import DeviceChoice
 
@@ -18,11 +22,7 @@ class Options:
     max_memory: int | None = None
     recursive: bool = False
     channels: tuple[int, ...] | None = None
-    activation: str = "auto"
-    threshold: float | None = None
     tile: int | None = None
-    tta: bool = False
-    resize: bool = False
     min_size: int = 0
     probabilities: bool = False
     objects: bool = False
@@ -38,5 +38,31 @@ class Options:
         return DeviceChoice(self.devices, self.precision, self.threads)
 
 
-# The options that leave every result file as it is, within the precision's tolerance.
-NEUTRAL = ("devices", "threads", "scheduler", "max_memory", "recursive", "dump")
+# These leave every result as it is, within the precision's tolerance.
+_NEUTRAL = {"devices", "threads", "scheduler", "max_memory", "recursive", "dump"}
+# These add a file, and leave the others as they are.
+_ADDING = {"probabilities", "objects", "overlay"}
+# Records of release 0.1.0 hashed these whatever their value. Others count where they are not the default.
+_ALWAYS = {"precision", "channels", "activation", "threshold", "tile", "tta", "resize", "min_size", *_ADDING}
+
+
+class Settings(NamedTuple):
+    """Hashes by which the record tells whether results are still current."""
+
+    whole: str  # of the model, and all that decides which files there are and what they hold
+    basis: str  # without the choice of files
+
+    @classmethod
+    def of(cls, source: Source, options: Options) -> "Settings":
+        values = vars(options) | vars(source.recipe)
+        changed = changed_fields(options) | changed_fields(source.recipe)
+        names = (_ALWAYS | changed.keys()) - _NEUTRAL - {"preprocessing"}
+        model: tuple[Any, ...] = source.sha256, source.graph.fingerprint, source.recipe.preprocessing
+        if source.graph.outputs[1:]:  # release 0.1.0 took several outputs for classes
+            model += ("heads",)
+
+        def digest(names: set[str]) -> str:
+            text = repr((*model, [(name, values[name]) for name in sorted(names)]))
+            return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+        return cls(digest(names), digest(names - _ADDING))

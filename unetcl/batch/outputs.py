@@ -1,243 +1,133 @@
-"""From one image's pieces to its files: mask, probabilities, objects and overlay."""
+"""One image's files. Each writer is handed pieces, and drives nothing.
 
-import hashlib
+To add a file: its flag in `Options`, its name in `file_names`, and its writer in `Outputs`.
+"""
+
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+import os
 from contextlib import ExitStack
-from dataclasses import asdict
-from itertools import chain, groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Self
 
 import numpy as np
 
-from unetcl.batch.options import NEUTRAL, Options
+from unetcl.batch.options import Options
 from unetcl.batch.picture import Picture, paste_thinned
-from unetcl.batch.record import Entry
-from unetcl.batch.results import OutputError, Results
+from unetcl.batch.staging import Staging
 from unetcl.errors import InputError
 from unetcl.graph import Window
 from unetcl.graph.shape import Array
 from unetcl.images.overlay import overlay_step, write_overlay
-from unetcl.images.postprocess import MAX_PIXELS, remove_small, write_objects
-from unetcl.images.write import Write, mask_png, mask_suffix, mask_writer, probability_writer
-from unetcl.segment.pixels import Piece, Request
-from unetcl.segment.segmenter import Segmenter
-from unetcl.segment.tiling import Tiling
+from unetcl.images.postprocess import MAX_PIXELS, objects_writer, remove_small
+from unetcl.images.write import mask_suffix, mask_writer, probability_writer
+from unetcl.segment.network import Network
+from unetcl.segment.pixels import Piece
 
-_RANGE_SIDE = 512  # of the window that the output's range is taken from, in a larger image
+_OPTIONAL = {"probabilities": "prob.npy", "objects": "objects.csv", "overlay": "overlay.png"}
 
 
-class Written(NamedTuple):
-    files: list[str]  # within the results folder
-    only_class: int | None  # where the mask holds no other
-    foreground: float  # the share of pixels that are not class 0
+def file_names(name: str, picture: Picture, network: Network, options: Options) -> dict[str, str]:
+    """The image's files in the results folder, by kind."""
+    suffix = mask_suffix(picture.image)
+    names = {kind: f"{name}_{kind}{suffix}" for kind in _masks(network)}
+    return names | {kind: f"{name}_{end}" for kind, end in _OPTIONAL.items() if getattr(options, kind)}
+
+
+def _masks(network: Network) -> list[str]:
+    return [f"mask_{n}" for n in range(network.mask_channels)] if network.recipe.multi_label else ["mask"]
 
 
 class Outputs:
-    """Writes images' results, under one model and one set of options, into one folder."""
+    """The files at `paths`, by kind, are complete once the block ends."""
 
-    def __init__(self, segmenter: Segmenter, options: Options, results: Results) -> None:
-        self.segmenter, self.options, self.results = segmenter, options, results
-        source = segmenter.network.source
-        chosen = {name: value for name, value in asdict(options).items() if name not in NEUTRAL}
-        everything = (
-            source.sha256,
-            source.graph.fingerprint,
-            source.recipe.preprocessing,
-            sorted(chosen.items()),
-        )
-        self.settings = hashlib.sha256(repr(everything).encode()).hexdigest()[:32]
-
-    def check(self, picture: Picture, name: str) -> dict[str, str]:
-        """The names of the image's files, by kind, once it is clear that they can be written."""
-        options = self.options
-        names = {"mask": f"{name}_mask{mask_suffix(picture.image)}"}
-        for kind, suffix in (
-            ("probabilities", "prob.npy"),
-            ("objects", "objects.csv"),
-            ("overlay", "overlay.png"),
-        ):
-            if getattr(options, kind):
-                names[kind] = f"{name}_{suffix}"
-        for file in names.values():
-            self.results.check_file(file)
-        if (options.objects or options.min_size > 1) and math.prod(picture.size) > MAX_PIXELS:
+    def __init__(
+        self, paths: dict[str, Path], picture: Picture, network: Network, options: Options, staging: Staging
+    ) -> None:
+        self._paths, self._picture, self._network, self._options = paths, picture, network, options
+        self._shape = picture.image.frames, *picture.size
+        self._gathers = options.objects or options.min_size > 1
+        if self._gathers and math.prod(picture.size) > MAX_PIXELS:
             raise InputError(
                 f"--min-size and --objects take up to {MAX_PIXELS:,} pixels, but {picture.path} has "
                 f"{math.prod(picture.size):,}. Leave them out, or split the image."
             )
-        if options.probabilities:
-            size = 4 * math.prod(self._probability_shape(picture, picture.route().tiling))
-            self.results.check_room(size, "The probabilities", "leave out --probabilities")
-        return names
-
-    def _probability_shape(self, picture: Picture, tiling: Tiling) -> tuple[int, ...]:
-        frames = picture.image.frames
-        return *([frames] if frames > 1 else []), *tiling.output_size, self.segmenter.network.classes
-
-    def segment(self, picture: Picture, name: str, advance: Callable[[float], None]) -> Written:
-        """Run the image, tile by tile and frame by frame, and write its files as the pieces come."""
-
-        def attempt() -> Written:
-            route = picture.route()
-            done: list[float] = []
-
-            def progress(share: float) -> None:
-                if self.results.closed:
-                    raise OutputError("The command has ended.")
-                done.append(share)
-                advance(share)
-
-            try:
-                return self.write(picture, name, route.tiling, route.pieces(picture.pixels, progress))
-            except Exception:
-                advance(-sum(done))
-                raise
-
-        try:
-            return self.segmenter.retrying(attempt)
-        except InputError as error:
-            named = str(picture.path) in str(error)
-            raise InputError(str(error) if named else f"{picture.path}: {error}") from None
-
-    def write(self, picture: Picture, name: str, tiling: Tiling, pieces: Iterable[Piece]) -> Written:
-        """Write the files from each frame's pieces, and put them in place together."""
-        names, image, classes = self.check(picture, name), picture.image, self.segmenter.network.classes
-        with ExitStack() as staging:
-            staged = {
-                kind: staging.enter_context(self.results.staged(Path(file).suffix))
-                for kind, file in names.items()
-            }
-            with ExitStack() as writers:
-                shape = image.frames, *picture.size
-                mask = _Mask(picture, self.options)
-                mask.write = writers.enter_context(
-                    mask_writer(staged["mask"], shape, classes, image.metadata)
-                )
-                if self.options.probabilities:
-                    writer = probability_writer(
-                        staged["probabilities"], self._probability_shape(picture, tiling)
-                    )
-                    mask.write_probabilities = writers.enter_context(writer)
-                whole_masks = (mask.take(frame, own) for frame, own in _by_frame(pieces))
-                if self.options.objects:
-                    write_objects(staged["objects"], whole_masks, picture.path.name)
-                deque(whole_masks, 0)
-            if self.options.overlay:
-                order = self.segmenter.network.source.recipe.preprocessing.channel_order
-                order = order if picture.channels == 3 else "rgb"
-                write_overlay(staged["overlay"], picture.thinned(), order, mask.thinned, classes)
-            entry = Entry(name, picture.absolute, picture.stamp, self.settings, {})
-            self.results.publish(entry, {names[kind]: path for kind, path in staged.items()})
-        return Written([*names.values()], mask.tally.only_class, mask.tally.foreground / math.prod(shape))
-
-    def write_whole(self, picture: Picture, name: str, tiling: Tiling, pieces: list[Piece]) -> Written:
-        """`write`, for a small image in one piece. A mask alone is soon made, in memory."""
-        options, image = self.options, picture.image
-        more = options.probabilities or options.objects or options.overlay or options.min_size > 1
-        if more or mask_suffix(image) != ".png":
-            return self.write(picture, name, tiling, pieces)
-        ((_, _, _, (values,)),) = pieces
-        file, data = f"{name}_mask.png", mask_png(values, self.segmenter.network.classes, image.metadata)
-        self.results.publish(Entry(name, picture.absolute, picture.stamp, self.settings, {}), {file: data})
-        (tally := _Tally()).add(values)
-        return Written([file], tally.only_class, tally.foreground / values.size)
-
-    def one_class_advice(self, picture: Picture) -> str:
-        """The range of the output, and what to try, for an image whose mask is all one class."""
-        frames, network = picture.first_frame(), self.segmenter.network
-        window = middle(frames.size, network.geometry.fixed_size or (_RANGE_SIDE, _RANGE_SIDE))
-        part = frames.part(window)
-        request = Request(mask=False, probabilities=True, tta=False, resize=False)
-
-        def output_range() -> tuple[float, float]:
-            pieces = self.segmenter.route(
-                (1, *part.size, picture.channels), picture.image.dtype, request
-            ).pieces_of(part)
-            ranges = [(values[..., -1].min(), values[..., -1].max()) for *_, values in pieces]
-            return float(np.min(ranges)), float(np.max(ranges))
-
-        low, high = self.segmenter.retrying(output_range)
-        what = "output" if network.classes == 1 else f"output for class {network.classes - 1}"
-        where = "" if part.size == frames.size else " in the middle of the image"
-        tries = [f"another --preprocess than {network.source.recipe.preprocessing.method}"]
-        tries += ["the other --channel-order"] * (picture.channels == 3)
-        tries += ["a --threshold within that range"] * (network.classes <= 2)
-        tries += ["--resize"] * (network.source.trained_size not in (None, frames.size))
-        tries += ["a smaller --min-size"] * (self.options.min_size > 1)
-        advice = f"If that is wrong, try {', or '.join(tries)}."
-        return f"The {what} runs from {low:.3g} to {high:.3g}{where}. {advice}"
-
-
-def _by_frame(pieces: Iterable[Piece]) -> Iterator[tuple[int, list[Piece] | Iterator[Piece]]]:
-    for first, group in groupby(pieces, lambda piece: piece.frame):
-        head = next(rest := iter(group))
-        batch = chain([head], rest)
-        if len(head.values) == 1:
-            yield first, batch
-            continue
-        held = list(batch)
-        for index in range(len(head.values)):
-            yield first + index, [piece._replace(values=piece.values[index : index + 1]) for piece in held]
-
-
-def middle(size: tuple[int, int], most: tuple[int, int]) -> Window:
-    """A window of at most this size, in the middle of an image."""
-    top, left = (max(length - side, 0) // 2 for length, side in zip(size, most, strict=True))
-    return Window(top, left, min(top + most[0], size[0]), min(left + most[1], size[1]))
-
-
-class _Tally:
-    """What a mask holds, from its pieces."""
-
-    def __init__(self) -> None:
-        self.foreground = 0
+        self._gathered: dict[int, tuple[Array, int]] = {}  # by frame: its masks, and the pixels that are set
+        self._step = overlay_step(*picture.size)
+        shown = [len(range(0, side, self._step)) if options.overlay else 0 for side in picture.size]
+        self._thinned = np.empty(shown, np.uint8)
+        self._set = 0  # pixels that are not class 0
         self._classes: set[int] = set()  # not all that were seen, but two if there were two
+        with ExitStack() as writers:
+            classes = 1 if network.recipe.multi_label else network.mask_channels
+            self._write_masks = [
+                writers.enter_context(mask_writer(paths[kind], self._shape, classes, picture.image.metadata))
+                for kind in _masks(network)
+            ]
+            if options.probabilities:
+                frames, *size = picture.route().output_shape
+                shape = *[frames] * (frames > 1), *size, network.classes
+                staging.check_room(4 * math.prod(shape), "The probabilities", "leave out --probabilities")
+                self._write_values = writers.enter_context(probability_writer(paths["probabilities"], shape))
+            if options.objects:
+                writer = objects_writer(paths["objects"], os.path.basename(picture.path))
+                self._write_objects = writers.enter_context(writer)
+            self._writers = writers.pop_all()
 
-    def add(self, values: Array) -> None:
-        self.foreground += (count := int(np.count_nonzero(values)))
-        if 0 < count < values.size:
+    def add(self, piece: Piece) -> None:
+        kind, first, window, values = piece
+        for frame, plane in enumerate(values, first):
+            if kind == "probabilities":
+                self._write_values(plane, window.top, window.left, frame)
+            elif self._gathers:
+                self._gather(np.atleast_3d(plane), window, frame)
+            else:
+                self._add_masks(np.atleast_3d(plane), window, frame)
+
+    def _gather(self, masks: Array, window: Window, frame: int) -> None:
+        """Objects are looked for in whole frames."""
+        size = self._picture.size
+        if frame not in self._gathered:
+            self._gathered[frame] = np.empty((masks.shape[2], *size), np.uint8), 0
+        whole, filled = self._gathered.pop(frame)
+        whole[:, window.top : window.bottom, window.left : window.right] = np.moveaxis(masks, 2, 0)
+        if (filled := filled + window.height * window.width) < math.prod(size):
+            self._gathered[frame] = whole, filled
+            return
+        whole = remove_small(whole, self._options.min_size)
+        self._add_masks(np.moveaxis(whole, 0, 2), Window(0, 0, *size), frame)
+        for label, mask in enumerate(whole) if self._options.objects else ():
+            self._write_objects(mask, frame, label if self._network.recipe.multi_label else None)
+
+    def _add_masks(self, masks: Array, window: Window, frame: int) -> None:
+        """h×w×masks"""
+        for index, write in enumerate(self._write_masks):
+            write(masks[..., index], window.top, window.left, frame)
+        classes = masks[..., 0]
+        if masks.shape[2] > 1:  # of several labels, the last shows
+            classes = (masks * np.arange(1, masks.shape[2] + 1, dtype=np.uint8)).max(2)
+        self._set += (count := int(np.count_nonzero(classes)))
+        if 0 < count < classes.size:
             self._classes |= {0, -1}  # -1 stands for whichever other class it is
         elif len(self._classes) < 2:
-            self._classes |= {int(values.min()), int(values.max())}
+            self._classes |= {int(classes.min()), int(classes.max())}
+        if self._options.overlay and frame == 0:
+            paste_thinned(self._thinned, classes, window, self._step)
 
     @property
     def only_class(self) -> int | None:
         return min(self._classes) if len(self._classes) == 1 else None
 
+    @property
+    def foreground(self) -> float:
+        return self._set / math.prod(self._shape)
 
-class _Mask:
-    """Passes pieces to the writers, and keeps of the mask only what the other results need."""
+    def __enter__(self) -> Self:
+        return self
 
-    write: Write
-    write_probabilities: Write
-
-    def __init__(self, picture: Picture, options: Options) -> None:
-        self._size, self._options, self._step = picture.size, options, overlay_step(*picture.size)
-        shown = [len(range(0, side, self._step)) if options.overlay else 0 for side in self._size]
-        self.thinned = np.empty(shown, np.uint8)
-        self.tally = _Tally()
-
-    def take(self, frame: int, pieces: Iterable[Piece]) -> Array:
-        """Write a frame. Returns its whole mask where objects are looked for, and else an empty one."""
-        gathers = self._options.objects or self._options.min_size > 1
-        whole = np.empty(self._size if gathers else (0, 0), np.uint8)
-        for kind, _, window, (values,) in pieces:
-            if kind == "probabilities":
-                self.write_probabilities(values, window.top, window.left, frame)
-            elif gathers:
-                whole[window.top : window.bottom, window.left : window.right] = values
-            else:
-                self._add(values, window, frame)
-        if gathers:
-            whole = remove_small(whole, self._options.min_size)
-            self._add(whole, Window(0, 0, *self._size), frame)
-        return whole
-
-    def _add(self, values: Array, window: Window, frame: int) -> None:
-        self.write(values, window.top, window.left, frame)
-        self.tally.add(values)
-        if self._options.overlay and frame == 0:
-            paste_thinned(self.thinned, values, window, self._step)
+    def __exit__(self, *error: Any) -> None:
+        self._writers.__exit__(*error)
+        if self._options.overlay and not error[0]:
+            picture, recipe = self._picture, self._network.recipe
+            order = recipe.preprocessing.channel_order if picture.channels == 3 else "rgb"
+            classes = self._network.mask_channels + recipe.multi_label
+            write_overlay(self._paths["overlay"], picture.thinned(), order, self._thinned, classes)

@@ -1,8 +1,5 @@
 """An image file, opened for a model."""
 
-import logging
-import os
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -20,7 +17,6 @@ from unetcl.segment.route import Route
 from unetcl.segment.segmenter import Segmenter
 from unetcl.segment.tiling import crop
 
-log = logging.getLogger("unetcl")
 _SMALL = 1 << 22  # values in an image that is read at once
 _STREAMED = (b"II", b"MM", b"\x93N")  # how TIFF and .npy start
 
@@ -28,8 +24,8 @@ _STREAMED = (b"II", b"MM", b"\x93N")  # how TIFF and .npy start
 class Picture:
     """A small image is read at once, and its file closed."""
 
-    def __init__(self, path: Path, segmenter: Segmenter, options: Options) -> None:
-        self.path, self._segmenter, self._options = path, segmenter, options
+    def __init__(self, path: str, segmenter: Segmenter, options: Options) -> None:
+        self.path, self.segmenter, self.options = path, segmenter, options
         self._preprocessing = segmenter.network.source.recipe.preprocessing
         self.channels = segmenter.network.graph.input_channels
         try:
@@ -49,8 +45,10 @@ class Picture:
         return self._pixels is not None
 
     @property
-    def absolute(self) -> str:
-        return os.path.abspath(self.path)
+    def array(self) -> Array:
+        """A small image's H×W×C pixels."""
+        assert self._pixels is not None
+        return self._pixels
 
     @property
     def pixels(self) -> Pixels:
@@ -63,14 +61,14 @@ class Picture:
             return np.stack([first, *others]) if others else first[None]
 
         def name(frame: int) -> str:
-            return f"{self.path}, frame {frame + 1}" if image.frames > 1 else str(self.path)
+            return f"{self.path}, frame {frame + 1}" if image.frames > 1 else self.path
 
         return Pixels(
             (image.frames, *self.size, self.channels), image.dtype, read, name, None, True, self.held
         )
 
     def route(self) -> Route:
-        return self._segmenter.route_of(self.pixels, self._options.request)
+        return self.segmenter.route_of(self.pixels, self.options.request)
 
     def first_frame(self) -> Prepared:
         return self.route().preparation(self.pixels).frames(0, 1)
@@ -88,16 +86,16 @@ class Picture:
 
     def _bytes_held(self) -> int:
         """About what the image and its results take while it is worked on, the tiles aside."""
-        options, raster, classes = self._options, self.image.raster, self._segmenter.network.classes
+        options, raster, classes = self.options, self.image.raster, self.segmenter.network.classes
         pixels, depth = self.size[0] * self.size[1], self.image.dtype.itemsize
         stored = raster.size("C") * raster.dtype.itemsize
         each = 7 if options.min_size > 1 or options.objects else 0
         if self.in_memory:
             each += stored + 8 * self.channels + 1 + 4 * classes * options.probabilities
         else:
-            with self.path.open("rb") as file:
+            with open(self.path, "rb") as file:
                 each += 0 if file.read(2) in _STREAMED else stored
-        if options.resize:
+        if self.segmenter.network.recipe.resize:
             each += max((depth + 4) * self.channels, 4 * classes + 16)
         shown = pixels // overlay_step(*self.size) ** 2 if options.overlay else 0
         return pixels * each + shown * (3 * depth + 5)
@@ -107,6 +105,12 @@ class Picture:
 
     def __exit__(self, *_: object) -> None:
         self.image.close()
+
+
+def middle(size: tuple[int, ...], most: tuple[int, ...]) -> Window:
+    """A window of at most this size, in the middle of an image."""
+    top, left = (max(length - side, 0) // 2 for length, side in zip(size, most, strict=True))
+    return Window(top, left, min(top + most[0], size[0]), min(left + most[1], size[1]))
 
 
 def paste_thinned(thin: Array, values: Array, window: Window, step: int) -> None:

@@ -6,43 +6,19 @@ files are put in place. A line that a kill or a full disk cut short is ignored.
 
 import json
 import os
-import zlib
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
+from unetcl.batch.staging import Signature
 from unetcl.errors import InputError
 from unetcl.files import replacing, write_all
 
 FORMAT_VERSION = 1
 STATE = ".unetcl"  # the hidden folder, in a results folder, that holds the record
-_SAMPLE = 1 << 20  # bytes of a file that its checksum covers
-
-
-class Signature(NamedTuple):
-    size: int
-    modified: int
-    checksum: int
-
-    @classmethod
-    def of(cls, path: Path) -> "Signature":
-        with path.open("rb") as file:
-            return cls.holding(file.read(_SAMPLE), os.fstat(file.fileno()))
-
-    @classmethod
-    def holding(cls, data: bytes, status: os.stat_result) -> "Signature":
-        return cls(status.st_size, status.st_mtime_ns, zlib.crc32(data[:_SAMPLE]))
-
-    def matches(self, path: Path) -> bool:
-        """Whether the file is the one that was written, or a copy of it."""
-        with suppress(OSError):
-            status = path.stat()
-            return status.st_size == self.size and (
-                status.st_mtime_ns == self.modified or Signature.of(path).checksum == self.checksum
-            )
-        return False
 
 
 class Entry(NamedTuple):
@@ -51,10 +27,11 @@ class Entry(NamedTuple):
     stamp: str  # changes with the image
     settings: str  # changes with the model and the options
     files: dict[str, Signature]  # by path in the results folder
+    basis: str = ""  # as `settings`, but for the choice of files
 
 
-def stamp_of(path: Path) -> str:
-    status = path.stat()
+def stamp_of(path: str | Path) -> str:
+    status = os.stat(path)
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
@@ -63,6 +40,7 @@ class Record:
         self.path = folder / STATE / "record.jsonl"
         self.latest: dict[str, Entry] = {}  # by name
         self.written: dict[str, list[Signature]] = {}  # the last two versions of each file
+        self.origins: dict[str, dict[str, Entry]] = defaultdict(dict)  # by name: what last wrote each file
         self._entries: list[Entry] = []
         self._appendable = False
         self._file: FileIO | None = None
@@ -82,14 +60,15 @@ class Record:
             with suppress(ValueError, KeyError, TypeError, AttributeError):
                 fields = json.loads(line)
                 files = {name: Signature(*values) for name, values in fields["files"].items()}
-                name, image, stamp, settings = (str(fields[key]) for key in Entry._fields[:-1])
-                self._remember(Entry(name, image, stamp, settings, files))
+                name, image, stamp, settings = (str(fields[key]) for key in Entry._fields[:4])
+                self._remember(Entry(name, image, stamp, settings, files, str(fields.get("basis", ""))))
 
     def _remember(self, entry: Entry) -> None:
         self._entries.append(entry)
         self.latest[entry.name] = entry
         for name, signature in entry.files.items():
             self.written[name] = [*self.written.get(name, [])[-1:], signature]
+            self.origins[entry.name][name] = entry
 
     def prepare(self) -> None:
         """Start the file, mend it, or drop what no longer counts. Only while the folder is locked."""
@@ -107,12 +86,15 @@ class Record:
             temporary.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="ascii")
         self._appendable = True
 
-    def add(self, entry: Entry) -> None:
-        line = (("" if self._appendable else "\n") + json.dumps(entry._asdict()) + "\n").encode()
-        self._appendable, self._file = False, self._file or FileIO(self.path, "a")
-        write_all(self._file, line)
+    def add(self, entries: Sequence[Entry]) -> None:
+        """In one write."""
+        lines = "".join(json.dumps(entry._asdict()) + "\n" for entry in entries)
+        start, self._appendable = "" if self._appendable else "\n", False
+        self._file = self._file or FileIO(self.path, "a")
+        write_all(self._file, (start + lines).encode())
         self._appendable = True
-        self._remember(entry)
+        for entry in entries:
+            self._remember(entry)
 
     def close(self) -> None:
         if self._file:

@@ -6,18 +6,16 @@ import json
 import logging
 import os
 import shutil
-import sys
-import threading
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from io import FileIO
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from unetcl.batch.record import STATE, Entry, Record, Signature
-from unetcl.errors import InputError, UnetclError
-from unetcl.files import TEMPORARY, write_all
+from unetcl.batch.options import Settings
+from unetcl.batch.record import STATE, Entry, Record, stamp_of
+from unetcl.batch.stages import Done, Failed, Item, Outcome
+from unetcl.batch.staging import OutputError, Staging, remove
+from unetcl.errors import InputError
 
 log = logging.getLogger("unetcl")
 RUN = "run.json"
@@ -25,24 +23,18 @@ DUMP_LIST = ".unetcl-dumps.json"  # in a dump folder: the files that unetcl wrot
 _FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
 
 
-class OutputError(UnetclError):
-    """Nothing more can be written."""
-
-
 @contextmanager
-def open_results(folder: Path) -> Iterator["Results"]:
+def open_results(folder: Path, settings: Settings) -> Iterator["Results"]:
     """The folder, locked. Failures to write inside the block are put into words."""
     try:
         (folder / STATE).mkdir(parents=True, exist_ok=True)
-        with (folder / STATE / "lock").open("ab") as lock:
-            if _lock(lock, folder):
+        with ExitStack() as stack:
+            if _lock(folder, stack):
                 for leftover in (folder / STATE).glob("*unetcl-*"):  # of a command that was killed
-                    _remove(leftover)
-            results = Results(folder)
-            try:
-                yield results
-            finally:
-                results.close()
+                    remove(leftover)
+            results = Results(folder, settings)
+            stack.callback(results.close)
+            yield results
     except OSError as error:
         # NumPy reports a short write without its number.
         if error.errno in _FULL or (error.errno is None and "requested and" in str(error)):
@@ -57,124 +49,126 @@ def open_results(folder: Path) -> Iterator["Results"]:
         raise
 
 
-def _lock(file: BinaryIO, folder: Path) -> bool:
+def _lock(folder: Path, stack: ExitStack) -> bool:
     """Wait for the lock, which ends with its process. False where the file system has no locks."""
-    for attempt in itertools.count():
+    import filelock
+
+    lock = filelock.FileLock(folder / STATE / "lock")
+    try:
         try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except (BlockingIOError, PermissionError):
-            if not attempt:
-                log.warning("Waiting for another unetcl command that writes to %s.", folder)
-            time.sleep(0.2)
-        except OSError:
-            return False
+            stack.enter_context(lock.acquire(blocking=False))
+        except filelock.Timeout:
+            log.warning("Waiting for another unetcl command that writes to %s.", folder)
+            stack.enter_context(lock.acquire(poll_interval=0.2))
+    except (NotImplementedError, OSError):
+        return False
     return True
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
-
-
 class Results:
-    """Files are written under a temporary name from `staged`, then put in place by a `publish` method."""
+    """Puts staged files in place. Only the thread that opened the folder may use this."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.record = folder, Record(folder)
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder, self.record, self._settings = folder, Record(folder), settings
         self._check_run_file()
         self.record.prepare()
-        self._staging = folder / STATE / f"unetcl-{os.getpid()}-{os.urandom(4).hex()}"
-        self._staging.mkdir()
-        self._numbers, self._lock = itertools.count(), threading.Lock()
+        root = folder.absolute() / STATE / f"unetcl-{os.getpid()}-{os.urandom(8).hex()}"
+        root.mkdir()
+        self.staging = Staging(str(root))
+        self._prefix = os.path.join(folder, "")
         self._subfolders = {""}  # that are known to exist
-        self.closed = False
+        self._dumped: set[str] = set()  # by this command
 
     def close(self) -> None:
-        with self._lock:
-            self.closed = True
-            self.record.close()
-        _remove(self._staging)
+        self.record.close()
+        remove(self.staging.root)
 
-    @contextmanager
-    def staged(self, suffix: str = "") -> Iterator[Path]:
-        """A name for something that the block moves away. If the block fails, it is removed."""
-        path = self._staging / f"{TEMPORARY}{next(self._numbers)}{suffix}"
-        try:
-            yield path
-        except BaseException:
-            _remove(self._staging if self.closed else path)  # a thread may outlast the command
-            raise
-
-    def is_done(self, name: str, image: Path, stamp: str, settings: str) -> bool:
-        entry = self.record.latest.get(name)
-        return (
-            entry is not None
-            and entry[1:4] == (os.path.abspath(image), stamp, settings)
-            and all(signature.matches(self.folder / file) for file, signature in entry.files.items())
-        )
-
-    def check_room(self, size: int, what: str, advice: str) -> None:
-        if size > (free := shutil.disk_usage(self.folder).free):
-            raise OutputError(
-                f"{what} need about {size / 1e6:,.0f} MB, but {self.folder} has {free / 1e6:,.0f} MB free. "
-                f"Free some space, or {advice}."
+    def is_done(self, item: Item) -> bool:
+        entry = self.record.latest.get(item.name)
+        with suppress(OSError):
+            return (
+                entry is not None
+                and entry[1:4] == (item.absolute, stamp_of(item.path), self._settings.whole)
+                and all(signature.matches(self._prefix + file) for file, signature in entry.files.items())
             )
+        return False
 
     def check_file(self, name: str) -> bool:
         """Refuse a name that something of the user's holds, or that cannot be used. True if ours holds it."""
         try:
-            os.lstat(os.path.join(self.folder, name))
+            os.lstat(self._prefix + name)
         except FileNotFoundError:
             return False
         except OSError as error:
             raise InputError(f"{self.folder / name} cannot be written: {error.strerror}.") from None
-        if name not in self.record.written or not (self.folder / name).is_file():
+        if name not in self.record.written or not os.path.exists(self._prefix + name):
             raise _in_the_way(self.folder / name)
         return True
 
-    def publish(self, entry: Entry, staged: Mapping[str, Path | bytes]) -> None:
-        """Record the files, by their names in the folder, and move them there. Bytes are staged here."""
-        files = {
-            name: self._stage(file) if isinstance(file, bytes) else (file, Signature.of(file))
-            for name, file in staged.items()
-        }
-        with self._lock:
-            if self.closed:
-                raise OutputError("The command has ended.")
-            for name in staged:
-                if self.check_file(name):
-                    self._keep_if_edited(name)
-                if (subfolder := os.path.dirname(name)) not in self._subfolders:
-                    (self.folder / subfolder).mkdir(parents=True, exist_ok=True)
-                    self._subfolders.add(subfolder)
-            self.record.add(entry._replace(files={name: file[1] for name, file in files.items()}))
-            for name, (path, _) in files.items():
-                os.replace(path, os.path.join(self.folder, name))
+    def publish(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """Record the images' files with one write, and move them in. An image whose place is taken fails."""
+        outcomes = [self._make_way(outcome) for outcome in outcomes]
+        done = [outcome for outcome in outcomes if isinstance(outcome, Done)]
+        whole, basis = self._settings
+        self.record.add(
+            [Entry(one.item.name, one.item.absolute, one.stamp, whole, one.signatures, basis) for one in done]
+        )
+        for one in done:
+            for file, path in one.staged.items():
+                if os.path.isdir(self._prefix + file):
+                    self._replace_folder(Path(path), self.folder / file)
+                else:
+                    os.replace(path, self._prefix + file)
+        return list(outcomes)
 
-    def _stage(self, data: bytes) -> tuple[str, Signature]:
-        """What is not moved away goes with the staging folder."""
-        with FileIO(path := f"{self._staging}/{next(self._numbers)}", "x") as file:
-            write_all(file, data)
-            return path, Signature.holding(data, os.fstat(file.fileno()))
+    def _make_way(self, outcome: Outcome) -> Outcome:
+        item = outcome.item
+        if isinstance(outcome, Done):
+            try:
+                for file in [file for file in outcome.staged if self.check_file(file)]:
+                    self._keep_if_edited(file)
+            except InputError as error:
+                for path in outcome.staged.values():
+                    remove(path)
+                return Failed(item, str(error))
+            if (subfolder := item.name.rpartition("/")[0]) not in self._subfolders:
+                (self.folder / subfolder).mkdir(parents=True, exist_ok=True)
+                self._subfolders.add(subfolder)
+            if item.name in self.record.latest:
+                self._set_outdated_aside(outcome)
+        elif (entry := self.record.latest.get(item.name)) and (left := self._present(entry)):
+            return Failed(item, f"{outcome.problem} {left[0]} is from an earlier run.")
+        return outcome
+
+    def _present(self, entry: Entry) -> list[Path]:
+        return [self.folder / file for file in entry.files if os.path.exists(self._prefix + file)]
 
     def _keep_if_edited(self, name: str) -> None:
         path = self.folder / name
-        if not path.stat().st_size:
+        if path.is_file() and not path.stat().st_size:
             return
         if not any(signature.matches(path) for signature in self.record.written[name]):
-            names = (path.with_stem(f"{path.stem}.edited-{number}") for number in itertools.count(1))
-            kept = path.rename(next(other for other in names if not os.path.lexists(other)))
+            kept = _set_aside(path, "edited")
             log.warning("%s has changed since unetcl wrote it, and is kept as %s.", path, kept.name)
+
+    def _set_outdated_aside(self, done: Done) -> None:
+        """Files of another model or image would pass for those of the new mask beside them."""
+        name, now = done.item.name, (done.stamp, self._settings.basis)
+        for file, entry in self.record.origins[name].items():
+            path = self.folder / file
+            if file not in done.staged and (entry.stamp, entry.basis) != now and path.exists():
+                kept = _set_aside(path, "outdated")
+                log.warning("%s is from another model, image or options, and is kept as %s.", path, kept.name)
+        last, dumps = self.record.latest[name], self.folder / name
+        if (last.stamp, last.basis) != now and name not in self._dumped and (dumps / DUMP_LIST).exists():
+            log.warning("The dumps in %s are from an earlier run.", dumps)
+
+    def _replace_folder(self, staged: Path, folder: Path) -> None:
+        old = self.staging.path()
+        with suppress(FileNotFoundError):
+            folder.rename(old)
+        staged.rename(folder)
+        remove(old)
 
     def check_dumps(self, name: str) -> None:
         path = self.folder / name
@@ -196,11 +190,8 @@ class Results:
             (staged / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(folder / file, staged / file, follow_symlinks=False)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with self.staged() as old:
-            with suppress(FileNotFoundError):
-                folder.rename(old)
-            staged.rename(folder)
-            _remove(old)
+        self._replace_folder(staged, folder)
+        self._dumped.add(name)
 
     def _check_run_file(self) -> None:
         path = self.folder / RUN
@@ -214,9 +205,16 @@ class Results:
             raise _in_the_way(path)
 
     def publish_run(self, run: dict[str, Any]) -> None:
-        with self.staged() as path:
-            path.write_text(json.dumps(run, indent=2) + "\n", encoding="ascii")
-            os.replace(path, self.folder / RUN)
+        (path := self.staging.path()).write_text(json.dumps(run, indent=2) + "\n", encoding="ascii")
+        os.replace(path, self.folder / RUN)
+
+
+def _set_aside(path: Path, why: str) -> Path:
+    """Rename a_mask.png to a_mask.edited-1.png, say."""
+    stem, _, kind = path.name.rpartition("_")
+    kind, _, suffix = kind.partition(".")
+    names = (path.with_name(f"{stem}_{kind}.{why}-{number}.{suffix}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def _files(folder: Path) -> list[str]:

@@ -1,5 +1,7 @@
 """unetcl infer"""
 
+import logging
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -61,13 +63,14 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
 @click.option(
     "--channels", metavar="I[,I...]", callback=_bands, help="The file's bands to use, counted from 0."
 )
-@click.option("--resize", is_flag=True, help="Scale each image to the trained size, and its mask back.")
+@click.option(
+    "--resize", is_flag=True, default=None, help="Scale each image to the trained size, and its mask back."
+)
 @click.option(
     "--activation",
     type=click.Choice(["auto", "sigmoid", "softmax", "none"], case_sensitive=False),
-    default="auto",
-    show_default=True,
-    help="Applied to the output. auto gives logits a sigmoid for one channel, and a softmax for several.",
+    help="Applied to the output. auto gives logits a sigmoid for one channel, and a softmax for several.  "
+    "[default: the model's, else auto]",
 )
 @click.option(
     "--threshold",
@@ -75,7 +78,9 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
     type=float,
     help="Foreground is above this, for one or two classes.  [default: 0.5]",
 )
-@click.option("--tta", is_flag=True, help="Average over the image's four flips, in four times the time.")
+@click.option(
+    "--tta/--no-tta", default=None, help="Average over the image's four flips, in four times the time."
+)
 @click.option(
     "--min-size", metavar="N", type=click.IntRange(min=0), default=0, help="Remove objects of fewer pixels."
 )
@@ -114,28 +119,31 @@ def command(
       unetcl infer slide.tif --no-dump --max-memory 3G
       unetcl infer photos/ --scheduler tcp://head-node:8786
     """
+    # A flag goes to the Recipe's field of its name, and else to that of Options.
     from unetcl.backends import expect_engines
     from unetcl.batch.infer import infer
     from unetcl.batch.inputs import find_inputs
     from unetcl.batch.options import Options
     from unetcl.formats.open import find_model
     from unetcl.formats.recipe import FIELDS
+    from unetcl.segment.network import Network
     from unetcl.segment.preprocess import describe
 
+    given = {name: flags.pop(name) for name in FIELDS & flags.keys()} | preprocessing
     options = Options(**flags)
     if options.scheduler is None:
         expect_engines(options.devices)
     found = find_inputs(inputs, options.recursive)
     source = find_model(weights, read_options)
-    given = {name: flags[name] or None for name in FIELDS & flags.keys()} | {"threshold": options.threshold}
-    source = replace(source, recipe=source.recipe.overridden(**preprocessing, **given))
+    network = Network.of(replace(source, recipe=source.recipe.overridden(**given)))
     for note in source.notes:
-        click.echo(f"Note: {printable(note)}", err=True)
+        logging.getLogger("unetcl").warning("%s", printable(note))
     if not as_json:
         _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
-        _line("Scaling", describe(source.recipe.preprocessing, source.graph.input_channels))
+        _line("Scaling", describe(network.recipe.preprocessing, network.graph.input_channels))
+    output = Path(os.path.expanduser(output))
     try:
-        run = infer(found, source, read_options, options, output, _report_failure)
+        run = infer(found, network, read_options, options, output, _report_failure)
     except KeyboardInterrupt:
         if not found.single:
             click.echo("\nThe finished images are kept. Run the same command to go on.", err=True, nl=False)

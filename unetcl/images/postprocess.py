@@ -3,7 +3,9 @@
 Both functions take whole frames, H×W or frames×H×W, and need about 6 bytes for each pixel of one frame.
 """
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -28,32 +30,34 @@ def remove_small(mask: Array, min_size: int) -> Array:
     return cleaned
 
 
-def write_objects(path: Path, mask: Array | Iterable[Array], image: str = "") -> int:
-    """A CSV with a row for each object, in pixels counted from 0. Returns how many there are.
+@contextmanager
+def objects_writer(path: Path, image: str = "") -> Iterator[Callable[[Array, int, int | None], None]]:
+    """Yields `write(mask, frame, label)`, which adds a CSV row for each object, in pixels counted from 0.
 
-    `mask` holds class numbers, and may be an iterator of frames. `image` is the name in the first column.
+    `mask` holds H×W class numbers; a `label` is written in their place. `image` fills the first column.
     """
     import csv
 
-    frames = mask.reshape(-1, *mask.shape[-2:]) if isinstance(mask, np.ndarray) else mask
     if image.lstrip().startswith(("=", "+", "-", "@")) or image.startswith(("\t", "\r", "\n")):
         image = "'" + image  # or a spreadsheet would run it as a formula
     encoding = "utf-8" if image.isascii() else "utf-8-sig"  # Excel needs the mark to know UTF-8
-    count = 0
+    numbers = itertools.count(1)
     with (
         replacing(path) as temporary,
         temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
     ):
         table = csv.writer(file)
         table.writerow(COLUMNS.split())
-        for number, frame in enumerate(frames):
-            for label, _, boxes, centroids in _objects(frame):
+
+        def write(mask: Array, frame: int, label: int | None) -> None:
+            for found, _, boxes, centroids in _objects(mask):
+                kind = found if label is None else label
                 for index in np.lexsort((boxes[:, 0], boxes[:, 1])):
                     *box, area = boxes[index].tolist()
-                    count += 1
                     x, y = centroids[index]
-                    table.writerow([image, number, count, label, area, f"{x:.2f}", f"{y:.2f}", *box])
-    return count
+                    table.writerow([image, frame, next(numbers), kind, area, f"{x:.2f}", f"{y:.2f}", *box])
+
+        yield write
 
 
 def _objects(frame: Array) -> Iterator[tuple[int, Array, Array, Array]]:

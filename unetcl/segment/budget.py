@@ -21,6 +21,7 @@ _WHOLE_PIXELS = 2432**2  # no more than the largest tile with a wide halo
 _BATCH_PIXELS = {"gpu": 1 << 20, "cluster": 1 << 20}  # and a quarter of that on a processor
 _IMAGE_SHARE = 0.2  # of the spare memory, kept for decoded images and their masks
 _CHOICES_KEPT = 128
+_READ_FOR_A_GPU = 3
 _LIBRARIES = 32 << 20  # codecs and built kernels, which load later
 _COMPILER = 128 << 20
 _PACKED, _PACKING = 1.2, 1.3  # multiples of the weights' size: once they are packed, and more meanwhile
@@ -28,14 +29,16 @@ _LEAST_SPARE = 128 << 20
 
 
 class Budget:
-    """`runs` is how many runs the runner does at once."""
+    """`runs` is how many runs the runner does at once, and `reserved` the bytes of other processes."""
 
-    def __init__(self, network: Network, runner: Runner, max_memory: int | None, runs: int = 1) -> None:
+    def __init__(
+        self, network: Network, runner: Runner, max_memory: int | None, runs: int = 1, reserved: int = 0
+    ) -> None:
         self.network, self.runner, self.runs, self.max_memory = network, runner, runs, max_memory
-        # Beside those that run, one is read. A GPU is so quick that another must be, while one is written.
-        self.tiles_under_way = runs + 1 + (runner.kind == "gpu")
+        # Beside those that run, one is read. A GPU is so quick that several must be.
+        self.tiles_under_way = runs + (_READ_FOR_A_GPU if runner.kind == "gpu" else 1)
         weights = sum(node.op.weights.nbytes for node in network.graph if hasattr(node.op, "weights"))
-        self._fixed = resident_bytes() + _LIBRARIES + int(_PACKED * weights)
+        self._fixed = resident_bytes() + reserved + _LIBRARIES + int(_PACKED * weights)
         spare = (max_memory or default_limit()) - self._fixed
         # Empty caches take more, unless allowing for that would leave next to nothing.
         building = _COMPILER + int(_PACKING * weights) if runner.kind in ("cpu", "gpu") else 0

@@ -14,6 +14,7 @@ from unetcl.graph import Graph, Shape
 from unetcl.graph.shape import Array
 
 log = logging.getLogger("unetcl")
+_GPU_RUNS = 3  # under way at once, so that one's copies overlap another's kernels
 
 
 class DeviceChoice(NamedTuple):
@@ -23,23 +24,25 @@ class DeviceChoice(NamedTuple):
 
 
 class EnginePool:
-    """Engines that share work: each run goes to one that is idle. `spares` open when none is."""
+    """Engines that share work: each run goes to one that has room. The `spares`, GPUs, open when none has."""
 
     def __init__(self, engines: Sequence[Engine], spares: Sequence[Callable[[], Engine]] = ()) -> None:
-        self.engines, self.runs = list(engines), len(engines) + len(spares)
+        self.engines, self.runs = list(engines), sum(map(_runs, engines)) + _GPU_RUNS * len(spares)
         self.description, self.precision = engines[0].description, engines[0].precision
         self._on_host = [engine for engine in engines if engine.kind != "gpu"]
         self.kind = min(engine.kind for engine in self._on_host or engines)
         self.ignores_windows = all(engine.ignores_windows for engine in engines)
         self._spares, self._lock = list(spares), threading.Lock()
         self._idle: SimpleQueue[Engine] = SimpleQueue()
-        for engine in engines:
-            self._idle.put(engine)
+        for turn in range(_GPU_RUNS):
+            for engine in engines:
+                if turn < _runs(engine):
+                    self._idle.put(engine)
 
     def run(self, pixels: Array, spec: RunSpec) -> Array:
         engine = self._take()
         try:
-            return engine.run(pixels, spec)
+            return engine.submit(pixels, spec).result()
         finally:
             self._idle.put(engine)
 
@@ -50,6 +53,8 @@ class EnginePool:
             with self._lock:
                 if self._spares:
                     self.engines.append(self._spares.pop(0)())
+                    for _ in range(_GPU_RUNS - 1):
+                        self._idle.put(self.engines[-1])
                     return self.engines[-1]
         return self._idle.get()
 
@@ -58,6 +63,10 @@ class EnginePool:
 
     def fits(self, shape: Shape) -> bool:
         return all(engine.fits(shape) for engine in self.engines)
+
+
+def _runs(engine: Engine) -> int:
+    return _GPU_RUNS if engine.kind == "gpu" else 1
 
 
 def selector(engine: Engine) -> str:

@@ -53,6 +53,16 @@ class Route:
         """How many images like these are worth gathering for one run."""
         return self.budget.batch(self.tiling.largest_input()) if self.tiling.is_whole else 1
 
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The frames, rows and columns of the probabilities."""
+        return self.frames, *self.tiling.output_size
+
+    def facts(self) -> dict[str, object]:
+        """For run.json."""
+        resized_to = self.size if self.recipe.resize else None
+        return {"resized_to": resized_to, "tiles": len(self.tiling), "blended": self.tiling.blended}
+
     def _device_threshold(self) -> float | None:
         """What the device makes the mask with. None where the host needs the probabilities."""
         recipe, network = self.recipe, self.network

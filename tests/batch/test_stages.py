@@ -31,11 +31,12 @@ def batches(monkeypatch):
     return sizes
 
 
-def test_images_of_one_size_are_batched_and_each_gets_its_own_mask(batches):
-    expected = draw_folder(15)
-    infer("in")
+def test_images_of_one_size_are_batched_and_each_gets_its_own_mask(batches, monkeypatch):
+    monkeypatch.setattr("unetcl.segment.budget._BATCH_PIXELS", {"numpy": 1500})
+    expected = draw_folder(70)
+    infer("in", "--threads", 1)
     assert_masks(expected)
-    assert batches == [5, 5, 5]
+    assert set(batches) == {1, 4} and sum(batches) == 70
 
 
 def test_a_batch_gives_each_image_what_it_gets_alone():

@@ -1,0 +1,168 @@
+"""The stages of every image: read, segment, write. Threads, worker processes and Dask all run these."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from unetcl.batch.options import Options
+from unetcl.batch.outputs import Outputs, file_names
+from unetcl.batch.picture import Picture
+from unetcl.batch.staging import Signature, Staging, remove
+from unetcl.errors import DeviceMemoryError, InputError
+from unetcl.segment.pixels import Piece, Pixels
+from unetcl.segment.segmenter import Segmenter
+
+
+class Item(NamedTuple):
+    path: str  # as the user would write it
+    absolute: str
+    name: str  # what its results' names start with
+
+
+class Done(NamedTuple):
+    """An image whose files are staged. Both tables are by a file's name in the results folder."""
+
+    item: Item
+    stamp: str
+    staged: dict[str, str]
+    signatures: dict[str, Signature]
+    only_class: int | None  # where the mask holds no other
+    foreground: float  # the share of pixels that are not class 0
+
+
+class Failed(NamedTuple):
+    item: Item
+    problem: str
+
+
+Outcome = Done | Failed
+
+
+class Coordinator(Protocol):
+    """Whoever handed out the items."""
+
+    def deliver(self, outcomes: list[Outcome]) -> None: ...
+
+    def advance(self, share: float) -> None:
+        """A share of an image that is not yet delivered has been done; or undone, if it is negative."""
+
+    def reserve(self, nbytes: int) -> None:
+        """Wait until this thread may hold so much, in place of what it held."""
+
+
+class Stages:
+    """Several threads may run these. Each may hold `allowance` bytes of images without asking."""
+
+    def __init__(self, segmenter: Segmenter, options: Options, staging: Staging, allowance: int) -> None:
+        self.segmenter, self.options, self.staging, self.allowance = segmenter, options, staging, allowance
+
+    def run(self, items: Iterable[Item], coordinator: Coordinator) -> None:
+        """A file that cannot be used is an outcome; other errors end the run.
+
+        Small images of one size run as full batches, and those left over alone: each size of batch
+        would cost the engine a plan.
+        """
+        waiting: dict[Any, list[tuple[Item, Picture]]] = defaultdict(list)
+        held = 0
+        for item in items:
+            try:
+                picture = Picture(item.path, self.segmenter, self.options)
+                batch = picture.route().paying_batch if picture.in_memory else 1
+            except InputError as error:
+                coordinator.deliver([Failed(item, _naming(item.path, error))])
+                continue
+            while batch > 1 and batch * picture.held > self.allowance:
+                batch //= 2
+            if batch == 1:
+                self._alone(item, picture, coordinator)
+                continue
+            key = picture.size, picture.image.dtype, picture.pixels.nodata_in
+            waiting[key].append((item, picture))
+            held += picture.held
+            while len(waiting.get(key, ())) >= batch or held > self.allowance:
+                full = len(waiting.get(key, ())) >= batch
+                group = waiting.pop(key if full else next(iter(waiting)))
+                held -= sum(each.held for _, each in group)
+                self._group(group, full, coordinator)
+        for group in waiting.values():
+            self._group(group, False, coordinator)
+
+    def _group(self, group: list[tuple[Item, Picture]], together: bool, coordinator: Coordinator) -> None:
+        if not (together and (outcomes := self._together(group))):
+            for item, picture in group:
+                self._alone(item, picture, coordinator)
+            return
+        coordinator.deliver(outcomes)
+
+    def _together(self, group: list[tuple[Item, Picture]]) -> list[Outcome] | None:
+        """None if the batch fails. Each image alone then finds the one at fault, or takes less memory."""
+        array = np.stack([picture.array for _, picture in group])
+        pixels = Pixels.of(array, [item.path for item, _ in group])
+        pixels = pixels._replace(nodata_in=group[0][1].pixels.nodata_in)
+        with suppress(InputError, DeviceMemoryError):
+            route = self.segmenter.route_of(pixels, self.options.request)
+            pieces: list[list[Piece]] = [[] for _ in group]
+            for kind, first, window, values in route.pieces(pixels):
+                for index in range(len(values)):
+                    pieces[first + index].append(Piece(kind, 0, window, values[index : index + 1]))
+            return [self.write(*one, own) for one, own in zip(group, pieces, strict=True)]
+        return None
+
+    def _alone(self, item: Item, picture: Picture, coordinator: Coordinator) -> None:
+        needed = picture.held + self.segmenter.budget.bytes_under_way(picture.size)
+        large = not picture.in_memory or needed > self.allowance
+        outcome: Outcome
+        with picture:
+            if large:
+                coordinator.reserve(needed)
+            try:
+                outcome = self.segment(item, picture, coordinator.advance if large else lambda _: None)
+            except InputError as error:
+                outcome = Failed(item, str(error))
+        if large:
+            coordinator.reserve(0)
+        coordinator.deliver([outcome])
+
+    def segment(self, item: Item, picture: Picture, advance: Callable[[float], None]) -> Done:
+        """Run one image, and write its files as the pieces come. What `advance` hears adds up to nothing."""
+
+        def attempt() -> Done:
+            shares: list[float] = []
+
+            def progress(share: float) -> None:
+                shares.append(share)
+                advance(share)
+
+            try:
+                return self.write(item, picture, picture.route().pieces(picture.pixels, progress))
+            finally:
+                advance(-sum(shares))
+
+        try:
+            return self.segmenter.retrying(attempt)
+        except InputError as error:
+            raise InputError(_naming(item.path, error)) from None
+
+    def write(self, item: Item, picture: Picture, pieces: Iterable[Piece]) -> Done:
+        network, options = self.segmenter.network, self.options
+        names = file_names(item.name, picture, network, options)
+        paths = {kind: self.staging.path(name) for kind, name in names.items()}
+        try:
+            with Outputs(paths, picture, network, options, self.staging) as outputs:
+                for piece in pieces:
+                    outputs.add(piece)
+        except BaseException:
+            for path in paths.values():
+                remove(path)
+            raise
+        staged = {names[kind]: os.fspath(path) for kind, path in paths.items()}
+        signatures = {name: Signature.of(path) for name, path in staged.items()}
+        return Done(item, picture.stamp, staged, signatures, outputs.only_class, outputs.foreground)
+
+
+def _naming(path: str, error: InputError) -> str:
+    return str(error) if path in str(error) else f"{path}: {error}"

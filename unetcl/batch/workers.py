@@ -1,0 +1,205 @@
+"""Worker processes on this machine, for jobs whose Python would keep one interpreter busy.
+
+A worker runs the stages, and so decodes and encodes. The devices stay with the command: a worker's
+`Link` sends each run there. Sockets carry the pixels, at a tenth of what decoding them costs; unlike shared
+memory they cannot outgrow a container's allowance, and a kill leaves nothing behind.
+"""
+
+import io
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import threading
+from contextlib import suppress
+from copy import copy
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from unetcl.errors import UnetclError
+
+if TYPE_CHECKING:  # a worker sets its environment before it imports NumPy
+    from unetcl.batch.stages import Coordinator, Item, Stages
+
+log = logging.getLogger("unetcl")
+_LENGTH = 8  # bytes
+
+
+class _Hangup(Exception):
+    """The other process has ended."""
+
+
+class _Channel:
+    """Python objects over a socket. Arrays go straight from and to their memory, with the lock released."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+
+    def send(self, message: Any) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        data = pickle.dumps(message, 5, buffer_callback=buffers.append)
+        views = [buffer.raw() for buffer in buffers]
+        head = pickle.dumps((data, [len(view) for view in views]))
+        try:
+            self._socket.sendall(len(head).to_bytes(_LENGTH) + head)
+            for view in views:
+                self._socket.sendall(view)
+        except OSError:
+            raise _Hangup from None
+
+    def receive(self) -> Any:
+        data, sizes = pickle.loads(self._take(int.from_bytes(self._take(_LENGTH))))
+        return pickle.loads(data, buffers=[self._take(size) for size in sizes])
+
+    def _take(self, size: int) -> memoryview:
+        import numpy as np
+
+        rest = whole = np.empty(size, np.uint8).data
+        try:
+            while rest and (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+                rest = rest[count:]
+        except OSError:
+            raise _Hangup from None
+        if rest:
+            raise _Hangup
+        return whole
+
+
+class Worker:
+    """The command's side of one process. It starts at once, and imports while the devices open."""
+
+    def __init__(self) -> None:
+        self._closed, self._false_starts = False, 0
+        self._start()
+
+    def _start(self) -> None:
+        self._end, theirs = socket.socketpair()
+        with theirs:
+            self._process = multiprocessing.get_context("spawn").Process(target=_work, args=(theirs,))
+            self._process.start()
+        self._channel, self._informed = _Channel(self._end), False
+
+    def close(self) -> None:
+        self._closed = True
+        self._process.kill()
+
+    def join(self) -> None:
+        self._process.join()
+        self._end.close()
+
+    def run(self, stages: "Stages", setup: bytes, items: list["Item"], coordinator: "Coordinator") -> None:
+        """If the process dies, a new one takes what is left singly, which finds an image that kills it."""
+        from unetcl.batch.stages import Failed
+
+        left = {item.name: item for item in items}
+
+        def deliver(outcomes: list[Any]) -> None:
+            coordinator.deliver(outcomes)
+            for outcome in outcomes:
+                del left[outcome.item.name]
+
+        runner = stages.segmenter.runner
+        served = {name: getattr(runner, name) for name in ("run", "bytes_needed", "fits")}
+        served |= {"deliver": deliver, "advance": coordinator.advance, "reserve": coordinator.reserve}
+        if not self._serve(setup, items, served):
+            for item in list(left.values()):
+                if not self._serve(setup, [item], served) and item.name in left:
+                    problem = f"{item.path} made a worker process crash, or run out of memory."
+                    coordinator.deliver([Failed(item, problem)])
+
+    def _serve(self, setup: bytes, items: list["Item"], served: dict[str, Any]) -> bool:
+        """Answer the worker until it has done the items. False if it died, and has been replaced."""
+        try:
+            if not self._informed:
+                self._channel.send(setup)
+                self._informed = self._channel.receive()
+            self._channel.send(items)
+            while (message := self._channel.receive())[0] != "end":
+                name, *arguments = message
+                try:
+                    self._channel.send((served.get(name, _notice)(*arguments), None))
+                except UnetclError as error:
+                    self._channel.send((None, error))
+        except _Hangup:
+            self._false_starts += not self._informed
+            if self._closed or self._false_starts > 1:
+                raise UnetclError("A worker process cannot start. Add --threads 1 to go without.") from None
+            self.join()
+            self._start()
+            return False
+        if message[1]:
+            raise message[1]
+        return True
+
+
+def _notice(text: str, kind: str) -> None:
+    log.warning("%s", text, extra={"kind": kind})
+
+
+def setup_of(stages: "Stages") -> bytes:
+    """What a worker needs to make these stages its own. Of the weights that is only their shapes."""
+    import numpy as np
+
+    class WithoutWeights(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, np.ndarray) and value.ndim > 1:
+                return np.broadcast_to, (value.dtype.type(0), value.shape)
+            return NotImplemented
+
+    segmenter, budget = stages.segmenter, copy(stages.segmenter.budget)
+    del budget.runner
+    names = "kind", "description", "precision", "ignores_windows"
+    facts = {name: getattr(segmenter.runner, name) for name in names}
+    parts = segmenter.network, budget, facts, stages.options, stages.staging.root, stages.allowance
+    WithoutWeights(file := io.BytesIO(), 5).dump(parts)
+    return file.getvalue()
+
+
+class Link(logging.Handler):
+    """In a worker: the command, as its runner, its coordinator and its log."""
+
+    def __init__(self, channel: _Channel, facts: dict[str, Any]) -> None:
+        super().__init__()
+        self._channel, self._turn = channel, threading.Lock()
+        vars(self).update(facts)
+        for name in "run", "bytes_needed", "fits", "deliver", "advance", "reserve":
+            setattr(self, name, partial(self._call, name))
+
+    def _call(self, *message: Any) -> Any:
+        with self._turn:
+            self._channel.send(message)
+            value, error = self._channel.receive()
+        if error:
+            raise error
+        return value
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._call("notice", record.getMessage(), str(getattr(record, "kind", record.msg)))
+
+
+def _work(end: socket.socket) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command hears it too, and ends its workers
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    from unetcl.batch.stages import Stages
+    from unetcl.batch.staging import Staging
+    from unetcl.segment.segmenter import Segmenter
+
+    channel = _Channel(end)
+    with suppress(_Hangup):
+        network, budget, facts, options, root, allowance = pickle.loads(channel.receive())
+        link: Any = Link(channel, facts)
+        budget.runner = link
+        log.addHandler(link)
+        stages = None
+        channel.send(True)
+        while True:
+            items = channel.receive()
+            try:
+                stages = stages or Stages(Segmenter(network, link, budget), options, Staging(root), allowance)
+                stages.run(items, link)
+            except Exception as error:
+                channel.send(("end", error))
+            else:
+                channel.send(("end", None))
