@@ -1,12 +1,10 @@
 """Image files written by Pillow, tifffile and NumPy, for the readers' tests."""
 
 import numpy as np
-import pytest
 import tifffile
+from PIL import Image as Pillow
 
 from unetcl.images.read import open_image
-
-Pillow = pytest.importorskip("PIL.Image")
 
 GEOTAGS = [
     (33550, 12, 3, (10.0, 10.0, 0.0)),
@@ -34,10 +32,8 @@ def pillow(kind, **options):
     return lambda path, rgb: Pillow.fromarray(rgb).save(path, kind, **options)
 
 
-def tiff(codec=False, planar=False, **options):
+def tiff(planar=False, **options):
     def write(path, rgb):
-        if codec:
-            pytest.importorskip("imagecodecs")
         layout = {"planarconfig": "separate"} if planar else {}
         tifffile.imwrite(
             path, np.moveaxis(rgb, 2, 0) if planar else rgb, photometric="rgb", **layout, **options
@@ -64,7 +60,7 @@ LOSSLESS = {
     "plain.tif": tiff(),
     "strips.tif": tiff(rowsperstrip=7),
     "deflate.tif": tiff(compression="zlib", predictor=True, rowsperstrip=7),
-    "lzw.tif": tiff(codec=True, compression="lzw"),
+    "lzw.tif": tiff(compression="lzw"),
     "libtiff.tif": pillow("TIFF", compression="tiff_adobe_deflate"),
     "planar.tif": tiff(planar=True),
     "planar-tiled.tif": tiff(planar=True, tile=(16, 32), compression="zlib"),

@@ -16,7 +16,7 @@ def picture(mode):
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "L", "LA", "P", "1", "RGB"])
-def test_png_is_what_a_viewer_shows(tmp_path, decoder, mode):
+def test_png_is_what_a_viewer_shows(tmp_path, mode):
     picture(mode).save(path := tmp_path / "a.png")
     np.testing.assert_allclose(read(path)[0], as_shown(path), atol="A" in mode)
     np.testing.assert_allclose(read(path, 1)[0], as_shown(path, "L"), atol=1)
@@ -36,14 +36,14 @@ def test_other_formats_are_what_a_viewer_shows(tmp_path, name, mode):
 
 
 @pytest.mark.parametrize("progressive", [False, True])
-def test_jpeg_matches_pillow(tmp_path, decoder, progressive):
+def test_jpeg_matches_pillow(tmp_path, progressive):
     picture("RGB").save(path := tmp_path / "a.jpg", progressive=progressive, comment=b"\xff\xd9")
     path.write_bytes(path.read_bytes() + b"a phone's trailer")
     np.testing.assert_allclose(read(path)[0], as_shown(path), atol=1)
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4, 8])
-def test_palettes_of_every_depth_with_transparency(tmp_path, decoder, bits):
+def test_palettes_of_every_depth_with_transparency(tmp_path, bits):
     image = Pillow.fromarray(noise(9, 13) >> 8 - bits)
     image.putpalette(noise(2**bits, 3).tobytes())
     image.save(path := tmp_path / "a.png", bits=bits, transparency=bytes([0, 128]))
@@ -51,7 +51,7 @@ def test_palettes_of_every_depth_with_transparency(tmp_path, decoder, bits):
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB"])
-def test_a_transparent_colour_shows_white(tmp_path, decoder, mode):
+def test_a_transparent_colour_shows_white(tmp_path, mode):
     picture(mode).save(path := tmp_path / "a.png", transparency=picture(mode).getpixel((0, 0)))
     assert np.array_equal(read(path)[0], as_shown(path))
     assert read(path)[0, 0, 0].tolist() == [255] * 3
@@ -86,7 +86,7 @@ def test_white_is_zero_at_one_bit(tmp_path):
 @pytest.mark.parametrize("bands", [1, 3, 4])
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
-def test_sixteen_bits_are_exactly_257_times_eight(tmp_path, decoder, bands, channels, suffix):
+def test_sixteen_bits_are_exactly_257_times_eight(tmp_path, bands, channels, suffix):
     pixels = noise(30, 40, bands).squeeze()
     for name, values in ("8", pixels), ("16", pixels * np.uint16(257)):
         (cv2.imwrite if suffix == ".png" else tifffile.imwrite)(str(tmp_path / (name + suffix)), values)
@@ -95,7 +95,7 @@ def test_sixteen_bits_are_exactly_257_times_eight(tmp_path, decoder, bands, chan
     assert np.array_equal(deep, read(tmp_path / f"8{suffix}", channels) * np.uint16(257))
 
 
-def test_twelve_bit_data_keeps_its_depth(tmp_path, decoder):
+def test_twelve_bit_data_keeps_its_depth(tmp_path):
     values = noise(9, 13, dtype=np.uint16) >> 4
     Pillow.fromarray(values).save(tmp_path / "a.png")
     tifffile.imwrite(tmp_path / "a.tif", values, byteorder=">")
@@ -128,7 +128,7 @@ def test_bands_are_kept_or_chosen(tmp_path, layout, bands):
     assert np.array_equal(read(path, 3, "rgb", [2])[0], pixels[..., [2, 2, 2]])
 
 
-def test_alpha_is_a_band_where_the_model_or_the_user_says_so(tmp_path, decoder):
+def test_alpha_is_a_band_where_the_model_or_the_user_says_so(tmp_path):
     picture("RGBA").save(path := tmp_path / "a.png")
     assert np.array_equal(read(path, 4)[0], picture("RGBA"))
     assert np.array_equal(read(path, 3, pick=[0, 1, 2])[0], np.array(picture("RGBA"))[..., :3])

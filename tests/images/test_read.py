@@ -194,7 +194,6 @@ def test_image_names():
 
 
 def test_a_png_its_mask_and_its_overlay_load_no_heavy_library(tmp_path):
-    pytest.importorskip("imagecodecs")
     pillow("PNG")(tmp_path / "a.png", noise(8, 8, 3))
     script = """
 import sys, pathlib
@@ -204,6 +203,6 @@ path = pathlib.Path(sys.argv[1])
 pixels = read.open_image(path, 3).read()
 write.write_mask(path, pixels[..., 0], 1)
 overlay.write_overlay(path, pixels, "rgb", pixels[..., 0], 1)
-print({"cv2", "tifffile", "PIL"} & set(sys.modules))
+print({"cv2", "tifffile", "nibabel", "rasterio", "zarr"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.png"], text=True) == "set()\n"

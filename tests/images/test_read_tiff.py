@@ -112,7 +112,6 @@ def test_nan_and_nodata_are_missing(tmp_path):
 
 @pytest.mark.parametrize("options", [{"tile": (32, 32)}, {"rowsperstrip": 16}])
 def test_jpeg_compression_gives_rgb(tmp_path, options):
-    pytest.importorskip("imagecodecs")
     tifffile.imwrite(
         tmp_path / "a.tif", np.full((40, 50, 3), (200, 30, 90), np.uint8), compression="jpeg", **options
     )
@@ -213,7 +212,6 @@ def test_one_file_of_an_ome_set_is_read_alone(tmp_path):
 @pytest.mark.parametrize("dtype", ["f4", "u2"])
 @pytest.mark.parametrize("compression", ["lzw", "zstd"])
 def test_predictors(tmp_path, dtype, compression):
-    pytest.importorskip("imagecodecs")
     values = noise(40, 50, dtype=dtype)
     tifffile.imwrite(
         tmp_path / "a.tif", values, compression=compression, tile=(16, 32), byteorder=">", predictor=True

@@ -1,4 +1,5 @@
 import csv
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,12 +102,12 @@ def test_a_stack_of_probabilities(tmp_path):
 def test_a_large_mask_is_never_held_whole(tmp_path):
     write_mask(tmp_path / "first.tif", piece := np.ones((512, 512), np.uint8), 1)  # imports the TIFF writer
     tracemalloc.start()
-    with mask_writer(tmp_path / "a.tif", (2048, 8192), 1) as write:
-        for row, column in np.ndindex(4, 16):
+    with mask_writer(tmp_path / "a.tif", (16384, 8192), 1) as write:
+        for row, column in np.ndindex(32, 16):
             write(piece, row * 512, column * 512)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2048 * 8192 / 10
+    assert peak < 16384 * 8192 / 20
     assert tifffile.imread(tmp_path / "a.tif").min() == 255
 
 
@@ -133,7 +134,8 @@ def test_very_large_masks_are_tiff(tmp_path, size, suffix):
 
 @pytest.mark.parametrize("byteorder", "<>")
 @pytest.mark.parametrize("size", [(20, 30), (20, 5000)])
-def test_georeferencing_is_copied(tmp_path, byteorder, size):
+def test_georeferencing_is_copied_without_gdal(tmp_path, monkeypatch, byteorder, size):
+    monkeypatch.setitem(sys.modules, "rasterio", None)
     save_geotiff(tmp_path / "a.tif", noise(*size, 3), byteorder=byteorder)
     path, expected = mask_of(tmp_path / "a.tif")
     with Pillow.open(path) as image:

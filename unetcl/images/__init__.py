@@ -1,1 +1,1 @@
-"""Reading, preprocessing, tiling and writing images."""
+"""Reading and writing files, and nothing else. Every file is seen with its axes as z, y, x."""

@@ -1,5 +1,6 @@
 """From a file's bands to a model's channels."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 
@@ -9,17 +10,30 @@ from unetcl.graph.shape import Array
 from unetcl.images.raster import Raster, Unreadable
 
 LUMA = (299, 587, 114)  # thousandths of red, green and blue in grey (ITU-R BT.601)
+_WORTH_OPENCV = 3 << 20  # values; it swaps colours ten times as fast as NumPy, but takes time to load
 
 
 class Converter:
-    """Turns H×W×bands, as stored, into H×W×`channels` of `dtype`. Refuses at once what cannot fit."""
+    """Turns D×H×W×bands, as stored, into D×H×W×`channels` of `dtype`. Refuses at once what cannot fit.
 
-    def __init__(self, raster: Raster, name: str, channels: int, order: str, pick: Sequence[int] | None):
+    `scale_dtype` is the type whose range the values have. It differs from `dtype` where NaN must mark
+    no-data. With `signed`, 16-bit signed values stay so, which halves the memory of a CT.
+    """
+
+    def __init__(
+        self,
+        raster: Raster,
+        name: str,
+        channels: int,
+        order: str,
+        pick: Sequence[int | str] | None,
+        signed: bool = False,
+    ) -> None:
         self._raster, self._name, self._channels = raster, name, channels
-        self._reverse = order == "bgr" and raster.colour != "array"
+        self._reverse = order == "bgr" and raster.colour != "array" and channels == 3
         self._noted = False
         bands = raster.size("C") if raster.palette is None else raster.palette.shape[1]
-        self._pick = None if pick is None else list(pick)
+        self._pick = None if pick is None else [_band(raster, band) for band in pick]
         if self._pick is not None:
             if not all(0 <= band < bands for band in self._pick):
                 raise Unreadable(
@@ -46,34 +60,63 @@ class Converter:
                 advice += " If it is a stack of images, save it as N×C×H×W."
             raise Unreadable(f"has {_count(bands)}, but the model takes {channels}. {advice}")
 
-        stored = raster.dtype
-        self.dtype: np.dtype
-        if raster.palette is not None or stored.kind == "b":
-            self.dtype = np.dtype(np.uint8)
-        elif stored.kind == "u" and stored.itemsize <= 2:
-            self.dtype = stored.newbyteorder("=")
-        else:
-            self.dtype = np.dtype(np.float32)
+        if raster.maybe_slices and (self._grey or self._flatten):
+            logging.getLogger("unetcl").warning(
+                "%s marks its planes as colours, so they are blended into one picture. If they are slices, "
+                'save it with photometric="minisblack"; if they are channels, choose with --channels.',
+                name,
+            )
 
-    def __call__(self, stored: Array) -> Array:
-        out = np.empty((*stored.shape[:2], self._channels), self.dtype)
-        rows = max(1, 2**18 // stored.shape[1])  # mixing colours takes wide temporaries
-        for top in range(0, len(out), rows):
-            pixels = self._convert(stored[top : top + rows])
+        stored = raster.dtype
+        self.scale_dtype: np.dtype = np.dtype(np.float32)
+        if raster.palette is not None or stored.kind == "b":
+            self.scale_dtype = np.dtype(np.uint8)
+        elif stored.itemsize <= 2 and (stored.kind == "u" or (signed and stored.kind == "i")):
+            self.scale_dtype = stored.newbyteorder("=") if stored.kind == "u" else np.dtype(np.int16)
+        self.dtype = np.dtype(np.float32) if raster.metadata.nodata else self.scale_dtype
+        self._mixes = self._flatten or self._ink or self._grey or raster.palette is not None
+        altered = self._mixes or raster.white_is_zero or (raster.bits or 8) < 8 or raster.metadata.nodata
+        self._plain = not altered and pick is None and bands == channels and stored == self.dtype
+
+    def __call__(self, stored: Array, missing: Array | None) -> Array:
+        """`missing` marks no-data, for each band or for all."""
+        if self._plain and not self._reverse:
+            return np.array(stored, order="C") if self._raster.held else np.ascontiguousarray(stored)
+        if self._plain and stored[0].size >= _WORTH_OPENCV and len(stored) == 1 and self.dtype.kind != "i":
+            import cv2
+
+            return cv2.cvtColor(stored[0], cv2.COLOR_RGB2BGR)[None]
+        out = np.empty((*stored.shape[:3], self._channels), self.dtype)
+        rows = max(1, 2**18 // stored.shape[2])  # mixing colours takes wide temporaries
+        for z, top in itertools.product(range(len(out)), range(0, out.shape[1], rows)):
+            part = z, slice(top, top + rows)
+            pixels = self._convert(stored[part])
+            if missing is not None:
+                pixels = np.where(self.gone(missing[part]), np.float32("nan"), pixels)
             if self._channels == 3 and (self._reverse or pixels.shape[2] == 1):
                 # Plane by plane is several times quicker than along a reversed or repeated axis.
                 for channel, band in enumerate((2, 1, 0)):
-                    out[top : top + rows, :, channel] = pixels[..., band % pixels.shape[2]]
+                    out[part][..., channel] = pixels[..., band % pixels.shape[2]]
             else:
-                out[top : top + rows] = pixels
+                out[part] = pixels
         return out
+
+    def gone(self, missing: Array) -> Array:
+        """Where the channels have no data, from where the bands have none."""
+        if self._pick is not None and missing.shape[-1] > 1:
+            missing = missing[..., self._pick]
+        elif self._flatten and missing.shape[-1] > 1:
+            missing = missing[..., :-1]
+        # In 8-bit colour, one band at the no-data value is only a deep shadow or a highlight.
+        together = self._mixes or self.scale_dtype == np.uint8
+        return np.asarray(missing.all(-1))[..., None] if together else missing
 
     def _convert(self, stored: Array) -> Array:
         pixels = self._values(stored)
         if self._pick is not None:
             return pixels[..., self._pick]
         if self._flatten:
-            pixels = self._on_paper(pixels)
+            pixels = pixels[..., :-1] if self._raster.metadata.geotags else self._on_paper(pixels)
         if self._ink:
             white = _white(pixels)
             light = white - _wide(pixels)
@@ -87,13 +130,11 @@ class Converter:
         if raster.palette is not None:
             return raster.palette.take(stored[..., 0], axis=0, mode="clip")
         with np.errstate(over="ignore", invalid="ignore"):  # what float32 cannot hold counts as missing
-            pixels = stored.astype(self.dtype, copy=False)
-            if self.dtype.kind == "f" and raster.nodata is not None:
-                pixels = np.where(pixels == np.float32(raster.nodata), np.float32("nan"), pixels)
-        bits = 1 if stored.dtype.kind == "b" else raster.bits or 8 * self.dtype.itemsize
+            pixels = stored.astype(self.scale_dtype, copy=False)
+        bits = 1 if stored.dtype.kind == "b" else raster.bits or 8 * pixels.itemsize
         if raster.white_is_zero:
             pixels = pixels.copy()
-            pixels[..., 0] = (1 if self.dtype.kind == "f" else 2**bits - 1) - pixels[..., 0]
+            pixels[..., 0] = (1 if pixels.dtype.kind == "f" else 2**bits - 1) - pixels[..., 0]
         if bits < 8:
             pixels = (pixels.astype(np.uint16) * 255 // (2**bits - 1)).astype(np.uint8)
         return pixels
@@ -116,8 +157,38 @@ class Converter:
         return _divide(colour * weight + paper * (white - alpha), white, pixels)
 
 
+def settle_alpha(raster: Raster) -> None:
+    """GDAL and tifffile mark any fourth band as alpha, near infrared too. Real alpha is mostly on or off."""
+    if raster.alpha is None or raster.palette is not None:
+        return
+    rows, columns = (slice(max(n // 2 - 64, 0), min(n // 2 + 64, n)) for n in map(raster.size, "YX"))
+    alpha = raster.gather(0, 1, rows, columns)[..., -1]
+    picture = alpha.dtype.kind == "u" and (alpha.itemsize == 1 or not (alpha % 257).any())
+    if (picture and not raster.metadata.geotags) or alpha.min() == alpha.max():
+        return
+    if np.isin(alpha, (0, 255, _white(alpha))).mean() < 0.5:
+        raster.alpha, raster.colour = None, "bands"
+
+
+def _band(raster: Raster, chosen: int | str) -> int:
+    """The number of a band that may be given by name. Case counts only where two names differ by it."""
+    if isinstance(chosen, int):
+        return chosen
+    names = raster.metadata.band_names
+    if not any(names) and (raster.colour == "rgb" or raster.palette is not None):
+        names = ("red", "green", "blue")
+    found = [band for band, name in enumerate(names) if name == chosen] or [
+        band for band, name in enumerate(names) if name.strip().casefold() == chosen.casefold()
+    ]
+    if len(found) == 1:
+        return found[0]
+    listed = ", ".join(f"{band} {name!r}" for band, name in enumerate(names) if name)
+    known = f"Its channels are {listed}." if listed else "It names none, so give numbers, counted from 0."
+    raise Unreadable(f"has {len(found) or 'no'} channels called {chosen!r}. {known}")
+
+
 def _white(pixels: Array) -> int:
-    return 1 if pixels.dtype.kind == "f" else int(np.iinfo(pixels.dtype).max)
+    return 1 if pixels.dtype.kind in "bf" else int(np.iinfo(pixels.dtype).max)
 
 
 def _wide(pixels: Array) -> Array:

@@ -1,37 +1,20 @@
-"""PNG's container: walking the chunks of a file, and writing one a few rows at a time.
-
-The writer is here because OpenCV cannot write a palette, and no codec of ours takes an image in pieces.
-"""
+"""Writes a PNG a few rows at a time, which no codec of ours can."""
 
 import struct
-import zlib
-from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from unetcl.graph.shape import Array
-from unetcl.images.raster import damaged
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 HEADER = struct.Struct(">IIBBBBB")  # width, height, bits, colour type, compression, filter, interlace
-GREY, RGB, PALETTE, GREY_ALPHA, RGBA = 0, 2, 3, 4, 6
+GREY, RGB, PALETTE = 0, 2, 3
 
 
 def chunk(kind: bytes, body: bytes = b"") -> bytes:
-    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-
-def chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    """Each chunk's kind and all its bytes, up to the end marker. The body is `[8:-4]`."""
-    start, kind = len(SIGNATURE), b""
-    while kind != b"IEND":
-        end = start + 12 + int.from_bytes(data[start : start + 4])
-        if end > len(data):
-            raise damaged("the PNG has no end marker")
-        kind = data[start + 4 : start + 8]
-        yield kind, memoryview(data)[start:end]
-        start = end
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib_ng.crc32(kind + body))
 
 
 class PngEncoder:
@@ -45,7 +28,7 @@ class PngEncoder:
         pixel_size: tuple[float, float] | None = None,
     ) -> None:
         self._file = file
-        self._deflate = zlib.compressobj(1, strategy=zlib.Z_RLE)
+        self._deflate = zlib_ng.compressobj(1, strategy=zlib_ng.Z_RLE)
         colour = RGB if len(shape) == 3 else GREY if palette is None else PALETTE
         file.write(SIGNATURE + chunk(b"IHDR", HEADER.pack(shape[1], shape[0], 8, colour, 0, 0, 0)))
         if palette is not None:

@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import os
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
@@ -27,22 +28,63 @@ def damaged(detail: object) -> Unreadable:
     return Unreadable(f"is damaged or cut short ({detail}). Copy or export it again.")
 
 
+def needs_extra(what: str, extra: str) -> str:
+    return f'{what} needs the {extra} extra: pip install "unetcl[{extra}]".'
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller knows that helps a reader."""
+
+    channels: int | None = None  # the number of bands to look for; None where the user picks among them
+    volume: bool = False  # for a 3-D network
+    labels: bool = False  # a mask, whose one value a pixel leaves no doubt about its axes
+    layout: str | None = None  # the axes of a .npy, such as "bczyx"
+    level: int = 0  # of a pyramid
+
+
 @dataclass(frozen=True)
 class Metadata:
-    """What a mask inherits from its image."""
+    """What results inherit from their image."""
 
     geotags: tuple[tuple[Any, ...], ...] = ()  # GeoTIFF tags: code, type, count, value
     pixel_size: tuple[float, float] | None = None  # width and height of a pixel, in µm
     calibrated: bool = False  # the pixel size is a measurement, not a printer's dots per inch
     stack: tuple[tuple[str, int], ...] = ()  # the axes that the frames run over, such as (("T", 2), ("Z", 5))
     z_step: float | None = None  # in µm
-    dialect: Literal["plain", "imagej", "ome"] = "plain"
+    dialect: Literal["plain", "imagej", "ome", "nifti", "zarr"] = "plain"
+    unit: str = "µm"  # the one that the file states its lengths in; a key of MICROMETRES
+    interval: float | None = None  # between frames in time, in seconds
+    nodata: bool = False  # the file marks pixels as having no data
+    band_names: tuple[str, ...] = ()
+    downsample: tuple[float, float] = (1.0, 1.0)  # a pixel's width and height, in pixels of level 0
+    affine: Array | None = field(default=None, compare=False)  # a NIfTI's, from x, y, z to the world
+    header: Any = field(default=None, compare=False)  # the format's own, for a result in that format
+
+    def same_grid(self, other: "Metadata") -> bool:
+        """False for two NIfTIs whose voxels lie differently in the world, by more than rounding."""
+        if self.affine is None or other.affine is None:
+            return True
+        voxel = np.abs(self.affine[:3, :3]).max()
+        return bool((np.abs(self.affine - other.affine)[:3] <= voxel * np.array([1e-3] * 3 + [0.1])).all())
+
+    def coarser(self, across: float, down: float) -> "Metadata":
+        """For pixels that are so many times as wide and as high. The geotags are left to `maps`."""
+        size = self.pixel_size and (self.pixel_size[0] * across, self.pixel_size[1] * down)
+        return replace(
+            self, pixel_size=size, downsample=(self.downsample[0] * across, self.downsample[1] * down)
+        )
 
 
 @dataclass
 class Raster:
+    """`axes` has a letter an axis: one Y, one X, at most one Z, and any number of F (frames) and C (bands).
+
+    Frames are counted over the F axes, and then fastest over Z.
+    """
+
     shape: tuple[int, ...]
-    axes: str  # a letter an axis: one Y, one X, and any number of F (frames) and C (bands)
+    axes: str
     dtype: np.dtype
     read: Callable[[Box], Array]  # safe to call from several threads
     colour: Literal["bands", "rgb", "cmyk", "array"] = "bands"  # one band is grey; an array keeps its order
@@ -51,17 +93,39 @@ class Raster:
     bits: int | None = None  # where the values fill less than their type
     white_is_zero: bool = False
     lossy: bool = False
-    nodata: float | None = None
+    maybe_slices: bool = False  # the bands are marked as colours only by a writer's default
+    nodata: tuple[float | None, ...] = ()  # one value for all bands, or one a band
+    valid: "Raster | None" = None  # 0 where there is no data
     orientation: int = 1  # as in EXIF
     metadata: Metadata = field(default_factory=Metadata)
+    levels: tuple[tuple[int, int], ...] = ()  # the height and width at each level of a pyramid
+    held: int = 0  # bytes of pixels that were decoded at once; `read` then gives views of them
+    keep: Callable[[int], None] | None = None  # sets how many bytes of decoded chunks are kept
 
     def size(self, letter: str) -> int:
         if self.axes.count(letter) == 1:
             return self.shape[self.axes.index(letter)]
         return math.prod(size for size, axis in zip(self.shape, self.axes, strict=True) if axis == letter)
 
+    def gather(self, frame: int, count: int, rows: slice, columns: slice) -> Array:
+        """count×H×W×bands. Several frames must lie within one volume."""
+        if self.axes == "YXC":
+            return self.read((rows, columns, slice(0, self.shape[2])))[None]
+        frame, z = divmod(frame, self.size("Z"))
+        box = []
+        for axis, size in zip(self.axes[::-1], self.shape[::-1], strict=True):
+            if axis == "F":
+                frame, index = divmod(frame, size)
+                box.append(slice(index, index + 1))
+            else:
+                box.append({"Z": slice(z, z + count), "Y": rows, "X": columns, "C": slice(0, size)}[axis])
+        spatial = [self.axes.index(axis) for axis in "ZYX" if axis in self.axes]
+        stored = np.moveaxis(self.read(tuple(box[::-1])), spatial, range(len(spatial)))
+        return stored.reshape(count, *extent((rows, columns)), -1)
+
     def check(self) -> None:
-        height, width, frames, bands = map(self.size, "YXFC")
+        height, width, bands = map(self.size, "YXC")
+        frames = self.size("F") * self.size("Z")
         if self.dtype.kind not in "buif":
             raise Unreadable(f"holds {self.dtype} values, but pixels must be integers or real numbers.")
         if min(self.shape) <= 0:
@@ -73,15 +137,21 @@ class Raster:
             )
 
 
-def check_decodable(height: int, width: int, what: str) -> None:
-    if height * width > MAX_DECODED_PIXELS:
+def check_decodable(size: Sequence[int], what: str) -> None:
+    if math.prod(size) > MAX_DECODED_PIXELS:
         raise Unreadable(
-            f"is too large: {what} of {height}×{width} pixels must be decoded at once, and the limit for "
+            f"is too large: {what} of {times(size)} pixels must be decoded at once, and the limit for "
             f"that is {MAX_DECODED_PIXELS:,}. Save it as a tiled TIFF."
         )
 
 
-def times(shape: tuple[int, ...]) -> str:
+def check_level(level: int, sizes: Sequence[tuple[int, int]]) -> None:
+    if not 0 <= level < len(sizes):
+        listed = ", ".join(f"{number} ({times(size)})" for number, size in enumerate(sizes))
+        raise Unreadable(f"has no level {level}, only {listed}. Choose one with --level, or use --spacing.")
+
+
+def times(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape)) or "a single number"
 
 
@@ -89,14 +159,40 @@ def extent(box: Box) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in box)
 
 
+def within(box: Box, corner: Sequence[int]) -> Box:
+    """The box, counted from a corner."""
+    return tuple(slice(part.start - at, part.stop - at) for part, at in zip(box, corner, strict=True))
+
+
+def unread(box: Box) -> Array:
+    """Stands for `Raster.read` while a header is being checked."""
+    raise NotImplementedError
+
+
+class Decoded:
+    """Pixels that can only be decoded at once. That waits for the first read, so a caller can make room."""
+
+    def __init__(self, decode: Callable[[], Array]) -> None:
+        self._pixels: Array | Callable[[], Array] = decode
+        self._lock = threading.Lock()
+
+    def read(self, box: Box) -> Array:
+        with self._lock:
+            if callable(self._pixels):
+                self._pixels = self._pixels()
+            return self._pixels[box]
+
+
 class StoredArray:
     """An uncompressed C-order array in a file. Unlike a memory map, it keeps nothing resident."""
 
-    def __init__(self, file: BinaryIO, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    def __init__(
+        self, file: BinaryIO, offset: int, shape: tuple[int, ...], dtype: np.dtype, lock: Any = None
+    ) -> None:
         self._file, self._offset, self._shape, self._dtype = file, offset, shape, dtype
         self._strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]
-        self._lock = threading.Lock()
-        needed, found = offset + math.prod(shape) * dtype.itemsize, file.seek(0, 2)
+        self._lock = lock or threading.Lock()
+        needed, found = offset + math.prod(shape) * dtype.itemsize, os.fstat(file.fileno()).st_size
         if found < needed:
             raise damaged(f"{found:,} bytes of {needed:,}")
 

@@ -1,173 +1,190 @@
-"""Formats that are decoded whole: PNG, JPEG, BMP, WebP, GIF, JPEG 2000 and PNM.
+"""Formats that are decoded whole, each by one library in one call.
 
-PNG and JPEG go through imagecodecs, which loads in a fraction of OpenCV's time. OpenCV reads the rest, and
-stands in where imagecodecs is missing. The containers are walked here, for what both would hide.
+Pillow reads them, but for what it would cut to 8 bits or 4 bands: JPEG 2000, deep JPEG and colour PNG go
+to imagecodecs, and PNM to OpenCV.
 """
 
+import importlib
+import io
 import logging
+import math
 import re
 import struct
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from unetcl.graph.shape import Array
-from unetcl.images import png
-from unetcl.images.raster import Metadata, Raster, check_decodable, damaged
+from unetcl.images.colour import settle_alpha
+from unetcl.images.raster import Decoded, Metadata, Raster, check_decodable, damaged
 
-SIGNATURES = re.compile(
-    rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|BM.{12}[\x0c-\x7c]\0\0\0|RIFF....WEBP|GIF8[79]a|P[1-6]\s"
-    rb"|\0\0\0\x0cjP  |\xff\x4f\xff\x51",
-    re.DOTALL,
-)
-_JPEG_MARKER = re.compile(rb"\xff([^\x00\xff\x01\xd0-\xd8])")
-_JPEG_FRAME_HEADERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_ORIENTATION = 274  # EXIF's tag
+_DEEP_JPEG = re.compile(rb"\xff[\xc1\xc3]\x00[\x0b\x11][\x09-\x10](....)[\x01\x03]", re.DOTALL)
 
 
-def read_picture(data: bytes, name: str) -> Raster:
-    if data.startswith(png.SIGNATURE):
-        return _read_png(data, name)
-    if data.startswith(b"\xff\xd8"):
-        return _read_jpeg(data)
-    pixels = decode_with_opencv(data)
-    if data.startswith(b"BM") and pixels.shape[2] == 4 and not pixels[..., 3].any():
-        pixels = pixels[..., :3]  # padding, not alpha
-    parts = _webp_chunks(data) if data.startswith(b"RIFF") else {}
-    if b"ANIM" in parts or (data.startswith(b"GIF") and data.count(b"\x21\xf9\x04") > 1):
-        _note_animation(name)
-    return in_memory(pixels, orientation=_exif_orientation(parts.get(b"EXIF", b"")))
-
-
-def in_memory(pixels: Array, **details: Any) -> Raster:
-    """Decoded grey or RGB pixels, with or without alpha."""
-    pixels = np.atleast_3d(pixels)
-    bands = pixels.shape[2]
-    details.setdefault("alpha", "straight" if bands in (2, 4) else None)
-    colour: Any = "rgb" if bands >= 3 else "bands"
-    return Raster(pixels.shape, "YXC", pixels.dtype, pixels.__getitem__, colour, **details)
-
-
-def decode_with_opencv(data: bytes) -> Array:
-    """H×W×C in RGB order, at full depth. `imdecode`, unlike `imread`, refuses a file that is cut short."""
-    import cv2
-
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-    try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    except cv2.error as error:
-        raise damaged("its header gives a size that is impossible or above the limit") from error
-    if pixels is None:
-        raise damaged("its pixels cannot be decoded")
-    if pixels.ndim == 3 and pixels.shape[2] >= 3:
-        return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB if pixels.shape[2] == 3 else cv2.COLOR_BGRA2RGBA)
-    return np.atleast_3d(pixels)
-
-
-def _decode(data: bytes, codec: str) -> Array:
-    try:
-        import imagecodecs
-    except ImportError:
-        return decode_with_opencv(data)
-    return np.atleast_3d(getattr(imagecodecs, codec)(data))
-
-
-def _read_png(data: bytes, name: str) -> Raster:
-    parts, stream = {}, []
-    for kind, whole in png.chunks(data):
-        if kind == b"IDAT":
-            stream.append(whole)
-        elif kind in (b"IHDR", b"PLTE", b"tRNS", b"pHYs", b"eXIf", b"acTL"):
-            parts[kind] = bytes(whole[8:-4])
-            if png.chunk(kind, parts[kind]) != whole:
-                raise damaged(f"wrong checksum of {kind.decode()}")
-    width, height, bits, colour, *methods = png.HEADER.unpack(parts[b"IHDR"])
-    check_decodable(height, width, "a PNG")
-    if b"acTL" in parts:
-        _note_animation(name)
-
-    # The decoder sees only the pixels, and a palette's indices as grey levels, so that they survive.
-    header = png.HEADER.pack(width, height, bits, png.GREY if colour == png.PALETTE else colour, *methods)
-    key = png.chunk(b"tRNS", parts[b"tRNS"]) if colour == png.RGB and b"tRNS" in parts else b""
-    bare = b"".join([png.SIGNATURE, png.chunk(b"IHDR", header), key, *stream, png.chunk(b"IEND")])
-    pixels = _decode(bare, "png_decode")
-    if colour == png.GREY_ALPHA:
-        pixels = pixels[..., [0, -1]]  # OpenCV repeats the grey
-    if bits < 8:
-        pixels //= 255 // (2**bits - 1)
-
-    raster = in_memory(pixels, bits=bits, orientation=_exif_orientation(parts.get(b"eXIf", b"")))
-    raster.palette = _png_palette(parts, colour, bits)
-    if raster.palette is not None and raster.palette.shape[1] == 4:
-        raster.alpha = "straight"
-    if len(parts.get(b"pHYs", b"")) == 9:
-        across, down, per_metre = struct.unpack(">IIB", parts[b"pHYs"])
-        if across and down and per_metre:
-            raster.metadata = Metadata(pixel_size=(1e6 / across, 1e6 / down))
+def _raster(shape: tuple[int, ...], dtype: DTypeLike, decode: Callable[[], Array]) -> Raster:
+    """Grey or RGB pixels, with or without alpha, or more bands than a picture has."""
+    dtype, bands = np.dtype(dtype), shape[2]
+    raster = Raster(shape, "YXC", dtype, Decoded(lambda: decode().reshape(shape)).read)
+    raster.colour, raster.held = "rgb" if bands in (3, 4) else "bands", math.prod(shape) * dtype.itemsize
+    raster.alpha = "straight" if bands in (2, 4) else None
     return raster
 
 
-def _png_palette(parts: dict[bytes, bytes], colour: int, bits: int) -> Array | None:
-    table = np.full((256, 4), (0, 0, 0, 255), np.uint8)
-    transparency = parts.get(b"tRNS", b"")
-    if colour == png.PALETTE:
-        colours = np.frombuffer(parts[b"PLTE"], np.uint8).reshape(-1, 3)
-        table[: len(colours), :3] = colours
-        table[: len(transparency), 3] = list(transparency)
-    elif colour == png.GREY and transparency and bits <= 8:  # one grey level is transparent
-        table[: 2**bits, :3] = np.arange(0, 256, 255 // (2**bits - 1))[:, None]
-        table[transparency[-1], 3] = 0
-    else:
-        return None
-    return table if transparency else table[:, :3]
+def _in_memory(pixels: Array) -> Raster:
+    return _raster(np.atleast_3d(pixels).shape, pixels.dtype, lambda: pixels)
 
 
-def _read_jpeg(data: bytes) -> Raster:
-    position, orientation, components = 2, 1, 0
-    # The search skips the scans, in which no marker can occur, and lengths skip thumbnails with their own.
-    while (marker := _JPEG_MARKER.search(data, position)) and (code := marker[1][0]) != 0xD9:
-        start = marker.end() + 2
-        position = marker.end() + int.from_bytes(data[marker.end() : start])
-        if code == 0xE1 and data.startswith(b"Exif\0\0", start):
-            orientation = _exif_orientation(data[start:position])
-        elif code in _JPEG_FRAME_HEADERS:
-            height, width, components = struct.unpack_from(">xHHB", data, start)
-            check_decodable(height, width, "a JPEG")
-    if not marker:
-        raise damaged("the JPEG has no end marker")
-    # OpenCV knows the ways in which CMYK is stored, and gives RGB.
-    pixels = decode_with_opencv(data) if components == 4 else _decode(data, "jpeg8_decode")
-    return in_memory(pixels, orientation=orientation, lossy=True)
+@cache
+def pillow_reader(kind: str) -> Any:
+    """Pillow's class for one format. `Image.open` would load several, and guess among them."""
+    from PIL import Image, PngImagePlugin
+
+    Image.MAX_IMAGE_PIXELS = None  # check_decodable has the limit
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # editors leave megabytes of notes
+    return getattr(importlib.import_module(f"PIL.{kind}ImagePlugin"), f"{kind}ImageFile")
 
 
-def _webp_chunks(data: bytes) -> dict[bytes, bytes]:
-    parts, position, end = {}, 12, 8 + int.from_bytes(data[4:8], "little")
-    if end > len(data):
-        raise damaged(f"{len(data):,} bytes of {end:,}")
-    while position + 8 <= end:
-        kind, size = struct.unpack_from("<4sI", data, position)
-        parts[kind] = data[position + 8 : position + 8 + size]
-        position += 8 + size + size % 2
-    return parts
+def _opened(kind: str, data: bytes, name: str) -> Any:
+    picture = pillow_reader(kind)(io.BytesIO(data))
+    check_decodable((picture.height, picture.width), "a picture")
+    if getattr(picture, "is_animated", False):
+        logging.getLogger("unetcl").warning(
+            "%s is animated, and only its first frame is read. Save it as a TIFF stack to use them all.", name
+        )
+    return picture
 
 
-def _exif_orientation(exif: bytes) -> int:
+def _orientation(picture: Any) -> int:
     """Like a viewer, takes a broken EXIF block to mean upright."""
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif.startswith(b"II") else ">"
-    try:
-        (directory,) = struct.unpack_from(order + "I", exif, 4)
-        (count,) = struct.unpack_from(order + "H", exif, directory)
-        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == 274:
-                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, entry + 8)
-                return value if 1 <= value <= 8 else 1
-    except struct.error:
-        pass
+    if "exif" in picture.info:
+        from PIL import Image
+
+        with suppress(Exception):
+            (exif := Image.Exif()).load(picture.info["exif"])
+            return range(9).index(exif[_ORIENTATION]) or 1
     return 1
 
 
-def _note_animation(name: str) -> None:
-    logging.getLogger("unetcl").warning(
-        "%s is animated, and only its first frame is read. Save it as a TIFF stack to use them all.", name
-    )
+def _by_pillow(picture: Any, unstretch: int = 1) -> Raster:
+    """A palette's indices survive, as they are a mask's classes."""
+    from PIL import Image, ImageMode
+
+    mode = ImageMode.getmode({"CMYK": "RGB", "1": "L"}.get(picture.mode, picture.mode))
+
+    def decode() -> Array:
+        with picture:
+            pixels = np.asarray(picture if picture.mode == mode.mode else picture.convert(mode.mode))
+        return pixels // unstretch if unstretch > 1 else pixels
+
+    raster = _raster((picture.height, picture.width, len(mode.bands)), mode.typestr, decode)
+    clear = picture.info.get("transparency")
+    if mode.mode == "P" or (mode.mode == "L" and clear is not None):
+        # What Pillow makes of each value, with the file's transparency.
+        ramp = Image.frombytes(mode.mode, (256, 1), bytes(n * unstretch % 256 for n in range(256)))
+        if mode.mode == "P" and picture.palette:
+            ramp.putpalette(picture.palette)
+        ramp.info = {} if clear is None else {"transparency": clear * unstretch}
+        raster.palette = np.asarray(ramp.convert("RGB" if clear is None else "RGBA"))[0]
+        raster.alpha = None if clear is None else "straight"
+    raster.orientation = _orientation(picture)
+    return raster
+
+
+def _read_with_pillow(kind: str, data: bytes, name: str) -> Raster:
+    return _by_pillow(_opened(kind, data, name))
+
+
+def _read_png(data: bytes, name: str) -> Raster:
+    picture = _opened("Png", data, name)
+    bits, colour = data[24:26]
+    if picture.mode in ("RGB", "RGBA"):
+        key = picture.info.get("transparency")
+        shape = picture.height, picture.width, {2: 3, 4: 2, 6: 4}[colour] + (key is not None)
+        raster = _raster(shape, f"u{bits // 8}", partial(_colour_png, data, bits, key))
+        raster.orientation = _orientation(picture)
+    else:
+        pillow_reader("Png")(io.BytesIO(data)).verify()  # decoding alone skips the checksums
+        few = picture.mode == "L" and bits < 8  # Pillow stretches these to 255
+        raster = _by_pillow(picture, 255 // (2**bits - 1) if few else 1)
+        raster.bits = bits if few else None
+    if all(dpi := picture.info.get("dpi", (0, 0))):
+        raster.metadata = Metadata(pixel_size=(25400 / dpi[0], 25400 / dpi[1]))
+    return raster
+
+
+def _colour_png(data: bytes, bits: int, key: tuple[int, ...] | None) -> Array:
+    """`key` is the colour that stands for transparent."""
+    import imagecodecs
+
+    if bits == 16:
+        logging.getLogger("imagecodecs").disabled = True  # libpng's remarks on files that it reads well
+        return imagecodecs.png_decode(data)
+    pixels = imagecodecs.spng_decode(data)  # in two thirds of Pillow's time
+    if key is None:
+        return pixels
+    return np.dstack([pixels[..., :3], (pixels[..., :3] != key).any(-1) * np.uint8(255)])
+
+
+def _read_jpeg(data: bytes, name: str) -> Raster:
+    if header := _DEEP_JPEG.search(data, 0, 1 << 16):
+        import imagecodecs
+
+        check_decodable(struct.unpack(">HH", header[1]), "a JPEG")
+        if b"\xff\xd9" not in data[header.end() :]:
+            raise damaged("the JPEG has no end marker")
+        raster = _in_memory(imagecodecs.jpeg8_decode(data))
+    else:
+        raster = _read_with_pillow("Jpeg", data, name)
+    raster.lossy = True
+    return raster
+
+
+def _read_bmp(data: bytes, name: str) -> Raster:
+    raster = _read_with_pillow("Bmp", data, name)
+    if raster.alpha and not (pixels := raster.read((slice(None),)))[..., 3].any():
+        return _in_memory(pixels[..., :3])  # padding, not alpha
+    return raster
+
+
+def _read_jpeg_2000(data: bytes, name: str) -> Raster:
+    import imagecodecs
+
+    if size := re.search(rb"\xff\x4f\xff\x51....(.{16})", data, re.DOTALL):
+        right, bottom, left, top = struct.unpack(">4I", size[1])
+        check_decodable((bottom - top, right - left), "a JPEG 2000")
+    raster = _in_memory(imagecodecs.jpeg2k_decode(data, planar=False))
+    settle_alpha(raster)
+    return raster
+
+
+def _read_pnm(data: bytes, name: str) -> Raster:
+    import cv2
+
+    check_decodable(pillow_reader("Ppm")(io.BytesIO(data)).size[::-1], "a picture")
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+    if (pixels := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
+        raise damaged("its pixels cannot be decoded")
+    return _in_memory(np.atleast_3d(pixels)[..., ::-1])
+
+
+_READERS: dict[bytes, Callable[[bytes, str], Raster]] = {
+    rb"\x89PNG\r\n\x1a\n": _read_png,
+    rb"\xff\xd8\xff": _read_jpeg,
+    rb"BM.{12}[\x0c-\x7c]\0\0\0": _read_bmp,
+    rb"RIFF....WEBP": partial(_read_with_pillow, "WebP"),
+    rb"GIF8[79]a": partial(_read_with_pillow, "Gif"),
+    rb"....ftyp(?:....){0,6}avi[fs]": partial(_read_with_pillow, "Avif"),
+    rb"P[1-6]\s": _read_pnm,
+    rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51": _read_jpeg_2000,
+}
+_SIGNATURES = [(re.compile(mark, re.DOTALL), read) for mark, read in _READERS.items()]
+
+
+def picture_reader(start: bytes) -> Callable[[bytes, str], Raster] | None:
+    """What reads a file that starts so, from its contents and its name."""
+    return next((read for mark, read in _SIGNATURES if mark.match(start)), None)

@@ -1,6 +1,6 @@
 """TIFF and BigTIFF: which pages are the image, and what its axes and values mean."""
 
-import dataclasses
+import io
 import logging
 import math
 import re
@@ -14,12 +14,24 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from unetcl.images.raster import Raster, StoredArray, Unreadable, check_decodable, damaged
-from unetcl.images.read_picture import decode_with_opencv, in_memory
-from unetcl.images.tiff_metadata import GEOTAGS, read_metadata
+from unetcl.graph.shape import Array
+from unetcl.images.chunks import Cell, ChunkedArray
+from unetcl.images.colour import settle_alpha
+from unetcl.images.raster import (
+    Raster,
+    Request,
+    StoredArray,
+    Unreadable,
+    check_decodable,
+    check_level,
+    damaged,
+    unread,
+)
+from unetcl.images.read_picture import pillow_reader
+from unetcl.images.tiff_metadata import GEOTAGS, read_metadata, read_nodata
 from unetcl.images.tiff_pages import Pages
 
-_JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.APERIO_JP2000_YCBC)  # their decoders give RGB
+_GIVE_RGB = (COMPRESSION.JPEG, COMPRESSION.APERIO_JP2000_YCBC)
 _PLAIN = (
     PHOTOMETRIC.MINISWHITE,
     PHOTOMETRIC.MINISBLACK,
@@ -27,33 +39,36 @@ _PLAIN = (
     PHOTOMETRIC.PALETTE,
     PHOTOMETRIC.SEPARATED,
 )
+_PILLOWS = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.OJPEG)
+_SMALLER_COPY, _VALIDITY = 1, 4  # bits of a page's subfile type
 _opening = threading.local()
 
 
-def read_tiff(file: BinaryIO, name: str, channels: int | None) -> Raster:
-    """`channels` settles what unlabelled axes are, where it is known."""
+def read_tiff(file: BinaryIO, name: str, request: Request) -> Raster:
+    lock = threading.Lock()
     with _complaints() as complaints:
         tiff = tifffile.TiffFile(file, _multifile=False)  # OME metadata may name other files
         _check_chain(tiff, file)
         if _has_stale_shape(tiff):
             tiff = tifffile.TiffFile(file, offset=0, is_shaped=False, is_imagej=False)
         group = _main_series(tiff, name)
-        raster, letters = _raster(tiff, file, group, channels)
-        page = group[0].keyframe
-        _describe_values(raster, page, tiff.is_imagej)
+        sizes = [(each.keyframe.imagelength, each.keyframe.imagewidth) for each in group[0].levels]
+        sizes = sizes[: min(len(series.levels) for series in group)]
+        check_level(request.level, sizes)
+        chosen = [series.levels[request.level] for series in group]
+        raster, letters = _raster(tiff, file, lock, chosen, request)
+        raster.valid = _validity(tiff, file, lock, raster)
     _check_losses(tiff, complaints)
 
-    sizes = zip(letters, raster.shape, raster.axes, strict=True)
-    metadata = read_metadata(
-        tiff, page, tuple((letter, n) for letter, n, axis in sizes if axis == "F" and n > 1)
-    )
-    if page.photometric not in _PLAIN and not (
-        page.photometric == PHOTOMETRIC.YCBCR and page.compression in _JPEG
-    ):
-        return dataclasses.replace(_rendered(file, raster, page), metadata=metadata)
-    raster.metadata = metadata
-    if raster.alpha and _alpha_is_data(raster):
-        raster.alpha, raster.colour = None, "bands"
+    page = group[0].keyframe
+    long = [axis for axis, size in enumerate(raster.shape) if size > 1]
+    stack = tuple((letters[n], raster.shape[n]) for kind in "FZ" for n in long if raster.axes[n] == kind)
+    (height, width), raster.levels = sizes[request.level], tuple(sizes)
+    metadata = read_metadata(tiff, group, stack, name)
+    raster.metadata = metadata.coarser(sizes[0][1] / width, sizes[0][0] / height)
+    raster.nodata = read_nodata(page)
+    raster.maybe_slices = _maybe_slices(chosen[0]) and raster.colour == "rgb"
+    settle_alpha(raster)
     if not metadata.geotags and page.tags.valueof(274) in range(1, 9):  # maps are placed by their own tags
         raster.orientation = int(page.tags.valueof(274))
     return raster
@@ -122,11 +137,10 @@ def _main_series(tiff: Any, name: str) -> list[Any]:
         return shape, series.dtype, series.keyframe.photometric
 
     main = max(tiff.series, key=lambda series: series.keyframe.imagelength * series.keyframe.imagewidth)
-    # Subfile types 1 and 4 are smaller copies and validity masks.
     others = [
         series
         for series in tiff.series
-        if layout(series) != layout(main) and not series.keyframe.subfiletype & 5
+        if layout(series) != layout(main) and not series.keyframe.subfiletype & (_SMALLER_COPY | _VALIDITY)
     ]
     if main.kind in ("generic", "shaped", "ome") and others:
         logging.getLogger("unetcl").warning(
@@ -137,12 +151,11 @@ def _main_series(tiff: Any, name: str) -> list[Any]:
     return [series for series in tiff.series if layout(series) == layout(main)]
 
 
-def _raster(tiff: Any, file: BinaryIO, group: list[Any], channels: int | None) -> tuple[Raster, str]:
+def _raster(tiff: Any, file: BinaryIO, lock: Any, group: list[Any], request: Request) -> tuple[Raster, str]:
     """The array, and tifffile's letter for each of its axes."""
     series, page = group[0], group[0].keyframe
     if page.dtype is None:
         raise Unreadable(f"has {page.bitspersample}-bit values of a kind that unetcl cannot read.")
-    _check_codec(page)
     split = next(n for n in range(series.ndim + 1) if math.prod(series.shape[n:]) == page.size)
     outer, letters = series.shape[:split], series.axes[:split]
     if series.kind == "generic":
@@ -150,38 +163,67 @@ def _raster(tiff: Any, file: BinaryIO, group: list[Any], channels: int | None) -
     elif len(group) > 1:
         outer, letters = (len(group), *outer), "I" + letters
     shape = (*outer, *page.shaped)
-    letters = _letters(series, shape, letters + "SZYXS", channels)
-    axes = "".join(letter if letter in "YX" else "C" if letter in "CS" else "F" for letter in letters)
-    raster = Raster(shape, axes, page.dtype, np.empty(0).__getitem__)
+    letters = _letters(series, shape, letters + "SZYXS", request)
+    raster = Raster(shape, _axes(letters, shape, request.volume), page.dtype, unread)
     raster.check()
 
-    if (
-        len(group) == 1 and series.is_truncated and series.dataoffset
-    ):  # ImageJ's way past 4 GB: one page for all
-        raster.read = StoredArray(
-            file, series.dataoffset, shape, page.dtype.newbyteorder(tiff.byteorder)
-        ).read
-        return raster, letters
-    pages = [member for each in group for member in each]
-    if len(pages) != math.prod(outer) or any(member is None for member in pages):
-        raise Unreadable(
-            "lacks some of the planes that it lists. If they are in other files, save them as one."
-        )
-    if series.kind == "generic":
-        pages.sort(key=lambda member: member.index)
-    raster.read = Pages(file, pages, outer).read
+    if len(group) == 1 and series.is_truncated and series.dataoffset:  # ImageJ's way past 4 GB: one page
+        dtype = page.dtype.newbyteorder(tiff.byteorder)
+        raster.read = StoredArray(file, series.dataoffset, shape, dtype, lock).read
+    else:
+        pages = [member for each in group for member in each]
+        if len(pages) != math.prod(outer) or any(member is None for member in pages):
+            raise Unreadable(
+                "lacks some of the planes that it lists. If they are in other files, save them as one."
+            )
+        if series.kind == "generic":
+            pages.sort(key=lambda member: member.index)
+        if any(_needs_pillow(member.keyframe) for member in pages):
+            return _rendered(file, lock, pages), "IYXS"
+        _check_codec(page)
+        stored = Pages(file, lock, pages, outer)
+        raster.read, raster.keep = stored.read, stored.keep
+    _describe_values(raster, page, tiff.is_imagej)
     return raster, letters
 
 
-def _letters(series: Any, shape: tuple[int, ...], letters: str, channels: int | None) -> str:
+def _axes(letters: str, shape: tuple[int, ...], volume: bool) -> str:
+    """Z is the last of a stack's axes if it says so. For a 3-D network it is Z anywhere, or else the last."""
+    axes = [letter if letter in "YX" else "C" if letter in "CS" else "F" for letter in letters]
+    stack = [axis for axis, size in enumerate(shape) if size > 1 and axes[axis] == "F"]
+    named = [axis for axis in (stack if volume else stack[-1:]) if letters[axis] == "Z"]
+    for axis in (named or stack * volume)[-1:]:
+        axes[axis] = "Z"
+    return "".join(axes)
+
+
+def _maybe_slices(series: Any) -> bool:
+    """tifffile marks a bare array of 3×H×W or 4×H×W as planes of colour."""
+    return bool(
+        series.kind == "shaped" and series.axes.endswith("SYX") and "axes" not in series.keyframe.description
+    )
+
+
+def _letters(series: Any, shape: tuple[int, ...], letters: str, request: Request) -> str:
     """Corrects the pages' own axes by what the series says, and names the bands of a bare array."""
     long = [axis for axis, size in enumerate(shape) if size > 1]
     sizes = [shape[axis] for axis in long]
     named = "".join(letter for letter, size in zip(series.axes, series.shape, strict=True) if size > 1)
     if sizes != [size for size in series.shape if size > 1] or not named.count("Y") == named.count("X") == 1:
         return letters
-    if named in ("QYX", "IYX"):
-        many = None if channels in (1, 3) else channels  # a model that could not take the pages one by one
+    # The bands of a model that could not take the pages one by one.
+    many = None if request.channels in ((1,) if request.volume else (1, 3)) else request.channels
+    if (
+        (request.volume or request.labels)
+        and _maybe_slices(series)
+        and (len(sizes) == 3 or sizes[-3] != many)
+    ):
+        named = named.replace("S", "Q")
+    if request.volume:
+        if named in ("QQYX", "QQQYX") and many in (sizes[-4], sizes[-3], sizes[-1]):
+            ends = "CQYX" if sizes[-4] == many else "QCYX" if sizes[-3] == many else "QYXC"
+            named = named[:-4] + ends
+    elif named in ("QYX", "IYX") and not request.labels:
         if sizes[0] == many:
             named = "CYX"
         elif named == "QYX" and (sizes[2] == many or (sizes[2] <= 32 and sizes[2] < min(sizes[:2]))):
@@ -189,24 +231,33 @@ def _letters(series: Any, shape: tuple[int, ...], letters: str, channels: int | 
     return "".join(named[long.index(axis)] if axis in long else "Q" for axis in range(len(shape)))
 
 
+def _validity(tiff: Any, file: BinaryIO, lock: Any, raster: Raster) -> Raster | None:
+    """GDAL's internal mask: a page of the image's size for each frame."""
+    frames, size = raster.size("F") * raster.size("Z"), (raster.size("Y"), raster.size("X"))
+    if len(tiff.pages) == 1 or (frames > 1 and not tiff.pages[-1].keyframe.subfiletype & _VALIDITY):
+        return None
+    masks = [page for page in tiff.pages if page.keyframe.subfiletype & _VALIDITY and page.shape[:2] == size]
+    if len(masks) != frames:
+        return None
+    outer = raster.size("F"), raster.size("Z")
+    key = masks[0].keyframe
+    return Raster((*outer, *key.shaped), "FZCFYXC", key.dtype, Pages(file, lock, masks, outer).read)
+
+
 def _check_codec(page: Any) -> None:
     try:
         tifffile.TIFF.DECOMPRESSORS[page.compression]
-    except KeyError as error:
-        remedy = "Install imagecodecs" if "imagecodecs" in str(error) else "Save it with LZW or Deflate"
+    except KeyError:
         kind = getattr(page.compression, "name", page.compression)
-        raise Unreadable(f"uses the compression {kind}, which cannot be decoded here. {remedy}.") from None
+        raise Unreadable(
+            f"uses the compression {kind}, which cannot be decoded here. Save it with LZW."
+        ) from None
 
 
 def _describe_values(raster: Raster, page: Any, imagej: bool) -> None:
     samples, extra = page.samplesperpixel, page.extrasamples
     if page.dtype.kind == "u" and isinstance(page.bitspersample, int):
         raster.bits = page.bitspersample
-    if 42113 in page.tags:  # GDAL's mark for missing values
-        try:
-            raster.nodata = float(page.tags.valueof(42113))
-        except ValueError:
-            raster.nodata = None
     raster.white_is_zero = page.photometric == PHOTOMETRIC.MINISWHITE and samples <= 2
     if raster.size("C") != samples:
         raster.white_is_zero = False
@@ -227,27 +278,32 @@ def _describe_values(raster: Raster, page: Any, imagej: bool) -> None:
         raster.colour = "bands"
 
 
-def _alpha_is_data(raster: Raster) -> bool:
-    """GDAL and tifffile mark any fourth band as alpha, near infrared too. Real alpha is mostly on or off."""
-    middle = [
-        slice(max(size // 2 - 64, 0), min(size // 2 + 64, size)) if axis in "YX" else slice(size - 1, size)
-        for axis, size in zip(raster.axes, raster.shape, strict=True)
-    ]
-    alpha = raster.read(tuple(middle))
-    picture = alpha.dtype.kind == "u" and (alpha.itemsize == 1 or not (alpha % 257).any())
-    if (picture and not raster.metadata.geotags) or alpha.min() == alpha.max():
-        return False
-    opaque = np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1
-    return bool(np.isin(alpha, (0, opaque)).mean() < 0.5)
-
-
-def _rendered(file: BinaryIO, raster: Raster, page: Any) -> Raster:
-    """Lab and raw YCbCr, which OpenCV's libtiff turns into upright RGB."""
-    if page.photometric not in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) or raster.size("F") > 1 or page.index:
+def _needs_pillow(page: Any) -> bool:
+    """Fax, old-style JPEG, Lab and raw YCbCr, which tifffile misreads or hands over as stored."""
+    if page.photometric in _PLAIN or (
+        page.photometric == PHOTOMETRIC.YCBCR and page.compression in _GIVE_RGB
+    ):
+        return page.compression in _PILLOWS
+    if page.photometric not in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB):
         kind = getattr(page.photometric, "name", page.photometric)
-        raise Unreadable(
-            f"has colours of the kind {kind}, which unetcl cannot read here. Save it as RGB or grey."
-        )
-    check_decodable(page.imagelength, page.imagewidth, "an image")
-    file.seek(0)
-    return in_memory(decode_with_opencv(file.read()))
+        raise Unreadable(f"has colours of the kind {kind}, which unetcl cannot read. Save it as RGB or grey.")
+    return True
+
+
+def _rendered(file: BinaryIO, lock: Any, pages: list[Any]) -> Raster:
+    """Pages that Pillow decodes whole, as grey or RGB."""
+    key = pages[0].keyframe
+    check_decodable((key.imagelength, key.imagewidth), "a page of this kind")
+    shape = len(pages), key.imagelength, key.imagewidth, 1 if key.samplesperpixel == 1 else 3
+
+    def decode(cell: Cell) -> Array:
+        with lock:
+            file.seek(0)
+            picture = pillow_reader("Tiff")(io.BytesIO(file.read()))
+        picture.seek(pages[cell[0]].index)
+        picture.getexif().pop(274, None)  # the orientation is applied later, as for any page
+        return np.asarray(picture.convert("L" if shape[3] == 1 else "RGB")).reshape(1, *shape[1:])
+
+    stored = ChunkedArray((1, *shape[1:]), np.dtype(np.uint8), decode)
+    colour: Any = "bands" if shape[3] == 1 else "rgb"
+    return Raster(shape, "FYXC", np.dtype(np.uint8), stored.read, colour, held=4 * math.prod(shape[1:]))

@@ -1,71 +1,115 @@
-"""Georeferencing, pixel size and stack axes: read from a TIFF, and put into its mask."""
+"""What a TIFF says of its place on a map, its pixel size, its stack and its bands."""
 
+import logging
 import math
+from dataclasses import replace
 from typing import Any
 from xml.etree import ElementTree
 
 from unetcl.images.raster import Metadata
+from unetcl.images.units import MICROMETRES, SECONDS, length_unit
 
 # Pixel scale, tie points, transformation, the three GeoKey tags, and a satellite's polynomial model.
 GEOTAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
-_MICROMETRES = {
-    "pm": 1e-6,
-    "å": 1e-4,
-    "nm": 1e-3,
-    "mm": 1e3,
-    "cm": 1e4,
-    "m": 1e6,
-    "meter": 1e6,
-    "inch": 25400.0,
-}
-_MICROMETRES |= dict.fromkeys(("um", "µm", "μm", "\\u00b5m", "micron", "microns", "micrometer"), 1.0)
+GDAL_NOTES, GDAL_NODATA = 42112, 42113
 _FINEST_PRINT = 20.0  # µm; a smaller pixel was measured by an instrument
 
 
-def read_metadata(tiff: Any, page: Any, stack: tuple[tuple[str, int], ...]) -> Metadata:
-    geotags = tuple(_copied(tiff, page.tags[code]) for code in GEOTAGS if code in page.tags)
-    unit = _MICROMETRES.get({2: "inch", 3: "cm", 4: "mm", 5: "um"}.get(page.tags.valueof(296, 2), ""))
-    measured, z_step, dialect = False, None, "plain"
-    if tiff.is_imagej:
-        dialect, notes = "imagej", tiff.imagej_metadata or {}
-        if named := _MICROMETRES.get(str(notes.get("unit")).lower()):
-            unit, measured, z_step = named, True, _length(notes.get("spacing"), named)
-    width, height = (_pixel_side(page.tags.valueof(code), unit) for code in (282, 283))
+def read_geotags(tiff: Any, page: Any) -> tuple[tuple[Any, ...], ...]:
+    return tuple(_copied(tiff, page.tags[code]) for code in GEOTAGS if code in page.tags)
+
+
+def read_nodata(page: Any) -> tuple[float, ...]:
+    """GDAL's value for missing pixels: one for all bands, or one colour."""
+    colour = [item.text or "" for item in _gdal_items(page) if item.get("name") == "NODATA_VALUES"]
+    try:
+        values = tuple(
+            map(float, (colour or [page.tags.valueof(GDAL_NODATA, "")])[0].replace(",", ".").split())
+        )
+    except ValueError:
+        return ()
+    return values if len(values) in (1, page.samplesperpixel) else ()
+
+
+def read_metadata(tiff: Any, group: list[Any], stack: tuple[tuple[str, int], ...], name: str) -> Metadata:
+    """Of the series that are read together, at their full resolution."""
+    page = group[0].keyframe
+    unit = MICROMETRES.get({2: "inch", 3: "cm", 4: "mm", 5: "µm"}.get(page.tags.valueof(296, 2), ""))
+    size = _pair(*(_pixel_side(page.tags.valueof(code), unit) for code in (282, 283)))
+    if tiff.is_svs and (side := _length(page.description.partition("|MPP = ")[2].partition("|")[0], 1)):
+        size = side, side
+    named = {item.get("sample"): item.text for item in _gdal_items(page) if item.get("role") == "description"}
+    names = tuple(named.get(str(band)) or "" for band in range(page.samplesperpixel)) if named else ()
+    calibrated = size is not None and max(size) < _FINEST_PRINT
+    metadata = Metadata(read_geotags(tiff, page), size, calibrated, stack, band_names=names)
     if tiff.is_ome:
-        dialect = "ome"
-        across, down, z_step = _ome_sizes(tiff.ome_metadata)
-        if across:
-            width, height, measured = across, down or across, True
-    elif tiff.is_svs and (side := _length(page.description.partition("|MPP = ")[2].partition("|")[0], 1)):
-        width = height = side
-    size = (width, height) if width and height else None
-    calibrated = size is not None and (measured or max(size) < _FINEST_PRINT)
-    return Metadata(geotags, size, calibrated, stack, z_step, dialect)  # type: ignore[arg-type]
+        images = _xml(tiff.ome_metadata).findall(".//{*}Pixels")
+        if len(images) != len(tiff.series):  # a file of a set lists the images of all
+            return _from_ome(metadata, images[0]) if images else metadata
+        own = [pixels for pixels, series in zip(images, tiff.series, strict=True) if series in group]
+        first, *others = (_from_ome(metadata, pixels) for pixels in own)
+        if all(_scales(other) == _scales(first) for other in others):
+            return first
+        logging.getLogger("unetcl").warning(
+            "%s holds series that differ in pixel size or frame interval, which one mask cannot, so it gets "
+            "none. Save each series as a file of its own to keep them.",
+            name,
+        )
+        return replace(first, pixel_size=None, calibrated=False, z_step=None, interval=None)
+    return _from_imagej(metadata, tiff.imagej_metadata or {}, page) if tiff.is_imagej else metadata
 
 
-def writer_options(metadata: Metadata, shape: tuple[int, int, int], tiled: bool) -> tuple[dict, dict]:
-    """Arguments for tifffile's TiffWriter, and for its `write`, that carry the metadata over."""
-    frames, *sides = shape
-    stack = metadata.stack
-    if math.prod(size for _, size in stack) != frames or len(dict(stack)) != len(stack):
-        stack = (("Q", frames),) if frames > 1 else ()
-    axes = "".join(letter for letter, _ in stack)
-    notes: dict[str, Any] = {"axes": axes + "YX"}
-    options: dict[str, Any] = {"shape": (*(size for _, size in stack), *sides), "metadata": notes}
-    options["extratags"] = [(*tag, True) for tag in metadata.geotags]
-    ome = metadata.dialect == "ome" and axes in ("", "T", "Z", "TZ", "ZT")
-    imagej = metadata.dialect == "imagej" and axes in ("", "T", "Z", "TZ") and not tiled
-    if size := metadata.pixel_size:
-        unit, name = (1, "NONE") if imagej else (1e4, "CENTIMETER")
-        if all(1e-9 < unit / side < 2**32 - 1 for side in size):
-            options |= {"resolution": (unit / size[0], unit / size[1]), "resolutionunit": name}
-        if imagej:
-            notes["unit"] = "um"
-        if ome:
-            notes |= {"PhysicalSizeX": size[0], "PhysicalSizeY": size[1]}
-    if metadata.z_step:
-        notes["PhysicalSizeZ" if ome else "spacing"] = metadata.z_step
-    return {"ome": ome, "imagej": imagej}, options
+def _scales(metadata: Metadata) -> tuple[Any, ...]:
+    return metadata.pixel_size, metadata.z_step, metadata.interval
+
+
+def _from_imagej(metadata: Metadata, notes: dict[str, Any], page: Any) -> Metadata:
+    labels, channels = notes.get("Labels", ()), notes.get("channels", 1)
+    metadata = replace(
+        metadata,
+        dialect="imagej",
+        interval=_length(notes.get("finterval"), SECONDS.get(str(notes.get("tunit", "s")))),
+        band_names=tuple(map(str, labels[:channels])) if isinstance(labels, list) else (),
+    )
+    if not (unit := length_unit(notes.get("unit"))):
+        return metadata
+    x, y, z = (MICROMETRES[length_unit(notes.get(key)) or unit] for key in ("unit", "yunit", "zunit"))
+    size = _pair(_pixel_side(page.tags.valueof(282), x), _pixel_side(page.tags.valueof(283), y))
+    step = notes.get("spacing", 1 if "Z" in dict(metadata.stack) else None)  # ImageJ leaves out a step of 1
+    return replace(metadata, pixel_size=size, calibrated=bool(size), z_step=_length(step, z), unit=unit)
+
+
+def _from_ome(metadata: Metadata, pixels: ElementTree.Element) -> Metadata:
+    units = [length_unit(pixels.get(f"PhysicalSize{axis}Unit", "µm")) for axis in "XYZ"]
+    x, y, z = (
+        _length(pixels.get(f"PhysicalSize{axis}"), MICROMETRES.get(unit or ""))
+        for axis, unit in zip("XYZ", units, strict=True)
+    )
+    metadata = replace(
+        metadata,
+        dialect="ome",
+        z_step=z,
+        interval=_length(pixels.get("TimeIncrement"), SECONDS.get(pixels.get("TimeIncrementUnit", "s"))),
+        band_names=tuple(channel.get("Name", "") for channel in pixels.findall("{*}Channel")),
+    )
+    return (
+        replace(metadata, pixel_size=(x, y or x), calibrated=True, unit=units[0] or "µm") if x else metadata
+    )
+
+
+def _xml(text: Any) -> ElementTree.Element:
+    try:
+        return ElementTree.fromstring(text)
+    except (ElementTree.ParseError, TypeError):
+        return ElementTree.Element("unreadable")
+
+
+def _gdal_items(page: Any) -> list[ElementTree.Element]:
+    return _xml(page.tags.valueof(GDAL_NOTES)).findall("Item") if GDAL_NOTES in page.tags else []
+
+
+def _pair(width: float | None, height: float | None) -> tuple[float, float] | None:
+    return (width, height) if width and height else None
 
 
 def _copied(tiff: Any, tag: Any) -> tuple[Any, ...]:
@@ -90,15 +134,3 @@ def _pixel_side(resolution: Any, unit: float | None) -> float | None:
     if not isinstance(resolution, tuple) or len(resolution) != 2 or not resolution[0]:
         return None
     return _length(resolution[1] / resolution[0], unit)
-
-
-def _ome_sizes(xml: str) -> list[float | None]:
-    try:
-        pixels = ElementTree.fromstring(xml).find(".//{*}Pixels")
-    except ElementTree.ParseError:
-        pixels = None
-    sizes = {} if pixels is None else pixels.attrib
-    return [
-        _length(sizes.get(key), _MICROMETRES.get(sizes.get(key + "Unit", "um").lower()))
-        for key in ("PhysicalSizeX", "PhysicalSizeY", "PhysicalSizeZ")
-    ]

@@ -1,7 +1,7 @@
 """The pixels of a TIFF's pages, box by box, decoding only the tiles or strips that a box touches."""
 
-import itertools
 import math
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any, BinaryIO
@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from unetcl.graph.shape import Array
-from unetcl.images.raster import Box, StoredArray, Unreadable, check_decodable, damaged, extent
+from unetcl.images.chunks import KEPT_BYTES, Cell, ChunkedArray
+from unetcl.images.raster import Box, StoredArray, Unreadable, check_decodable, damaged, extent, within
 
 _BAND_BYTES = 64 << 20
 _MAX_SEGMENT_BYTES = 8 << 30
@@ -19,91 +20,83 @@ class Pages:
     """Pages of one layout, as an array of `outer` + (planes, depth, height, width, samples).
 
     A strip spans the whole width, so the pixels to the right of a box are kept for the next boxes in its row.
+    `lock` guards the file's position.
     """
 
-    def __init__(self, file: BinaryIO, pages: Sequence[Any], outer: tuple[int, ...]) -> None:
-        self._file, self._pages, self._outer = file, pages, outer
-        self._key = pages[0].keyframe
-        self._lock = threading.Lock()
-        self._band: tuple[Box, Array] | None = None
-        self._last_segment: tuple[Any, int, Array] | None = None
-        length = file.seek(0, 2)
+    def __init__(self, file: BinaryIO, lock: Any, pages: Sequence[Any], outer: tuple[int, ...]) -> None:
+        self._file, self._file_lock, self._pages, self._outer = file, lock, pages, outer
+        self._key = key = pages[0].keyframe
+        length = os.fstat(file.fileno()).st_size
         for page in pages:
             if not len(page.dataoffsets) == len(page.databytecounts) >= math.prod(page.keyframe.chunked):
                 raise damaged("its list of strips or tiles is incomplete")
             end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)))
             if end > length:
                 raise damaged(f"{length:,} bytes of {end:,}")
-        if not _is_raw(pages[0]):
-            check_decodable(*_segment_shape(self._key)[1:], "a strip or tile")
-            if math.prod(self._key.chunks) * self._key.dtype.itemsize > _MAX_SEGMENT_BYTES:
-                raise Unreadable("is too large: one strip or tile is above 8 GiB. Save it in small tiles.")
+        # Pages that were appended one by one may each be cut up in a way of their own.
+        self._chunked: dict[tuple[int, ...], ChunkedArray] = {}
+        for page in pages:
+            if not _is_raw(page) and (chunk := _segment_shape(page.keyframe)) not in self._chunked:
+                check_decodable(chunk[2:4], "a strip or tile")
+                if math.prod(chunk) * key.dtype.itemsize > _MAX_SEGMENT_BYTES:
+                    raise Unreadable(
+                        "is too large: one strip or tile is above 8 GiB. Save it in small tiles."
+                    )
+                self._chunked[chunk] = ChunkedArray((1, *chunk), key.dtype, self._segment)
+        self._band: tuple[Box, Array] | None = None
+        self._band_lock = threading.Lock()
+        self.keep(KEPT_BYTES)
+
+    def keep(self, size: int) -> None:
+        self._band_bytes = max(size, _BAND_BYTES)
+        for array in self._chunked.values():
+            array.keep(size // len(self._chunked) if self._key.is_tiled else 0)
 
     def read(self, box: Box) -> Array:
-        with self._lock:
-            if self._key.is_tiled or _is_raw(self._pages[0]):
-                return self._read_pages(box)
+        if self._key.is_tiled or not self._chunked or extent(box)[-2] == self._key.imagewidth:
+            return self._read_pages(box)
+        with self._band_lock:
             if self._band is None or not all(
                 held.start <= part.start and part.stop <= held.stop
                 for held, part in zip(self._band[0], box, strict=True)
             ):
                 self._band = None
                 column_bytes = math.prod(extent(box)) // extent(box)[-2] * self._key.dtype.itemsize
-                right = min(
-                    max(box[-2].stop, box[-2].start + _BAND_BYTES // column_bytes), self._key.imagewidth
-                )
-                wide = (*box[:-2], slice(box[-2].start, right), box[-1])
+                right = max(box[-2].stop, box[-2].start + self._band_bytes // column_bytes)
+                wide = (*box[:-2], slice(box[-2].start, min(right, self._key.imagewidth)), box[-1])
                 self._band = wide, self._read_pages(wide)
             wide, band = self._band
-            return band[_within(box, [part.start for part in wide])]
+        return band[within(box, [part.start for part in wide])].copy()
 
     def _read_pages(self, box: Box) -> Array:
-        out = np.zeros(extent(box), self._key.dtype)
-        for index in np.ndindex(out.shape[:-5]):
-            number = 0
-            for step, part, size in zip(index, box, self._outer, strict=False):
-                number = number * size + part.start + step
-            page = self._pages[number]
-            if _is_raw(page):
-                dtype = self._key.dtype.newbyteorder(page.parent.byteorder)
-                out[index] = StoredArray(self._file, page.dataoffsets[0], self._key.shaped, dtype).read(
-                    box[-5:]
-                )
-            else:
-                self._decode_into(out[index], page, box[-5:])
-        return out
+        numbers = np.ravel_multi_index(tuple(np.mgrid[box[:-5]]), self._outer).flat if self._outer else [0]
+        if len(numbers) == 1:
+            return self._read_page(int(numbers[0]), box[-5:]).reshape(extent(box))
+        out = np.empty((len(numbers), *extent(box[-5:])), self._key.dtype)
+        for target, number in zip(out, numbers, strict=True):
+            target[...] = self._read_page(int(number), box[-5:])
+        return out.reshape(extent(box))
 
-    def _decode_into(self, out: Array, page: Any, box: Box) -> None:
-        sides = (1, *_segment_shape(page.keyframe))
-        grid = [-(-size // side) for size, side in zip(self._key.shaped, sides, strict=False)]
-        touched = [
-            range(part.start // side, -(-part.stop // side)) for part, side in zip(box, sides, strict=False)
-        ]
-        for cell in itertools.product(*touched):
-            corner = [number * side for number, side in zip(cell, sides, strict=True)]
-            shared = tuple(
-                slice(max(part.start, start), min(part.stop, start + side))
-                for part, start, side in zip(box, corner, sides, strict=False)
-            )
-            segment = self._segment(page, int(np.ravel_multi_index(cell, grid)))
-            target = out[_within(shared, [part.start for part in box])]
-            target[...] = (
-                self._key.nodata if segment is None else segment[_within(shared, corner)][..., box[-1]]
-            )
+    def _read_page(self, number: int, box: Box) -> Array:
+        page = self._pages[number]
+        if not _is_raw(page):
+            return self._chunked[_segment_shape(page.keyframe)].read((slice(number, number + 1), *box))[0]
+        dtype = self._key.dtype.newbyteorder(page.parent.byteorder)
+        stored = StoredArray(self._file, page.dataoffsets[0], self._key.shaped, dtype, self._file_lock)
+        return stored.read(box).astype(self._key.dtype, copy=False)
 
-    def _segment(self, page: Any, index: int) -> Array | None:
-        """None for one that a sparse file leaves out."""
-        if self._last_segment and self._last_segment[0] is page and self._last_segment[1] == index:
-            return self._last_segment[2]  # some files hold the whole image in one strip
-        if not page.dataoffsets[index] or not page.databytecounts[index]:
-            return None
-        self._file.seek(page.dataoffsets[index])
-        data = self._file.read(page.databytecounts[index])
-        segment = page.keyframe.decode(
-            data, index, jpegtables=page.jpegtables, jpegheader=page.keyframe.jpegheader
-        )[0]
-        self._last_segment = page, index, segment[None]
-        return segment[None]
+    def _segment(self, cell: Cell) -> Array:
+        page = self._pages[cell[0]]
+        chunk, index = _segment_shape(page.keyframe), 0
+        for number, size, side in zip(cell[1:], self._key.shaped, chunk, strict=True):
+            index = index * -(-size // side) + number
+        if not page.dataoffsets[index] or not page.databytecounts[index]:  # a sparse file leaves it out
+            return np.broadcast_to(np.array(self._key.nodata).astype(self._key.dtype), (1, *chunk))
+        with self._file_lock:
+            self._file.seek(page.dataoffsets[index])
+            data = self._file.read(page.databytecounts[index])
+        key = page.keyframe
+        return key.decode(data, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0][None, None]
 
 
 def _is_raw(page: Any) -> bool:
@@ -111,11 +104,7 @@ def _is_raw(page: Any) -> bool:
     return bool(page.keyframe.is_final and page.is_contiguous and all(page.databytecounts[:1]))
 
 
-def _segment_shape(page: Any) -> tuple[int, int, int]:
+def _segment_shape(page: Any) -> tuple[int, ...]:
     if page.is_tiled:
-        return page.tiledepth, page.tilelength, page.tilewidth
-    return 1, page.rowsperstrip, page.imagewidth
-
-
-def _within(box: Box, corner: Sequence[int]) -> Box:
-    return tuple(slice(part.start - at, part.stop - at) for part, at in zip(box, corner, strict=False))
+        return 1, page.tiledepth, page.tilelength, page.tilewidth, page.shaped[4]
+    return 1, 1, page.rowsperstrip, page.imagewidth, page.shaped[4]

@@ -1,56 +1,68 @@
-"""Masks and probabilities, written whole or piece by piece. A file appears complete or not at all.
+"""Masks, label images and probabilities, written piece by piece. A result appears complete or not at all.
 
     with mask_writer(path, (frames, height, width), classes, image.metadata) as write:
         write(piece, top, left, frame)
 
-Pieces may have any size, must cover each pixel once, and may come from several threads. In row-major order
-memory stays bounded, and with corners on multiples of BLOCK a large TIFF holds nothing back.
+A piece is h×w, or d×h×w from that frame on. Pieces may have any size, must cover each pixel once, and may
+come in any order and from several threads. The path's suffix chooses the format.
 """
 
 import io
+import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from unetcl.errors import InputError
 from unetcl.files import replacing
 from unetcl.graph.shape import Array
 from unetcl.images.palette import class_colours
 from unetcl.images.png import PngEncoder
-from unetcl.images.raster import Metadata
+from unetcl.images.raster import Metadata, needs_extra
 from unetcl.npy import npy_header
 
 if TYPE_CHECKING:
     from unetcl.images.read import Image
 
-BLOCK = 256  # the side of a TIFF's tiles, and the height of a strip
+TILE, STRIP = 512, 256  # the side of a large TIFF's tiles, and the height of a small one's strips
 MAX_PNG_PIXELS, MAX_PNG_SIDE = 8192 * 8192, 32767  # viewers refuse or struggle beyond these
-
-Place = tuple[int, int, int]  # frame, top, left
+_LARGE = 4096  # a longer side makes a pyramid. ImageJ reads strips only, but a map gets one from TILE on
 
 
 class Write(Protocol):
-    def __call__(self, piece: Array, top: int = 0, left: int = 0, frame: int = 0) -> None: ...
+    def __call__(
+        self, piece: Array, top: int = 0, left: int = 0, frame: int = 0, valid: Array | None = None
+    ) -> None:
+        """`valid` is False where the image has no data. A TIFF of labels marks that."""
 
 
-def mask_suffix(image: "Image") -> str:
-    """ ".tif" for a stack or a georeferenced, calibrated or very large image, and else ".png"."""
+def mask_suffix(image: "Image", classes: int = 1, chosen: str | None = None) -> str:
+    """That of the format that was chosen, or else of the one that keeps what the image's file says."""
+    metadata = image.metadata
+    if chosen == "zarr" and not find_spec("zarr"):
+        raise InputError(needs_extra("--format zarr", "zarr"))
+    if chosen == "png" and (image.frames > 1 or classes > 256):
+        many = f"the {image.frames} frames of {image.path}" if image.frames > 1 else f"{classes} classes"
+        raise InputError(f"A PNG cannot hold {many}. Use --format tif.")
+    if chosen:
+        return f".{chosen}"
+    if metadata.dialect in ("nifti", "zarr"):
+        return ".nii.gz" if metadata.dialect == "nifti" else ".zarr"
     large = image.height * image.width > MAX_PNG_PIXELS or max(image.height, image.width) > MAX_PNG_SIDE
-    return (
-        ".tif" if image.frames > 1 or image.metadata.geotags or image.metadata.calibrated or large else ".png"
-    )
+    described = metadata.geotags or metadata.calibrated or metadata.nodata
+    return ".tif" if image.frames > 1 or described or large or classes > 256 else ".png"
 
 
 def write_mask(path: Path, mask: Array, classes: int, metadata: Metadata | None = None) -> None:
     """Writes H×W or frames×H×W class numbers, as `mask_writer` does."""
-    frames = mask.reshape(-1, *mask.shape[-2:])
-    with mask_writer(path, frames.shape, classes, metadata) as write:
-        for frame, piece in enumerate(frames):
-            write(piece, frame=frame)
+    with mask_writer(path, mask.shape, classes, metadata) as write:
+        write(mask)
 
 
 def mask_png(mask: Array, classes: int, metadata: Metadata) -> bytes:
@@ -66,125 +78,150 @@ def mask_png(mask: Array, classes: int, metadata: Metadata) -> bytes:
 def mask_writer(
     path: Path, shape: tuple[int, ...], classes: int, metadata: Metadata | None = None
 ) -> Iterator[Write]:
-    """Yields `write(piece, top, left, frame)` for h×w pieces of a mask of H×W or frames×H×W.
+    """For a mask of H×W or frames×H×W. `classes` is the model's number of output channels.
 
-    `classes` is the model's number of output channels. One is stored as 0 and 255, and several as class
-    numbers with a palette. The suffix of `path` chooses PNG or TIFF.
+    Several are stored as class numbers, with a palette. One is stored as 0 and 255, to be seen in any viewer,
+    but as 0 and 1 in NIfTI and Zarr, whose viewers take labels.
     """
-    if classes > 256:
-        raise InputError(f"A mask holds up to 256 classes, but the model has {classes}.")
-    frames, height, width = (1, *shape)[-3:]
-    palette = class_colours() if classes > 1 else None
-    with replacing(path) as temporary:
-        if path.suffix.lower() in (".tif", ".tiff"):
-            from unetcl.images.write_tiff import tiff_blocks
+    on = np.uint8(1 if path.suffix in (".gz", ".zarr") else 255)
+    dtype = np.uint8 if classes <= 256 else np.uint16
+    with _plane_writer(path, (1, *shape)[-3:], dtype, metadata or Metadata(), classes=classes) as write:
 
-            across = BLOCK if max(height, width) > 4096 else width  # ImageJ reads strips only
-            sink = tiff_blocks(
-                temporary, (frames, height, width), (BLOCK, across), palette, metadata or Metadata()
-            )
-        elif frames == 1:
-            across = width
-            sink = _png_blocks(temporary, (height, width), palette, metadata or Metadata(), classes)
-        else:
-            raise ValueError(f"a PNG cannot hold {frames} frames")
-        with sink as store:
-            blocks = _Blocks((frames, height, width), across, store, binary=classes == 1)
-            yield blocks.write
-            blocks.coverage.finish()
+        def write_binary(
+            piece: Array, top: int = 0, left: int = 0, frame: int = 0, valid: Array | None = None
+        ) -> None:
+            write((piece != 0).view(np.uint8) * on, top, left, frame, valid)
 
-
-def write_probabilities(path: Path, values: Array) -> None:
-    """Writes H×W×C or frames×H×W×C values as a float32 .npy."""
-    with probability_writer(path, values.shape) as write:
-        for frame, piece in enumerate(values.reshape(-1, *values.shape[-3:])):
-            write(piece, frame=frame)
+        yield write if classes > 1 else write_binary
 
 
 @contextmanager
-def probability_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Write]:
-    """Yields `write(piece, top, left, frame)` for h×w×C pieces of a float32 .npy of H×W×C or frames×H×W×C."""
-    frames, height, width, channels = (1, *shape)[-4:]
-    coverage, lock = _Coverage((frames, height, width)), threading.Lock()
+def label_writer(path: Path, shape: tuple[int, ...], count: int, metadata: Metadata) -> Iterator[Write]:
+    """For a TIFF of frames×H×W that holds the numbers of so many objects."""
+    with _plane_writer(path, shape, np.uint16 if count < 1 << 16 else np.uint32, metadata) as write:
+        yield write
+
+
+def write_probabilities(path: Path, values: Array) -> None:
+    """Writes H×W×C or frames×H×W×C values as float32."""
+    with probability_writer(path, values.shape) as write:
+        write(values)
+
+
+@contextmanager
+def probability_writer(
+    path: Path, shape: tuple[int, ...], metadata: Metadata | None = None
+) -> Iterator[Write]:
+    """For float32 values of ...×H×W×C, whose leading axes are counted as frames. Pieces end in C too.
+
+    A .npy has that shape. A TIFF has a band or a plane for each channel.
+    """
+    frames, height, width, channels = math.prod(shape[:-3]), *shape[-3:]
+    if path.suffix == ".npy":
+        writer = _npy_writer(path, shape)
+    else:
+        planes = frames * channels, height, width
+        writer = _plane_writer(path, planes, np.float32, metadata or Metadata(), channels=channels)
+    with writer as write:
+
+        def write_values(
+            piece: Array, top: int = 0, left: int = 0, frame: int = 0, valid: Array | None = None
+        ) -> None:
+            if valid is not None:
+                piece = np.where(valid[..., None], piece, np.float32("nan"))
+            for number, values in enumerate(piece if piece.ndim == 4 else [np.atleast_3d(piece)], frame):
+                if path.suffix == ".npy":
+                    write(values, top, left, number)
+                else:
+                    write(np.moveaxis(values, 2, 0), top, left, number * channels)
+
+        yield write_values
+
+
+@contextmanager
+def _npy_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Write]:
+    from unetcl.images.canvas import box_at
+
+    whole = math.prod(shape[:-3]), *shape[-3:]
+    _, height, width, channels = whole
+    lock, missing = threading.Lock(), math.prod(shape)
     with replacing(path) as temporary, temporary.open("wb") as file:
         start = file.write(npy_header(shape, "<f4"))
 
-        def write(piece: Array, top: int = 0, left: int = 0, frame: int = 0) -> None:
-            rows = np.ascontiguousarray(piece, "<f4").reshape(*piece.shape[:2], channels)
+        def write(
+            piece: Array, top: int = 0, left: int = 0, frame: int = 0, valid: Array | None = None
+        ) -> None:
+            nonlocal missing
+            box_at((frame, top, left, 0), (1, *piece.shape), whole)
+            rows = np.ascontiguousarray(piece, "<f4")
             with lock:
-                coverage.add(rows, (frame, top, left))
+                missing -= rows.size
                 for row, run in enumerate([rows] if rows.shape[1] == width else rows, frame * height + top):
                     file.seek(start + (row * width + left) * channels * 4)
                     file.write(run.data)
 
         yield write
-        coverage.finish()
-
-
-class _Coverage:
-    """Keeps a file with holes from being published."""
-
-    def __init__(self, shape: tuple[int, int, int]) -> None:
-        self._shape, self._missing = shape, shape[0] * shape[1] * shape[2]
-
-    def add(self, piece: Array, place: Place) -> None:
-        sizes = (1, *piece.shape[:2])
-        if not all(
-            0 <= at <= whole - size for at, size, whole in zip(place, sizes, self._shape, strict=True)
-        ):
-            raise ValueError(f"a piece of {piece.shape} at {place} is outside {self._shape}")
-        self._missing -= sizes[1] * sizes[2]
-
-    def finish(self) -> None:
-        if self._missing:
-            raise ValueError(f"the pieces do not cover {self._shape} once")
-
-
-class _Blocks:
-    """Cuts pieces into the file's own blocks, BLOCK rows by `across`, and stores each once it is full."""
-
-    def __init__(
-        self, shape: tuple[int, int, int], across: int, store: Callable[[Place, Array], None], binary: bool
-    ) -> None:
-        self._shape, self._across, self._store, self._binary = shape, across, store, binary
-        self._partial: dict[Place, tuple[Array, int]] = {}  # a block, and how many of its pixels are set
-        self._lock = threading.Lock()
-        self.coverage = _Coverage(shape)
-
-    def write(self, piece: Array, top: int = 0, left: int = 0, frame: int = 0) -> None:
-        _, height, width = self._shape
-        with self._lock:
-            self.coverage.add(piece, (frame, top, left))
-            for y in range(top - top % BLOCK, top + piece.shape[0], BLOCK):
-                for x in range(left - left % self._across, left + piece.shape[1], self._across):
-                    part = piece[
-                        max(y - top, 0) : y + BLOCK - top, max(x - left, 0) : x + self._across - left
-                    ]
-                    size = min(BLOCK, height - y), min(self._across, width - x)
-                    block, filled = self._partial.pop((frame, y, x), (np.zeros(size, np.uint8), 0))
-                    target = block[max(top - y, 0) :, max(left - x, 0) :][: part.shape[0], : part.shape[1]]
-                    target[:] = (part != 0) * np.uint8(255) if self._binary else part
-                    if filled + part.size == block.size:
-                        self._store((frame, y, x), block)
-                    else:
-                        self._partial[frame, y, x] = block, filled + part.size
+        if missing:
+            raise ValueError(f"the pieces do not cover {shape} once")
 
 
 @contextmanager
-def _png_blocks(
-    path: Path, shape: tuple[int, int], palette: Array | None, metadata: Metadata, classes: int
-) -> Iterator[Callable[[Place, Array], None]]:
-    waiting: dict[int, Array] = {}
-    next_top = 0
+def _plane_writer(
+    path: Path,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    metadata: Metadata,
+    classes: int = 1,
+    channels: int = 1,
+) -> Iterator[Write]:
+    """Gathers planes×H×W on a canvas, and makes the file of that."""
+    from unetcl.images.canvas import Canvas
 
-    def store(place: Place, block: Array) -> None:
-        nonlocal next_top
-        waiting[place[1]] = block
-        while next_top in waiting:
-            encoder.add(waiting.pop(next_top))
-            next_top += BLOCK
+    kind = path.suffix.lower()
+    tiff, side = kind in (".tif", ".tiff"), max(shape[1:])
+    if kind == ".png" and (shape[0] > 1 or classes > 256):
+        raise ValueError(f"a PNG cannot hold {shape[0]} frames of {classes} classes")
+    tiled = kind == ".zarr" or (tiff and side > (TILE if metadata.geotags else _LARGE))
+    block = (TILE, TILE) if tiled else (min(STRIP, shape[1]), shape[2])
+    halvings = ((side - 1) // TILE).bit_length() if tiled else 0
+    if kind == ".zarr" and metadata.dialect == "zarr" and metadata.header.levels > 1:
+        halvings = metadata.header.levels - 1  # as a label image within the store would need
+    with replacing(path) as temporary, ExitStack() as stack:
+        canvas = stack.enter_context(Canvas(shape, dtype, block, temporary.parent, halvings))
+        validity = None
+        if tiff and metadata.nodata and canvas.dtype.kind != "f":
+            validity = stack.enter_context(Canvas(shape, bool, block, temporary.parent, halvings))
 
-    with path.open("wb") as file:
-        encoder = PngEncoder(file, shape, None if palette is None else palette[:classes], metadata.pixel_size)
-        yield store
-        encoder.finish()
+        def write(
+            piece: Array, top: int = 0, left: int = 0, frame: int = 0, valid: Array | None = None
+        ) -> None:
+            piece = piece.reshape(-1, *piece.shape[-2:]) if piece.ndim != 3 else piece
+            canvas.write(piece, (frame, top, left))
+            if validity:
+                validity.write(
+                    np.broadcast_to(True if valid is None else valid, piece.shape), (frame, top, left)
+                )
+
+        yield write
+        canvas.finish()
+        palette = class_colours() if 1 < classes <= 256 else None
+        if tiff:
+            from unetcl.images.write_tiff import write_tiff
+
+            write_tiff(temporary, canvas, validity, channels, palette, metadata)
+        elif kind == ".zarr":
+            from unetcl.images.write_zarr import write_zarr
+
+            write_zarr(temporary, canvas, class_colours()[: max(classes, 2)], metadata)
+        elif kind == ".gz":
+            from unetcl.images.nifti import write_nifti
+
+            write_nifti(temporary, canvas.rows(), shape, canvas.dtype, metadata)
+        else:
+            with temporary.open("wb") as file:
+                encoder = PngEncoder(
+                    file, shape[1:], None if palette is None else palette[:classes], metadata.pixel_size
+                )
+                for rows in canvas.rows():
+                    encoder.add(rows)
+                encoder.finish()

@@ -1,0 +1,102 @@
+"""Arrays that are stored in compressed chunks, which all cores work on: the codecs release the GIL."""
+
+import itertools
+import math
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+
+from unetcl.cores import usable_cores
+from unetcl.graph.shape import Array
+from unetcl.images.raster import Box, extent, within
+
+T = TypeVar("T")
+Cell = tuple[int, ...]  # a chunk's number along each axis
+
+KEPT_BYTES = 32 << 20
+_TASK_BYTES = 1 << 20  # less work than this is not worth another thread
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(usable_cores(), thread_name_prefix="unetcl-codec")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def on_all_cores(function: Callable[[T], None], items: Sequence[T], total_bytes: int) -> None:
+    """Calls `function` on each item, and returns or raises once no call is under way."""
+    tasks = min(len(items), total_bytes // _TASK_BYTES)
+
+    def run(share: Sequence[T]) -> None:
+        for item in share:
+            function(item)
+
+    if tasks < 2 or threading.current_thread().name.startswith("unetcl-codec"):
+        return run(items)
+    futures = [_pool().submit(run, items[task::tasks]) for task in range(tasks)]
+    for error in [future.exception() for future in futures]:
+        if error:
+            raise error
+
+
+def overlaps(box: Box, chunk: Sequence[int]) -> Iterator[tuple[Cell, Box, Box]]:
+    """Each chunk that a box touches, and the part that they share: within the chunk, and within the box."""
+    axes = []
+    for part, side in zip(box, chunk, strict=True):
+        spans = []
+        for number in range(part.start // side, -(-part.stop // side)):
+            shared = (slice(max(part.start, number * side), min(part.stop, (number + 1) * side)),)
+            spans.append((number, *within(shared, [number * side]), *within(shared, [part.start])))
+        axes.append(spans)
+    for spans_of_cell in itertools.product(*axes):
+        cell, in_chunk, in_box = zip(*spans_of_cell, strict=True)
+        yield cell, in_chunk, in_box
+
+
+class ChunkedArray:
+    """Reads boxes from chunks. The latest chunks are kept, as the next box's margin needs them again."""
+
+    def __init__(self, chunk: Sequence[int], dtype: np.dtype, decode: Callable[[Cell], Array]) -> None:
+        self._chunk, self._dtype, self._decode = chunk, dtype, decode
+        self._chunk_bytes = math.prod(chunk) * dtype.itemsize
+        self._kept: OrderedDict[Cell, Future[Array]] = OrderedDict()
+        self._lock = threading.Lock()
+        self.keep(KEPT_BYTES)
+
+    def keep(self, size: int) -> None:
+        # At least one, as some files hold the whole image in one strip. A future takes 2 kB itself.
+        self._most = max(1, size // (self._chunk_bytes + 2048))
+
+    def read(self, box: Box) -> Array:
+        out = np.empty(extent(box), self._dtype)
+
+        def paste(overlap: tuple[Cell, Box, Box]) -> None:
+            cell, in_chunk, in_box = overlap
+            out[in_box] = self._decoded(cell)[in_chunk]
+
+        touched = list(overlaps(box, self._chunk))
+        on_all_cores(paste, touched, len(touched) * self._chunk_bytes)
+        return out
+
+    def _decoded(self, cell: Cell) -> Array:
+        mine: Future[Array] = Future()
+        with self._lock:
+            future = self._kept.setdefault(cell, mine)
+            self._kept.move_to_end(cell)
+            while len(self._kept) > self._most:
+                self._kept.popitem(last=False)
+        if future is mine:
+            try:
+                mine.set_result(self._decode(cell))
+            except BaseException as error:
+                mine.set_exception(error)
+        return future.result()

@@ -1,0 +1,153 @@
+"""Which reader a file needs, by its content, and what lies beside it."""
+
+import logging
+import os
+import re
+from contextlib import ExitStack, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import BinaryIO
+
+from zlib_ng import zlib_ng
+
+from unetcl.images.raster import Raster, Request, Unreadable, check_level, damaged, needs_extra
+from unetcl.images.read_picture import picture_reader
+
+_PICTURES = "png apng jpg jpeg jpe jfif bmp dib webp gif avif jp2 j2k pbm pgm ppm pnm"
+_TIFFS = "tif tiff btf tf8 svs ndpi scn qptiff"
+_MAPS = "vrt img ntf nitf hgt dem dt0 dt1 dt2 bil bip bsq asc rst sdat pix grd ers gpkg nc grb grb2 grib"
+_IMAGE_NAME = re.compile(
+    rf"\.(?:{'|'.join(f'{_PICTURES} {_TIFFS} {_MAPS} npy nii zarr'.split())}|nii\.gz)\Z", re.I
+)
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_START = 1024  # bytes that tell a format
+_SMALL_FILE = 120 << 10
+_TO_NIFTI = "Convert it to NIfTI, as with SimpleITK's ReadImage and WriteImage."
+_OTHERS = {
+    rb".{128}DICM": "is DICOM. Convert its series to NIfTI first: dcm2niix -z y -o OUTPUT DICOM_FOLDER.",
+    rb"NRRD\d": f"is NRRD. {_TO_NIFTI}",
+    rb"ObjectType = ": f"is a MetaImage. {_TO_NIFTI}",
+    rb".{344}ni1\0": f"is the header of a pair of .hdr and .img files. {_TO_NIFTI}",
+    rb"....ftyp(?!(?:....){0,6}avi[fs])": "is HEIC or video. Save it as PNG, JPEG or TIFF.",
+    rb"\Z": "is empty. Copy or export it again.",
+}
+_OTHER = re.compile(b"|".join(b"(%s)" % mark for mark in _OTHERS), re.DOTALL)
+UNKNOWN = (
+    "is not an image that unetcl knows. Save it as PNG, JPEG, TIFF, BMP, WebP, GIF, AVIF, JPEG 2000, PNM, "
+    "NIfTI or .npy."
+)
+
+
+def is_image_name(path: Path | str) -> bool:
+    """Whether a file met in a folder is meant to be an image. Its content decides how it is read."""
+    return _IMAGE_NAME.search(str(path)) is not None
+
+
+def is_store(folder: Path | str) -> bool:
+    """Whether a folder is Zarr, and so one image."""
+    return any(os.path.isfile(os.path.join(folder, name)) for name in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def stem_of(path: Path | str) -> str:
+    """The name without its suffix, which for a.nii.gz has two parts."""
+    name = os.path.basename(path)
+    return os.path.splitext(name[:-3] if name.lower().endswith(".nii.gz") else name)[0]
+
+
+def open_raster(path: Path, request: Request, resources: ExitStack) -> Raster:
+    """What the reader leaves open is closed with `resources`."""
+    try:
+        file = resources.enter_context(path.open("rb", buffering=8192))  # spares a system call
+    except (IsADirectoryError, PermissionError):  # Windows raises the second for a folder
+        if not is_store(path):
+            raise
+        if not find_spec("zarr"):
+            raise Unreadable("is Zarr. " + needs_extra("Reading it", "zarr")) from None
+        from unetcl.images.read_zarr import read_zarr
+
+        raster = read_zarr(path, request)
+    else:
+        raster = _read_file(path, file, request, resources)
+    raster.check()
+    check_level(request.level, raster.levels or [(raster.size("Y"), raster.size("X"))])
+    return raster
+
+
+def _read_file(path: Path, file: BinaryIO, request: Request, resources: ExitStack) -> Raster:
+    start = file.read(_START)
+    file.seek(0)
+    if other := _OTHER.match(start):
+        raise Unreadable(list(_OTHERS.values())[(other.lastindex or 0) - 1])
+    if read := picture_reader(start):
+        data = _contents(file)
+        raster = read(data, str(path))
+        # GeoJP2's box holds a small TIFF, and GMLJP2's a label.
+        inside = start[4:8] == b"jP  " and (b"\xb1\x4b\xf8\xbd\x08\x3d" in data or b"gml.data" in data)
+        return _with_sidecars(raster, path, resources, [path.name] if inside else [])
+    if start.startswith(TIFF_STARTS) and not (request.level and os.path.exists(f"{path}.ovr")):
+        from unetcl.images.read_tiff import read_tiff
+
+        return _with_sidecars(read_tiff(file, str(path), request), path, resources, [])
+    if start.startswith(b"\x93NUMPY"):
+        from unetcl.images.read_npy import read_npy
+
+        return read_npy(file, request)
+    from unetcl.images.nifti import nifti_version, read_nifti
+
+    if zipped := start.startswith(b"\x1f\x8b"):
+        start = zlib_ng.decompressobj(31).decompress(file.read(1 << 16), _START)
+    if nifti_version(start):
+        return read_nifti(file, start, zipped, request)
+    if path.name.lower().endswith((".nii", ".nii.gz")):
+        raise damaged("it has no NIfTI header")
+    if find_spec("rasterio"):
+        from unetcl.images.read_gdal import read_gdal
+
+        return read_gdal(path, request, resources)
+    if path.suffix[1:].lower() in _MAPS.split() or start.startswith(TIFF_STARTS) or b"<VRTDataset" in start:
+        raise Unreadable("is read through GDAL. " + needs_extra("That", "geo"))
+    raise Unreadable(f"{UNKNOWN} {needs_extra('A map in another format', 'geo')}")
+
+
+def _contents(file: BinaryIO) -> bytes:
+    """Of a small file, with fewer system calls than a plain `read`."""
+    if len(data := file.read(_SMALL_FILE)) < _SMALL_FILE:
+        return data
+    file.seek(0)
+    return file.read()
+
+
+def sidecars(path: Path) -> list[str]:
+    """The files beside an image from which GDAL would take its place on a map, or its no-data."""
+    stem, suffix = os.path.splitext(name := str(path))
+    ends = [f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld"]
+    ends += [".tab", ".rpb", ".RPB", "_rpc.txt", "_RPC.TXT"] * (suffix[1:4].lower() == "tif")
+    if suffix.isupper():
+        ends = [*map(str.lower, ends), *map(str.upper, ends)]
+    names = dict.fromkeys([*(stem + end for end in ends), f"{name}.aux.xml", f"{name}.msk"])
+    return [name for name in names if os.access(name, os.F_OK)]
+
+
+def _with_sidecars(raster: Raster, path: Path, resources: ExitStack, found: list[str]) -> Raster:
+    found += [os.path.basename(name) for name in sidecars(path) if _matters(name)]
+    if not found:
+        return raster
+    if find_spec("rasterio"):
+        from unetcl.images.read_gdal import annotate
+
+        return annotate(raster, path, resources)
+    logging.getLogger("unetcl").warning(
+        "%s has its place on a map or its no-data in %s, which the results lose. %s",
+        *(path, " and ".join(found), needs_extra("Keeping that", "geo")),
+    )
+    return raster
+
+
+def _matters(sidecar: str) -> bool:
+    """A viewer leaves an .aux.xml of mere statistics beside whatever it opens."""
+    with suppress(OSError):
+        if sidecar.endswith(".aux.xml"):
+            return bool(
+                re.search(rb"(?i)<SRS|<GeoTransform|<GCP|NoData|<Description|RPC", Path(sidecar).read_bytes())
+            )
+    return True

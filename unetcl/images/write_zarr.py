@@ -1,0 +1,96 @@
+"""A mask as an OME-Zarr label image, with the axes and the scale of its image."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from unetcl.graph.shape import Array
+from unetcl.images.canvas import Canvas
+from unetcl.images.raster import Metadata
+from unetcl.images.read_zarr import Multiscale
+
+_AT_ONCE = 8  # blocks along a row that zarr is given in one call
+_KINDS = {"F": "time", "C": "channel"}
+
+
+def write_zarr(path: Path, canvas: Canvas, colours: Array, metadata: Metadata) -> None:
+    """`colours` has a row for each class."""
+    frames = canvas.shape[0]
+    source = metadata.header if metadata.dialect == "zarr" else _multiscale(metadata, frames)
+    letters, depth = source.letters, dict(metadata.stack).get("Z", 1)
+    axes = [
+        {"type": _KINDS.get(letter, "space")} | axis
+        for letter, axis in zip(letters, source.axes, strict=True)
+    ]
+    group = zarr.create_group(zarr.storage.LocalStore(path), zarr_format=source.zarr_format)
+    datasets = []
+    for number, level in enumerate(canvas.levels):
+        sizes = {"F": frames // depth, "C": 1, "Z": depth, "Y": level.shape[1], "X": level.shape[2]}
+        _write_level(group, str(number), level, sizes, source)
+        # A pixel's position is that of its centre, and each level keeps the first of two pixels.
+        grown = dict(zip("XY", np.divide(metadata.downsample, source.downsample).tolist(), strict=True))
+        steps = [
+            (letter, step, grown.get(letter, 1)) for letter, step in zip(letters, source.scale, strict=True)
+        ]
+        scale = [step * factor * (2**number if letter in "YX" else 1) for letter, step, factor in steps]
+        shift = np.add(source.translation, [step * (factor - 1) / 2 for _, step, factor in steps]).tolist()
+        transforms = [{"type": "scale", "scale": scale}] + [
+            {"type": "translation", "translation": shift}
+        ] * any(shift)
+        datasets.append({"path": str(number), "coordinateTransformations": transforms})
+    multiscale = {"name": "mask", "axes": axes, "datasets": datasets, "type": "nearest"}
+    label = {
+        "colors": [{"label-value": n, "rgba": [*rgb, 255]} for n, rgb in enumerate(colours.tolist()) if n]
+    }
+    if source.zarr_format == 2:
+        version = {"version": "0.4"}
+        group.attrs.update({"multiscales": [multiscale | version], "image-label": label | version})
+    else:
+        group.attrs["ome"] = {"version": "0.5", "multiscales": [multiscale], "image-label": label}
+
+
+def _multiscale(metadata: Metadata, frames: int) -> Multiscale:
+    """For an image that is no OME-Zarr itself."""
+    depth = dict(metadata.stack).get("Z", 1)
+    width, height = metadata.pixel_size if metadata.calibrated and metadata.pixel_size else (None, None)
+    steps = {"F": metadata.interval, "Z": metadata.z_step, "Y": height, "X": width}
+    letters = "F" * (frames > depth) + "Z" * (depth > 1) + "YX"
+    axes: list[dict[str, Any]] = [{"name": letter.replace("F", "T").lower()} for letter in letters]
+    for letter, axis in zip(letters, axes, strict=True):
+        if steps[letter]:
+            axis["unit"] = "second" if letter == "F" else "micrometer"
+    scale = [steps[letter] or 1.0 for letter in letters]
+    return Multiscale(3, axes, letters, scale, [0.0] * len(letters), metadata.downsample, 0)
+
+
+def _write_level(group: Any, name: str, canvas: Canvas, sizes: dict[str, int], source: Multiscale) -> None:
+    letters, (_, height, width) = source.letters, canvas.shape
+    down, across = min(canvas.block[0], height), min(canvas.block[1], width)
+    slices = min(
+        sizes["Z"], max(1, math.prod(canvas.block) // (down * across))
+    )  # fewer files for small slices
+    names = {"dimension_names": [axis["name"] for axis in source.axes]}
+    array = group.create_array(
+        name,
+        shape=[sizes[letter] for letter in letters],
+        chunks=[{"Z": slices, "Y": down, "X": across}.get(letter, 1) for letter in letters],
+        dtype=canvas.dtype,
+        fill_value=0,
+        **({"chunk_key_encoding": {"name": "v2", "separator": "/"}} if source.zarr_format == 2 else names),
+    )
+    order = ["FCZYX".index(letter) for letter in letters + "".join(sorted(set("FCZ") - set(letters)))]
+    corners = np.ndindex(
+        sizes["F"], -(-sizes["Z"] // slices), -(-height // down), -(-width // (across * _AT_ONCE))
+    )
+    for time, *cell in corners:
+        z, y, x = (
+            slice(n * side, min((n + 1) * side, sizes[letter]))
+            for n, side, letter in zip(cell, (slices, down, across * _AT_ONCE), "ZYX", strict=True)
+        )
+        first = time * sizes["Z"]
+        values = canvas.read((slice(first + z.start, first + z.stop), y, x))[None, None].transpose(order)
+        place = {"F": slice(time, time + 1), "C": slice(1), "Z": z, "Y": y, "X": x}
+        array[tuple(place[letter] for letter in letters)] = values.reshape(values.shape[: len(letters)])
