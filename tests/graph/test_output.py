@@ -9,7 +9,7 @@ from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import InputError
 from unetcl.graph import ops
 from unetcl.graph.builder import RandomGraph
-from unetcl.graph.output import with_activation
+from unetcl.graph.output import choose_output, with_activation
 
 X = np.random.default_rng(0).normal(size=(1, 4, 6, 1)).astype(np.float32)
 
@@ -58,3 +58,42 @@ def test_outputs_of_one_size_are_joined_and_smaller_ones_left_out(caplog):
 def test_an_activation_that_cannot_work_is_refused(activation):
     with pytest.raises(InputError, match="sigmoid"):
         with_activation(zoo.passing(), activation)
+
+
+def three_heads():
+    net = RandomGraph(1)
+    outputs = net.conv(net.input, 1), net.conv(net.input, 2), net.conv(net.add(zoo.POOL, net.input), 1)
+    return replace(net.graph(), outputs=outputs), ("cells", "0", "coarse")
+
+
+def test_the_first_output_makes_the_mask_and_a_notice_names_the_other():
+    graph, names = three_heads()
+    output = choose_output(graph, names=names)
+    assert (output.channels, output.mask_channels) == (3, 1)
+    assert output.description == "output 'cells' (1 channel, sigmoid added)"
+    assert "also gives '0'" in output.notice and "--head" in output.notice
+
+
+@pytest.mark.parametrize(("head", "index"), [("coarse", 2), (2, 2), ("0", 1), ("conv_1", 0)])
+def test_a_head_is_found_by_name_before_number(head, index):
+    graph, names = three_heads()
+    output = choose_output(graph, "none", [head], names=names)
+    np.testing.assert_array_equal(run(output.graph), run(graph, graph.outputs[index]))
+    assert output.notice is None and "no activation" in output.description
+
+
+def test_several_heads_are_joined_in_the_order_given_and_labels_get_sigmoids():
+    graph, names = three_heads()
+    output = choose_output(graph, heads=["1", "cells"], multi_label=True, names=names)
+    expected = sigmoid(np.concatenate([run(graph, name) for name in graph.outputs[1::-1]], -1))
+    np.testing.assert_allclose(run(output.graph), expected, atol=1e-6)
+    assert output.mask_channels == 3
+
+
+@pytest.mark.parametrize(
+    ("heads", "words"), [(["3"], "no output '3'.*0 or 'cells'"), (["cells", "coarse"], "differ in size")]
+)
+def test_heads_that_cannot_be_had_are_refused(heads, words):
+    graph, names = three_heads()
+    with pytest.raises(InputError, match=words):
+        choose_output(graph, heads=heads, names=names)
