@@ -27,6 +27,10 @@ STEPS = {
         net.add(ops.Concat(), net.add(ops.Resize("nearest"), net.add(POOL, x)), earlier), 2
     ),
     "linear": lambda net, x, earlier: net.add(ops.Resize("linear", rule="half_pixel"), net.add(POOL, x)),
+    "cubic": lambda net, x, earlier: net.add(ops.CubicResize(rule="half_pixel"), net.add(POOL, x)),
+    "shuffled": lambda net, x, earlier: net.add(
+        ops.PixelShuffle((2, 4)), net.conv(net.add(ops.PixelUnshuffle((2, 4)), x), 16)
+    ),
     "transposed": lambda net, x, earlier: net.conv_transpose(
         net.conv(x, 2, stride=(2, 2)), 2, (3, 4), crop=(0, 1, 1, 1)
     ),

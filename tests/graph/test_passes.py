@@ -37,3 +37,49 @@ def test_other_padding_stays(pad):
     net = RandomGraph(2)
     net.conv(net.add(pad, net.input), 2, padding=ops.NO_PADS)
     assert len(simplify(net.graph()).nodes) == 3
+
+
+def _padded_pool(net, kind, source):
+    return net.add(ops.Pool(kind, (3, 2), (2, 1)), net.add(ops.Pad((1, 0, 2, 1)), source))
+
+
+def _gated(net, gate):
+    return net.add(ops.Binary("multiply"), net.add(gate, net.input), net.input)
+
+
+def _picked(net, indices):
+    return net.add(ops.Channels(indices), net.add(ops.Concat(), net.input, net.relu(net.input)))
+
+
+# How to build it, and the ops that are left.
+EXPORTS = {
+    "padded maximum of a ReLU": (
+        lambda net: _padded_pool(net, "max", net.relu(net.input)),
+        "Activation Pool",
+    ),
+    "padded maximum of any values": (lambda net: _padded_pool(net, "max", net.input), "Pad Pool"),
+    "padded average": (lambda net: _padded_pool(net, "average", net.input), "Pool"),
+    "swish": (lambda net: _gated(net, ops.Activation("sigmoid")), "Activation"),
+    "hard swish": (lambda net: _gated(net, ops.Activation("hard_sigmoid", 0.2, 0.5)), "Activation"),
+    "another gate": (lambda net: _gated(net, ops.Activation("tanh")), "Activation Binary"),
+    "cropped transpose": (
+        lambda net: net.add(
+            ops.Pad((-1, 0, -2, -1)), net.conv_transpose(net.input, 3, (3, 4), crop=(0, 1, -1, 0))
+        ),
+        "ConvTranspose",
+    ),
+    "one part of a concatenation": (lambda net: _picked(net, (2, 3)), "Activation"),
+    "channels of two parts": (lambda net: _picked(net, (1, 2)), "Activation Concat Channels"),
+    "adaptive to one pixel": (lambda net: net.add(ops.AdaptivePool("max", (1, 1)), net.input), "GlobalPool"),
+    "resize by one": (lambda net: net.relu(net.add(ops.Resize("linear", (1, 1)), net.input)), "Activation"),
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_what_exporters_spell_out_becomes_fewer_ops_with_the_same_result(name):
+    build, left = EXPORTS[name]
+    build(net := RandomGraph(2))
+    graph, simple = net.graph(), simplify(net.graph())
+    assert [type(node.op).__name__ for node in simple.nodes[1:]] == left.split()
+    found, expected = (tensors_of(each)[each.outputs[0]] for each in (simple, graph))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
