@@ -19,6 +19,7 @@ def private_cache(tmp_path_factory):
         shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
         patch.setenv("UNETCL_CACHE_DIR", str(shared / "cache"))
         patch.delenv("UNETCL_WEIGHTS", raising=False)
+        patch.setenv("UNETCL_HELPERS", "0")  # the tests keep every core busy already
         yield
 
 

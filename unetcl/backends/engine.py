@@ -67,6 +67,7 @@ class Engine(ABC):
     kind: str  # "cpu", "gpu", "numpy" or "torch"
     description: str  # the device, in words
     precision: Precision = "fp32"
+    spare_bytes: int | None = None  # for the processes that build kernels; by default, half of what is free
     ignores_windows = False  # a job's window saves it no work, but each new window costs it a plan
 
     @abstractmethod
@@ -105,6 +106,16 @@ class Engine(ABC):
     def fits(self, shape: Shape) -> bool:
         """Whether the device's own limits allow this input."""
         return True
+
+
+def wrong_pixels(mask: Array, output: Array, threshold: float, margin: float) -> int:
+    """The pixels of a mask whose class is neither the best in a channels-last output, nor within rounding."""
+    if output.shape[-1] == 1:
+        output = np.concatenate([np.full_like(output, threshold), output], -1)
+    if mask.shape != output.shape[:-1] or mask.max() >= output.shape[-1]:
+        return mask.size
+    behind = output.max(-1) - np.take_along_axis(output, mask[..., None], -1)[..., 0]
+    return int(np.count_nonzero(behind > 2 * margin))
 
 
 def not_finite(layer: str, precision: Precision) -> InputError:

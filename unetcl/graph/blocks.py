@@ -212,6 +212,16 @@ def written(step: Step) -> tuple[str, ...]:
     return () if isinstance(step, Scaling) else step.outputs
 
 
+def scaling_written(step: Step) -> Scaling | None:
+    if isinstance(step, ConvBlock | MapBlock):
+        return step.scaling
+    return step if isinstance(step, Scaling) else None
+
+
+def scalings_read(step: Step) -> tuple[Scaling, ...]:
+    return step.scalings if isinstance(step, ConvBlock | MapBlock) else ()
+
+
 def is_dense(op: ops.Op, kernel: tuple[int, ...]) -> bool:
     """Whether this is a convolution of that kernel size with no stride, dilation or groups."""
     if not isinstance(op, ops.Conv):

@@ -1,6 +1,7 @@
 """Builds small graphs with seeded random weights, for self-tests, probes and benchmarks."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -98,3 +99,25 @@ def random_unet(
         )
     net.add(ops.Activation("sigmoid"), net.conv(x, outputs, (1,) * rank))
     return net.graph()
+
+
+def reseeded(graph: Graph) -> Graph:
+    """The same layers with seeded weights, which neither magnify rounding nor overflow on noise."""
+    net = RandomGraph(1)
+
+    def seeded(op: Any) -> ops.Op:
+        if isinstance(op, ops.Conv | ops.ConvTranspose):
+            outputs, inputs = len(op.weights), op.weights[0].size
+            # Each output's weights are a stretch of the same noise, so a wide layer costs next to nothing.
+            noise = net.normal(3 * outputs + inputs, scale=(2 / inputs) ** 0.5)
+            weights = np.lib.stride_tricks.sliding_window_view(noise, inputs)[: 3 * outputs : 3]
+            return replace(op, weights=weights.reshape(op.weights.shape), bias=net.normal(outputs, scale=0.2))
+        arrays = {name: value for name, value in vars(op).items() if isinstance(value, np.ndarray)}
+        if isinstance(op, ops.PRelu) or not arrays:
+            return op
+        near = {name: 1.0 if name in ("gamma", "scale", "rvar") else 0.0 for name in arrays}
+        return replace(
+            op, **{name: near[name] + net.normal(*arrays[name].shape, scale=0.1) for name in arrays}
+        )
+
+    return Graph(tuple(replace(node, op=seeded(node.op)) for node in graph), graph.outputs)

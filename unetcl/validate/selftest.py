@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unetcl.backends.engine import TOLERANCE, Precision, RunSpec
+from unetcl.backends.engine import TOLERANCE, Precision, wrong_pixels
 from unetcl.backends.numpy import NumpyEngine, evaluate
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.backends.opencl.planning import settings
@@ -16,7 +16,6 @@ from unetcl.errors import DeviceError, InputError
 from unetcl.graph import Graph, Shape
 from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.builder import random_unet
-from unetcl.graph.shape import Array
 from unetcl.validate.block_cases import block_cases
 from unetcl.validate.cases import Case
 from unetcl.validate.measure import (
@@ -176,19 +175,8 @@ def _check_tuned(case: Case, engine: OpenCLEngine, shape: Shape) -> float:
     if job.threshold is None:
         scale = peak_of(output) / max(peak_of(wanted), 1e-12)  # a window is judged as the whole would be
         _require("the result (N×H×W×C)", measure(result, wanted), tolerance * scale)
-    else:
-        _check_mask(result, wanted, job, tolerance * peak_of(output))
+    elif wrong := wrong_pixels(result, wanted, job.threshold, tolerance * peak_of(output)):
+        raise _Wrong(f"{wrong} of {result.size} mask pixels are wrong")
     if engine.run(pixels, job).tobytes() != result.tobytes():
         raise _Wrong("the same input gave different bits the second time")
     return max(errors)
-
-
-def _check_mask(mask: Array, output: Array, job: RunSpec, margin: float) -> None:
-    """Each pixel's class must be the best, or within rounding of it."""
-    if output.shape[-1] == 1:
-        output = np.concatenate([np.full_like(output, job.threshold), output], -1)
-    if mask.shape != output.shape[:-1] or mask.max() >= output.shape[-1]:
-        raise _Wrong(f"the mask has shape {mask.shape} and classes up to {mask.max()}")
-    behind = output.max(-1) - np.take_along_axis(output, mask[..., None], -1)[..., 0]
-    if wrong := np.count_nonzero(behind > 2 * margin):
-        raise _Wrong(f"{wrong} of {mask.size} mask pixels are wrong")

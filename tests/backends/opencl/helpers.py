@@ -15,6 +15,7 @@ from unetcl.backends.opencl import engine
 from unetcl.backends.opencl.planning import plain
 from unetcl.backends.opencl.planning.family import Family
 from unetcl.backends.opencl.planning.layout import Layout
+from unetcl.backends.opencl.planning.plan import Constant
 from unetcl.backends.opencl.runtime import programs
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.graph import Node
@@ -30,7 +31,8 @@ def assert_agrees_with_numpy(engine, pixels=PIXELS):
 def forget_programs(monkeypatch, device, unless=lambda program: False):
     """Until the test ends, this process builds programs anew, or loads them from the disk."""
     built = programs.programs_for(select_device(device))
-    built._read.clear()
+    for name in "_sources", "binaries", "failures":
+        monkeypatch.setattr(built, name, {})
     monkeypatch.setattr(built, "_built", {key: value for key, value in built._built.items() if unless(key)})
 
 
@@ -60,7 +62,12 @@ def toy_family(name, gain=1.0, unbuildable=lambda block: False):
 
         def emit(self, block, plan):
             op = replace(block.conv, weights=block.conv.weights * np.float32(gain))
-            plain.emit(Node(f"{block.name} by {name}", op, block.inputs), _Renaming(plan, block.name))
+            plain.emit(Node(block.name, op, block.inputs), plan)
+            args = plan.launches[-1].args  # its weights need keys of their own
+            args = tuple(
+                arg._replace(key=(*arg.key, name)) if isinstance(arg, Constant) else arg for arg in args
+            )
+            plan.launches[-1] = plan.launches[-1]._replace(args=args)
             if unbuildable(block):
                 program = plan.launches[-1].program
                 plan.launches[-1] = plan.launches[-1]._replace(
@@ -69,19 +76,6 @@ def toy_family(name, gain=1.0, unbuildable=lambda block: False):
 
     Toy.name = name
     return Toy
-
-
-class _Renaming:
-    """A plan whose output takes another name, so that a toy's weights have keys of their own."""
-
-    def __init__(self, plan, name):
-        self._plan, self._name = plan, name
-
-    def output(self, name, layout=None):
-        return self._plan.output(self._name, layout)
-
-    def __getattr__(self, attribute):
-        return getattr(self._plan, attribute)
 
 
 def offer(monkeypatch, *families):

@@ -27,7 +27,9 @@ def engine(device):
 @pytest.mark.parametrize("gain", [1e5, -1e5])
 def test_fp16_overflow_names_the_layer_even_before_a_relu(device, gain):
     net = RandomGraph(3)
-    big = net.add(ops.Affine(np.full(3, gain, np.float32), np.zeros(3, np.float32)), net.relu(net.input))
+    big = net.add(
+        ops.Conv(np.full((3, 3, 1, 1), gain / 3, np.float32), np.zeros(3, np.float32)), net.relu(net.input)
+    )
     net.relu(big)
     engine = OpenCLEngine(net.graph(), select_device(device), "fp16", families=["plain"])
     with pytest.raises(InputError, match=f"'{big}' overflowed.*use fp32"):

@@ -77,13 +77,12 @@ def test_first_run_does_not_keep_the_compilers_memory(tmp_path):
         from unetcl.graph.builder import RandomGraph
 
         held = lambda: int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
-        engine = OpenCLEngine(RandomGraph(1).graph(), select_device({WHEELS[0].id!r}), families=[])
+        engine = OpenCLEngine(RandomGraph(1).graph(), select_device({WHEELS[0].id!r}))
         before = held()
         print(int(engine.run(np.full((1, 1, 1, 1), 7, np.uint8), RunSpec()).item()), held() - before)
     """
-    value, megabytes = map(
-        int, in_child(code, UNETCL_CACHE_DIR=str(tmp_path), POCL_CACHE_DIR=str(tmp_path)).split()
-    )
+    caches = dict.fromkeys(["UNETCL_CACHE_DIR", "POCL_CACHE_DIR"], str(tmp_path))
+    value, megabytes = map(int, in_child(code, **caches, UNETCL_HELPERS="1").split())
     assert value == 7 and megabytes < 40  # the compiler holds 90
 
 

@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,21 +15,21 @@ from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.backends.opencl.runtime.buffers import Constants, GuardedPool, Pool
 from unetcl.backends.opencl.runtime.devices import Device, check_not_forked
-from unetcl.backends.opencl.runtime.executable import Executable
+from unetcl.backends.opencl.runtime.executable import Executable, driver_error, out_of_memory
+from unetcl.backends.opencl.runtime.helpers import Helpers
 from unetcl.backends.opencl.runtime.overlap import OverlappedRun, Slot
 from unetcl.backends.opencl.runtime.programs import BuildError, programs_for
-from unetcl.backends.opencl.runtime.staging import StagedRun, Staging, can_be_pinned
-from unetcl.backends.opencl.runtime.streaming import DeliveredRun, StreamedRun
+from unetcl.backends.opencl.runtime.staging import Staging, can_be_pinned
+from unetcl.backends.opencl.runtime.streaming import quickest_run
 from unetcl.backends.opencl.trust import Trust
-from unetcl.errors import DeviceError, DeviceMemoryError, InputError
+from unetcl.errors import DeviceError, InputError
 from unetcl.graph import Graph, Node, Shape
-from unetcl.graph.blocks import ConvBlock
+from unetcl.graph.blocks import Step
 from unetcl.graph.shape import Array
 
 log = logging.getLogger("unetcl")
 _PLANS_KEPT = 32
 _MAX_VECTORS = 2**31 - 2**16  # kernels count a tensor's vectors in 32 bits
-_OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
 
 
 class Timing(NamedTuple):
@@ -66,24 +65,17 @@ class OpenCLEngine(Engine):
         self.precision = precision
         self.planner = Planner(graph, hardware, precision, choose_families(hardware, precision, families))
         self.ignores_windows = any(family.ignores_windows for family in self.planner.families[:1])
-        self._trust = Trust() if families is None else None
+        self._trust = Trust(device, precision) if families is None else None
         self._lock = threading.RLock()
         self._pool_type = GuardedPool if guarded else Pool
         self._prepared: dict[Any, Any] = {}  # for `run` a function of the pixels, for `bound` an Executable
         self._idle_slots: list[Slot] = []
-        self._programs, self._threads = programs_for(device), threads
+        self._programs = programs_for(device)
         self._constants = Constants(graph, hardware)
         with self._device():
-            self._staging = Staging(self._queue) if device.kind == "gpu" else None
-
-    @cached_property
-    def _queue(self) -> Any:
-        """Made at first use, so that `Programs.precompile` comes before the device's context."""
-        return self._programs.queue(self._threads)
-
-    @cached_property
-    def _pool(self) -> Pool:
-        return self._pool_type(self._queue)
+            self._queue = self._programs.queue(threads)
+        self._pool = self._pool_type(self._queue)
+        self._staging = Staging(self._queue) if device.kind == "gpu" else None
 
     @contextmanager
     def _device(self) -> Iterator[None]:
@@ -100,14 +92,7 @@ class OpenCLEngine(Engine):
         self._idle_slots.clear()
         if "_pool" in vars(self):  # drivers allocate at first use, so a buffer may be a dud
             self._pool.buffers = []
-        if any(code in str(error) for code in _OUT_OF_MEMORY):
-            return self._out_of_memory()
-        return DeviceError(f"{self.description} failed: {error}. Run `unetcl selftest`.")
-
-    def _out_of_memory(self) -> DeviceMemoryError:
-        return DeviceMemoryError(
-            f"{self.description} is out of memory. Use smaller tiles: --tile or --max-memory."
-        )
+        return driver_error(self.device, error)
 
     def _within_limits(self, plan: Plan) -> bool:
         sizes, hardware = plan.assign_slots()[1], self.device.hardware
@@ -122,7 +107,7 @@ class OpenCLEngine(Engine):
 
     def _bind(self, plan: Plan, pool: Pool) -> Executable:
         if not self._within_limits(plan):
-            raise self._out_of_memory()
+            raise out_of_memory(self.device)
         sizes = plan.assign_slots()[1]
         if not pool.holds(sizes):
             if pool is self._pool:
@@ -136,9 +121,12 @@ class OpenCLEngine(Engine):
         """Bind a plan of the tuned path, without any family that proves faulty here."""
         while True:
             plan, families = make_plan(), self.planner.families
+            if not self._within_limits(plan):
+                raise out_of_memory(self.device)
             self._constants.start_packing(plan)
-            self._programs.precompile(launch.program for launch in plan.launches)
-            if not (doubt := self._trust and self._trust.doubt(self, plan)):
+            with Helpers(self._programs, self.spare_bytes) as helpers:
+                doubt = self._trust and self._trust.doubt(self.planner, plan, helpers)
+            if not doubt:
                 try:
                     return self._bind(plan, pool or self._pool)
                 except BuildError as error:
@@ -163,10 +151,7 @@ class OpenCLEngine(Engine):
     def _prepare(self, pixels: Array, job: RunSpec) -> Callable[[Array], Array | None]:
         """The quickest way to run this job."""
         executable = self._bind_job(pixels.shape, pixels.dtype, job)
-        for way in DeliveredRun, StreamedRun, StagedRun:
-            if self._staging and way.suits(executable):
-                return way(executable, self._staging, pixels)
-        return executable.run
+        return quickest_run(executable, self._staging, pixels) if self._staging else executable.run
 
     def run(self, pixels: Array, job: RunSpec) -> Array:
         key = pixels.shape, pixels.dtype, job
@@ -238,7 +223,12 @@ class OpenCLEngine(Engine):
             yield item
 
     def layers(self, x: Array) -> Iterator[tuple[str, Array]]:
-        tensors = self._tensors(self.planner.layers(Shape(*x.shape)), [self.planner.layout.pack(x)])
+        plan = self.planner.layers(Shape(*x.shape))
+        if self._trust:
+            with self._device(), Helpers(self._programs, self.spare_bytes) as helpers:
+                helpers.build(plan.programs)
+                helpers.finish_builds()
+        tensors = self._tensors(plan, [self.planner.layout.pack(x)])
         return ((name, value) for name, value in tensors if self.graph[name].part_of is None)
 
     def tuned_tensors(self, x: Array) -> Iterator[tuple[str, Array]]:
@@ -253,11 +243,13 @@ class OpenCLEngine(Engine):
         packed = {name: self.planner.layout.pack(x) for name, x in zip(node.inputs, inputs, strict=True)}
         return dict(self._tensors(plan, list(packed.values())))[node.name]
 
-    def apply_block(self, block: ConvBlock, family: Family, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        """One fused block alone, on its inputs among `tensors`, which holds all of the graph's."""
-        plan = self.planner.block(block, family, {name: Shape(*x.shape) for name, x in tensors.items()})
-        packed = [self.planner.layout.pack(tensors[name]) for name in block.tensors]
-        return dict(self._tensors(plan, packed))
+    def apply_block(
+        self, block: Step, family: Family | None, tensors: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """One fused step alone, on its inputs among `tensors`, which holds all of the graph's."""
+        shapes = {name: Shape(*x.shape) for name, x in tensors.items()}
+        plan, inputs = self.planner.section([(block, family)], shapes)
+        return dict(self._tensors(plan, [self.planner.layout.pack(tensors[name]) for name in inputs]))
 
     def replan(self) -> None:
         """Forget the plans made so far, because a family's settings have changed."""

@@ -1,144 +1,146 @@
-"""Checks a tuned family at its first use on a device, a driver or a kernel source, and remembers."""
+"""Checks each path of a tuned family against NumPy at its first use on a device, and remembers."""
 
 import json
-import os
+import logging
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import cache as memoized
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
-from unetcl import __version__, cache
-from unetcl.backends.engine import FLOOR, TOLERANCE, RunSpec
+from unetcl import cache
+from unetcl.backends.engine import FLOOR, TOLERANCE, Precision, wrong_pixels
+from unetcl.backends.numpy import evaluate
+from unetcl.backends.opencl.planning.family import Family
 from unetcl.backends.opencl.planning.plan import Plan
-from unetcl.errors import DeviceError, DeviceMemoryError, InputError, ShapeError
-from unetcl.files import resource
+from unetcl.backends.opencl.planning.planner import Planner
+from unetcl.backends.opencl.planning.trials import Attempt, choose_attempts
+from unetcl.backends.opencl.runtime.devices import Device
+from unetcl.backends.opencl.runtime.helpers import Helpers
+from unetcl.backends.opencl.runtime.trial import packed_plan, run_plan
+from unetcl.errors import DeviceError, DeviceMemoryError
 from unetcl.graph import Graph, ops
+from unetcl.graph.shape import Array
 
-if TYPE_CHECKING:
-    from unetcl.backends.opencl.engine import OpenCLEngine
-
+log = logging.getLogger("unetcl")
 RETRY_SECONDS = 24 * 3600  # a failure may have had a passing cause, such as a full disk
-_PIXELS = 1, 16, 24  # batch, height and width of the trial
-_WIDE = 512  # channels
-_JOB = RunSpec((1 / 64,), (-2,))  # for 8-bit pixels, which some kernels read from host memory themselves
+_LARGEST = 1e4  # of a trial's values, beyond which fp16 might rightly overflow
 
 
 class Trust:
-    """What is known of one engine's families."""
+    """What is known of the families' paths on one device, at one precision."""
 
-    def __init__(self) -> None:
-        self._sound: set[str] = set()
+    def __init__(self, device: Device, precision: Precision) -> None:
+        self._device, self._precision = device, precision
+        self._sound: set[tuple[str, str]] = set()
 
-    def doubt(self, engine: "OpenCLEngine", plan: Plan) -> tuple[str, str] | None:
-        """A family of this plan that must not be used, and why. The later families are tried first."""
-        used = {launch.family for launch in plan.launches}
-        names = [family.name for family in engine.planner.families if family.name in used]
-        for index, name in reversed(list(enumerate(names))):
-            if (checked := _checked(name, plan)) not in self._sound:
-                if problem := _verdict(engine, names[index:], plan):
-                    return name, problem
-                self._sound.add(checked)
+    def doubt(self, planner: Planner, plan: Plan, helpers: Helpers) -> tuple[str, str] | None:
+        """A family of this plan that must not be used, and why. If there is none, its programs are built."""
+        unknown = {}
+        for family in planner.families:
+            paths = {path for path in plan.paths_of(family.name) if (family.name, path) not in self._sound}
+            verdicts = self._verdicts(family) if paths else {}
+            if failed := [verdicts[path] for path in sorted(paths) if verdicts.get(path)]:
+                return family.name, failed[0]["problem"]
+            self._sound.update((family.name, path) for path in paths & set(verdicts))
+            unknown[family] = paths - set(verdicts)
+        helpers.build(plan.programs)
+        for family in reversed(planner.families):  # a family's trials may lean on those behind it
+            if unknown[family] and (problem := self._check(planner, plan, family, unknown[family], helpers)):
+                return family.name, problem
+        helpers.finish_builds()
         return None
 
+    def _entry(self, family: Family) -> Path:
+        device, code = self._device, cache.code_of("kernels", "backends", "graph")
+        driver = device.description, device.handle.platform.version, device.handle.version
+        return cache.entry("trust", *driver, family.name, self._precision, code)
 
-def _is_wide(plan: Plan) -> bool:
-    """Whether it has the CPU's kernel for the widest layers, which only a wide trial reaches."""
-    return any(launch.kernel == "scatter" for launch in plan.launches)
+    def _verdicts(self, family: Family) -> dict[str, Any]:
+        """For each path that has been tried: None, or a recent problem and its time."""
+        stored = json.loads((cache.read(self._entry(family)) or b"{}")[:])
+        return {
+            path: verdict
+            for path, verdict in stored.items()
+            if not verdict or 0 <= time.time() - verdict["time"] < RETRY_SECONDS
+        }
+
+    def _check(
+        self, planner: Planner, plan: Plan, family: Family, paths: set[str], helpers: Helpers
+    ) -> str | None:
+        attempts = choose_attempts(planner, plan, family, paths)
+        helpers.build(program for attempt in attempts for program in attempt.plan.programs)
+        trials = [_Trial(attempt) for attempt in attempts]
+        helpers.finish_builds()
+        problem, verdicts = None, dict[str, Any].fromkeys(paths)
+        for trial, outcome in [(trial, trial.start(helpers)) for trial in trials if trial.is_fair]:
+            if problem := trial.problem(outcome, TOLERANCE[self._precision]):
+                verdict = {"problem": problem, "time": time.time()}
+                verdicts = dict.fromkeys(paths & trial.attempt.paths, verdict)
+                break
+        else:
+            self._sound.update((family.name, path) for path in paths)
+            for path in paths.difference(*(trial.attempt.paths for trial in trials if trial.is_fair)):
+                log.debug("No small trial takes this path of the %s kernels: %s", family.name, path)
+        cache.write(self._entry(family), json.dumps(self._verdicts(family) | verdicts).encode())
+        return problem
 
 
-def _checked(family: str, plan: Plan) -> str:
-    """What a verdict is about."""
-    return f"{family}, wide" if _is_wide(plan) else family
+class _Trial:
+    """An attempt with seeded inputs, and what NumPy makes of them."""
 
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt, graph, plan, rng = attempt, attempt.graph, attempt.plan, np.random.default_rng(0)
+        if attempt.job and plan.pixels:
+            batch, channels, *size = attempt.inputs[graph.input]
+            self._inputs = [rng.integers(0, 256, (batch, *size, channels)).astype(plan.pixels.dtype)]
+            given = {graph.input: attempt.job.network_input(self._inputs[0])}
+            self._expected = {"": np.moveaxis(_computed(graph, given, graph.outputs)[0], 1, -1)}
+        else:
+            given = {name: rng.standard_normal(shape, np.float32) for name, shape in attempt.inputs.items()}
+            for name in given:  # some kernels skip a ReLU's zeros
+                if isinstance(op := graph[name].op, ops.Activation) and op.kind == "relu":
+                    given[name] = evaluate(op, given[name])
+            self._inputs = [plan.layout.pack(values) for values in given.values()]
+            names = tuple(name for name in plan.ready if name not in given)
+            self._expected = dict(zip(names, _computed(graph, given, names), strict=True))
+        # Noise may not suit a layer, such as a division or a root.
+        self.is_fair = all(np.abs(values).max() < _LARGEST for values in self._expected.values())
 
-def _verdict(engine: "OpenCLEngine", names: list[str], plan: Plan) -> str | None:
-    path = _entry(engine, _checked(names[0], plan))
-    with suppress(ValueError, KeyError, TypeError):
-        record = json.loads((cache.read(path) or b"")[:])
-        if record["problem"] is None or 0 <= time.time() - record["time"] < RETRY_SECONDS:
-            return record["problem"]
-    if not (trial := min(_trials(engine, names, plan), key=lambda pair: pair[0], default=None)):
-        return None
-    problem = _run(trial[1])
-    cache.write(path, json.dumps({"problem": problem, "time": time.time()}).encode())
-    return problem
-
-
-def _entry(engine: "OpenCLEngine", family: str) -> Path:
-    sources = sorted(
-        (name, (status := os.stat(os.path.join(folder, name))).st_size, status.st_mtime_ns)
-        for folder, _, names in os.walk(resource("kernels"))
-        for name in names
-    )
-    device = engine.device
-    key = device.description, device.handle.platform.version, family, engine.precision, sources
-    return cache.entry("trust", __version__, *key)
-
-
-def _trials(engine: "OpenCLEngine", names: list[str], plan: Plan) -> Iterator[tuple[int, "OpenCLEngine"]]:
-    """Tiny networks that the first family works on, each with the count of programs that only it needs."""
-    needed, threads = {launch.program for launch in plan.launches}, engine.planner.hardware.compute_units
-    for graph in _networks(engine.planner.simplified, plan):
-        trial = type(engine)(
-            graph, engine.device, engine.precision, threads=threads, families=names, guarded=True
-        )
+    def start(self, helpers: Helpers) -> Future[list[dict[str, Array]]]:
+        plan = self.attempt.plan
         try:
-            launches = trial.planner.tuned((*_PIXELS, graph.input_channels), np.uint8, _JOB).launches
-        except ShapeError:
-            continue
-        if any(launch.family == names[0] for launch in launches):
-            extra = len({launch.program for launch in launches} - needed)
-            yield extra, trial
-            if not extra:
-                return
+            binaries = {program: helpers.programs.binary(program) for program in plan.programs}
+        except DeviceError as error:
+            (failed := Future[list[dict[str, Array]]]()).set_exception(error)
+            return failed
+        return helpers.call(run_plan, packed_plan(plan), binaries, self._inputs)
+
+    def problem(self, outcome: Future[list[dict[str, Array]]], tolerance: float) -> str | None:
+        try:
+            runs = outcome.result()
+        except DeviceMemoryError:
+            raise
+        except DeviceError as error:
+            return str(error)
+        threshold = self.attempt.job and self.attempt.job.threshold
+        for found in runs:
+            for name, expected in self._expected.items():
+                peak = max(float(np.abs(expected).max()), FLOOR)
+                if threshold:
+                    if wrong_pixels(found[name], expected, threshold, tolerance * peak):
+                        return "They gave a wrong mask on a test network."
+                elif not (gap := float(np.abs(found[name] - expected).max()) / peak) <= tolerance:
+                    return f"They are off by {gap:.1e} on a test network."
+        return None
 
 
-def _networks(model: Graph, plan: Plan) -> Iterator[Graph]:
-    """A U-Net as wide as the model, then the model's own first layers, then wider U-Nets."""
-    from unetcl.graph.builder import RandomGraph, random_unet
+def _computed(graph: Graph, given: Mapping[str, Array], names: tuple[str, ...]) -> list[Array]:
+    @memoized
+    def value(name: str) -> Array:
+        return given[name] if name in given else evaluate(graph[name].op, *map(value, graph[name].inputs))
 
-    def unet(width: int) -> Graph:
-        ends = model.input_channels, plan.shapes[model.outputs[0]].channels
-        *nodes, _ = random_unet(width, 1, *ends, bottom=_WIDE * _is_wide(plan))
-        return Graph(tuple(nodes), (nodes[-1].name,))  # its logits
-
-    convolutions = [index for index, node in enumerate(model) if isinstance(node.op, ops.Conv)]
-    if convolutions:
-        yield unet(min(plan.shapes[model.nodes[convolutions[0]].name].channels, 64))
-    # With seeded weights, because trained ones may magnify rounding, or overflow on noise.
-    net, nodes = RandomGraph(1), []
-    for node in model.nodes[: [*convolutions[4:], len(model.nodes)][0]]:
-        op = node.op
-        if isinstance(op, ops.Conv | ops.ConvTranspose):
-            weights = net.normal(*op.weights.shape, scale=(2 / op.weights[0].size) ** 0.5)
-            op = replace(op, weights=weights, bias=net.normal(len(weights), scale=0.2))
-        elif isinstance(op, ops.Binary) and op.kind == "divide":
-            break
-        elif isinstance(op, ops.BatchNorm | ops.Affine):
-            op = ops.Affine(*(0.7 + net.normal(2, plan.shapes[node.name].channels, scale=0.1)))
-        nodes.append(replace(node, op=op))
-    if len(nodes) > 1:
-        yield Graph(tuple(nodes), (nodes[-1].name,))
-    yield from map(unet, (32, 64))
-
-
-def _run(trial: "OpenCLEngine") -> str | None:
-    """What is wrong with the trial's output, if anything."""
-    from unetcl.backends.numpy import NumpyEngine
-
-    pixels = np.random.default_rng(0).integers(0, 256, (*_PIXELS, trial.graph.input_channels), np.uint8)
-    try:
-        found = trial.run(pixels, _JOB)
-    except DeviceMemoryError:
-        raise
-    except DeviceError as error:
-        return str(error)
-    except InputError:
-        return "They gave NaN on a test network."
-    expected = NumpyEngine(trial.graph).run(pixels, _JOB)
-    gap = float(np.abs(found - expected).max() / max(np.abs(expected).max(), FLOOR))
-    return None if gap <= TOLERANCE[trial.precision] else f"They are off by {gap:.1e} on a test network."
+    return [value(name) for name in names]

@@ -27,7 +27,7 @@ FAMILIES: dict[str, tuple[str, str, str]] = {
 
 
 class Trial(NamedTuple):
-    """A small network with seeded weights, which the first-use check runs on 8-bit pixels."""
+    """A small network with seeded weights, which the first-use check runs on noise."""
 
     graph: Graph
     size: tuple[int, ...] = (1, 16, 24)  # batch, height and width

@@ -16,6 +16,9 @@ from unetcl.graph.shape import Array, Shape, Window, ceil_div
 SCALING_LANES = 16  # so that any layout's vectors divide a scaling's rows
 
 
+_GLUE = "layers/import.cl", "layers/convert.cl"  # plain kernels, credited to the step that asked for them
+
+
 class Program(NamedTuple):
     file: str  # under kernels/
     defines: tuple[tuple[str, int], ...]  # numbers only: no text from a model reaches kernel source
@@ -128,6 +131,22 @@ class Plan:
         self.importer: Callable[[str, Layout], Tensor] | None = None
         self._scalings: dict[str, Memory] = {}
         self._forms: dict[tuple[str, Layout], Tensor] = {}
+
+    @property
+    def programs(self) -> set[Program]:
+        return {launch.program for launch in self.launches}
+
+    def paths_of(self, family: str, layer: str | None = None) -> set[str]:
+        """A family's kernels and the branches that it has noted: for one layer, or for all."""
+        paths = set(self.paths.get(family, ()))
+        for launch in self.launches:
+            if launch.family == family and layer in (None, launch.layer) and launch.program.file not in _GLUE:
+                paths.add(kernel := f"{launch.program.file} {launch.kernel} {launch.program.defines}")
+                if self.pixels and any(arg is self.pixels.memory for arg in launch.args):
+                    paths.add(f"{kernel} from {self.pixels.dtype}")
+                if self.export and (self.parcel or launch is self.launches[-1]):
+                    paths.add(f"{kernel} to {'values' if self.export.threshold is None else 'a mask'}")
+        return paths
 
     def allocate(self, name: str, layout: Layout) -> Tensor:
         self._forms[name, layout] = Tensor.new(self.shapes[name], layout, self.windows.get(name))

@@ -13,12 +13,13 @@ from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.graph import Graph, Node, Shape, ops
-from unetcl.graph.blocks import ConvBlock, Step, written
+from unetcl.graph.blocks import ConvBlock, Step, scaling_written, scalings_read, written
 from unetcl.graph.fusion import fuse
 from unetcl.graph.passes import drop_unused, simplify
 from unetcl.graph.placement import placed
 from unetcl.graph.windows import needed_windows
 
+Section = list[tuple[Step, Family | None]]  # None stands for the plain kernels
 _FUSIONS_KEPT = 64
 
 
@@ -29,10 +30,10 @@ class Planner:
         self.graph, self.hardware, self.families = graph, hardware, families
         self.simplified = simplify(graph)
         self.layout = families[0].layout(self.simplified) if families else Layout(8, precision == "fp16")
-        self._fused: dict[tuple[Any, ...], list[tuple[Step, Family | None]]] = {}
+        self._fused: dict[tuple[Any, ...], Section] = {}
 
-    def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> list[tuple[Step, Family | None]]:
-        """The tuned path's steps, each with its family; None stands for the plain kernels."""
+    def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> Section:
+        """The tuned path's steps, each with its family."""
         takers = [family.takes for family in self.families]
         steps = fuse(graph or self.simplified, shapes, takers, [*takers, fused.takes])
         return [(step, self._family(step)) for step in steps]
@@ -78,14 +79,21 @@ class Planner:
         shapes = dict(zip(node.inputs, inputs, strict=True))
         return self._plain([node], {**shapes, node.name: node.op.output_shape(*inputs)}, list(shapes))
 
-    def block(self, block: ConvBlock, family: Family, shapes: dict[str, Shape]) -> Plan:
-        """One fused block by its family's kernels, from its `tensors` in order."""
-        plan = self._plain([], shapes, list(block.tensors))
-        for scaling in block.scalings:
-            _emit(plan, scaling, self._family(scaling))
-        _emit(plan, block, family)
-        family.finish(plan, True)
-        return plan
+    def section(self, steps: Section, shapes: dict[str, Shape]) -> tuple[Plan, list[str]]:
+        """Some of the tuned path's steps alone, and the tensors that the host packs for them, in order."""
+        whole: Section = []
+        for step, family in steps:
+            known = [scaling_written(each) for each, _ in whole]
+            whole += [(each, self._family(each)) for each in scalings_read(step) if each not in known]
+            whole.append((step, family))
+        inner = {name for step, _ in whole for name in written(step)}
+        inputs = list(dict.fromkeys(name for step, _ in whole for name in step.inputs if name not in inner))
+        plan = self._plain([], shapes, inputs)
+        for step, family in whole:
+            _emit(plan, step, family)
+        for family in self.families:
+            family.finish(plan, True)
+        return plan, inputs
 
     def _plain(self, nodes: Sequence[Node], shapes: dict[str, Shape], inputs: list[str]) -> Plan:
         plan = Plan(self.hardware, self.layout, shapes, {})

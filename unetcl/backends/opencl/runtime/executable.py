@@ -12,9 +12,25 @@ from unetcl.backends.opencl.planning.transfers import RESULT_HEADER
 from unetcl.backends.opencl.runtime import quirks
 from unetcl.backends.opencl.runtime.buffers import Constants, Pool, upload
 from unetcl.backends.opencl.runtime.copying import copy_for
+from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.backends.opencl.runtime.programs import BuildError, Programs
-from unetcl.errors import DeviceError
+from unetcl.errors import DeviceError, DeviceMemoryError
 from unetcl.graph.shape import Array
+
+_OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
+
+
+def out_of_memory(device: Device) -> DeviceMemoryError:
+    return DeviceMemoryError(
+        f"{device.description} is out of memory. Use smaller tiles: --tile or --max-memory."
+    )
+
+
+def driver_error(device: Device, error: Exception) -> DeviceError:
+    """pyopencl's error, in words."""
+    if any(code in str(error) for code in _OUT_OF_MEMORY):
+        return out_of_memory(device)
+    return DeviceError(f"{device.description} failed: {error}. Run `unetcl selftest`.")
 
 
 def decoded(stored: Array, plan: Plan, *, borrowed: bool) -> Array | None:
@@ -32,7 +48,7 @@ def decoded(stored: Array, plan: Plan, *, borrowed: bool) -> Array | None:
 
 
 class Executable:
-    def __init__(self, plan: Plan, programs: Programs, constants: Constants, pool: Pool) -> None:
+    def __init__(self, plan: Plan, programs: Programs, constants: Constants | None, pool: Pool) -> None:
         self.plan, self.pool, self.queue = plan, pool, pool.queue
         self._constants = constants
         self.buffers: dict[Memory | Table, Any] = {
@@ -64,6 +80,7 @@ class Executable:
         if isinstance(arg, Memory | Table):
             return self.buffers[arg]
         if isinstance(arg, Constant):
+            assert self._constants
             return self._constants.get(arg, self.queue)
         return None if arg is None else argument_bytes(arg)
 

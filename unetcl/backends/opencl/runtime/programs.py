@@ -4,9 +4,8 @@ import os
 import re
 import threading
 import warnings
-from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,6 @@ from unetcl.backends.opencl.runtime import quirks
 from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.errors import DeviceError
 from unetcl.files import resource
-from unetcl.heap import return_free_memory
 
 
 class BuildError(DeviceError):
@@ -46,13 +44,23 @@ def source_text(program: Program) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in program.defines) + expand(program.file)
 
 
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Keeps a driver's compiler from showing in the program that has loaded a model."""
+    with warnings.catch_warnings(), quirks.keeping_signal_handlers():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        yield
+
+
 class Programs:
     """A device's context and its built programs, shared by every engine in the process."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self._context: Any = None
-        self._read: dict[Program, tuple[str, Path]] = {}  # by `precompile`, for the build that follows
+        self.binaries: dict[Program, bytes] = {}  # of those built for this process, which may have no cache
+        self.failures: dict[Program, str] = {}  # of those that helpers could not build
+        self._sources: dict[Program, tuple[str, Path]] = {}
         self._built: dict[Program, Any] = {}
         self._lock = threading.RLock()
         self._parts: dict[int, Any] = {}
@@ -77,54 +85,59 @@ class Programs:
     def get(self, program: Program) -> Any:
         with self._lock:
             if program not in self._built:
-                self._built[program] = self._build(program)
+                binary = self.binary(program)
+                try:
+                    self._built[program] = self._built.get(program) or self._load(program, binary)
+                except BuildError:  # the driver no longer takes it
+                    self.keep(program, self.compile(program, self._source(program)[0]))
             return self._built[program]
 
-    def precompile(self, programs: Iterable[Program]) -> None:
-        """Fill the disk cache, in a context that is then released.
+    def binary(self, program: Program) -> bytes:
+        if program in self.failures:
+            raise BuildError(self.failures[program])
+        if program not in self.binaries:
+            text, path = self._source(program)
+            if stored := disk.read(path):
+                return stored[:]
+            self.keep(program, self.compile(program, text))
+        return self.binaries[program]
 
-        PoCL's compiler holds some 90 MB while any context lives, so this helps only before the first.
-        """
-        with self._lock:
-            if self._context or self._read or not quirks.is_pocl_cpu(self.device.handle):
-                return
-            self._read = {program: self._source(program) for program in dict.fromkeys(programs)}
-            if missing := [program for program, (_, path) in self._read.items() if not os.path.exists(path)]:
-                with suppress(BuildError):  # `get` meets the same error, and reports it
-                    deque(map(Programs(self.device).get, missing), 0)
-                return_free_memory()
+    def missing(self, programs: Iterable[Program]) -> dict[Program, str]:
+        """The text of those that have yet to be compiled."""
+        known = self._built, self.binaries, self.failures
+        sources = {each: self._source(each) for each in programs if not any(each in table for table in known)}
+        return {program: text for program, (text, path) in sources.items() if not os.path.exists(path)}
+
+    def compile(self, program: Program, text: str) -> bytes:
+        built = self._build(program, text)
+        binary = built.get_info(cl.program_info.BINARIES)[0]
+        changed = quirks.retargeted(binary)
+        self._built[program] = built if changed is binary else self._load(program, changed)
+        return changed
+
+    def keep(self, program: Program, binary: bytes) -> None:
+        self.binaries[program] = binary
+        disk.write(self._source(program)[1], binary)
 
     def _source(self, program: Program) -> tuple[str, Path]:
         """The program's text, and where its binary is kept."""
-        text, hardware = source_text(program), self.device.hardware
-        if quirks.brings_header(program.file, self.device.handle):
-            text = read_kernel("cpu/builtins.cl") + text
-        # Processors of one name can differ, and machines can share a cache.
-        target = (self.device.handle.version, *quirks.processor_flags()) if hardware.kind == "cpu" else ()
-        return text, disk.entry(
-            "programs", hardware.name, hardware.driver, self.device.platform, text, *target
-        )
+        if program not in self._sources:
+            text, (_, platform, hardware, _, handle) = source_text(program), self.device
+            if quirks.brings_header(program.file, handle):
+                text = read_kernel("cpu/builtins.cl") + text
+            # Processors of one name can differ, and machines can share a cache.
+            target = (handle.version, *quirks.processor_flags()) if hardware.kind == "cpu" else ()
+            key = hardware.name, hardware.driver, platform, *target, disk.code_of("backends/opencl/runtime")
+            self._sources[program] = text, disk.entry("programs", *key, text)
+        return self._sources[program]
 
-    def _build(self, program: Program) -> Any:
-        text, path = self._read.pop(program) if program in self._read else self._source(program)
-        if stored := disk.read(path):
-            try:
-                return self._compile(program, [self.device.handle], [stored[:]])
-            except BuildError:
-                pass
-        built = self._compile(program, text)
-        binary = built.get_info(cl.program_info.BINARIES)[0]
-        if (changed := quirks.retargeted(binary)) is not binary:
-            binary = changed
-            built = self._compile(program, [self.device.handle], [binary])
-        disk.write(path, binary)
-        return built
+    def _load(self, program: Program, binary: bytes) -> Any:
+        return self._build(program, [self.device.handle], [binary])
 
-    def _compile(self, program: Program, *source: Any) -> Any:
+    def _build(self, program: Program, *source: Any) -> Any:
         options = ["-cl-std=CL1.2", "-w", *quirks.build_options(program.file, self.device.handle)]
         try:
-            with warnings.catch_warnings(), quirks.keeping_signal_handlers():
-                warnings.simplefilter("ignore", cl.CompilerWarning)
+            with compiling():
                 return cl.Program(self.context, *source).build(options, cache_dir=False)
         except cl.Error as error:
             log = str(error).splitlines()

@@ -7,6 +7,7 @@ import ctypes
 import platform
 import sys
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -137,3 +138,11 @@ class DeliveredRun(StreamedRun):
                 if count(address) < parcels:
                     raise DeviceError("The GPU ended without a result. Run `unetcl selftest`.")
         return int(there)
+
+
+def quickest_run(executable: Executable, staging: Staging, pixels: Array) -> Callable[[Array], Array | None]:
+    """The quickest way to run a plan on a GPU, for pixels like these."""
+    for way in DeliveredRun, StreamedRun, StagedRun:
+        if way.suits(executable):
+            return way(executable, staging, pixels)
+    return executable.run
