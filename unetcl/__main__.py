@@ -1,8 +1,10 @@
 """The `unetcl` program: the command line, in a process of its own that starts and ends quickly."""
 
 import atexit
+import io
 import os
 import sys
+from typing import Any
 
 from unetcl.heap import share_one_heap
 
@@ -18,17 +20,42 @@ def run() -> None:
     status: list[int] = []
     atexit.register(_skip_teardown, status)  # the first registered is the last to run
     share_one_heap()
+    _steady_streams()
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
 
     from unetcl.cli import main
 
     try:
-        main(prog_name="unetcl")
+        main(prog_name="unetcl", windows_expand_args=False)  # unetcl expands globs itself
     except SystemExit as done:
         if isinstance(done.code, int):
             status.append(done.code)
         raise
+
+
+class _Stream(io.FileIO):
+    """A reader that has gone, or a log that is full, is no reason to give up the results."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if self.fileno() == 1 and not isinstance(error, BrokenPipeError):
+                raise
+            return len(data)
+
+
+def _steady_streams() -> None:
+    """Printing never fails for a character that a pipe's encoding lacks, or for a stream that is closed."""
+    for number, name in (1, "stdout"), (2, "stderr"):
+        if (stream := getattr(sys, name)) is None:  # a result file would take its number
+            os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+        elif stream.isatty():
+            stream.reconfigure(errors="backslashreplace")
+            continue
+        file, encoding = io.BufferedWriter(_Stream(number, "w", closefd=False)), stream and stream.encoding
+        setattr(sys, name, io.TextIOWrapper(file, encoding, "backslashreplace", line_buffering=True))
 
 
 def _skip_teardown(status: list[int]) -> None:

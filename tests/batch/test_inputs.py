@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,25 @@ def test_a_later_run_does_not_replace_another_images_results():
     expected = {"a_mask.png": draw("a.png"), "a.bmp_mask.png": draw("a.bmp", seed=1)}
     for name in "a.png", "a.bmp", "a.png", "a.bmp":
         infer(name, "--no-dump", "--no-overlay")
+    assert_masks(expected)
+
+
+@pytest.mark.parametrize("first_is_kept", [True, False])
+def test_an_image_of_the_same_name_from_another_folder_gets_results_of_its_own(first_is_kept):
+    expected = {"a_mask.png": draw("day1/a.png"), "day2/a.png_mask.png": draw("day2/a.png", 13, seed=1)}
+    infer("day1")
+    if not first_is_kept:
+        shutil.rmtree("day1")
+    assert "are day2/a.png_*" in infer("day2").stderr
+    assert_masks(expected)
+    assert counts("day2") == (0, 1, 0)
+
+
+def test_images_that_were_moved_keep_their_results_names():
+    expected = {"a_mask.png": draw("old/a.png")}
+    infer("old")
+    os.rename("old", "new")
+    infer("new")
     assert_masks(expected)
 
 

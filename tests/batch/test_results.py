@@ -118,6 +118,40 @@ def test_a_mask_that_was_edited_is_kept_beside_the_new_one():
     assert_masks(expected)
 
 
+def test_an_edit_anywhere_in_a_large_result_is_kept():
+    draw("in/a.npy", 600, 600)
+    infer("in", "--probabilities")
+    edited = np.load("results/a_prob.npy")
+    edited[-1, -1] = 7
+    np.save("results/a_prob.npy", edited)
+    infer("in", "--probabilities")
+    np.testing.assert_array_equal(np.load("results/a_prob.edited-1.npy"), edited)
+
+
+@pytest.mark.parametrize("change", ["model", "image", "option"])
+def test_files_of_an_earlier_run_never_pass_for_new_ones(change):
+    draw("in/a.png")
+    infer("in", "--objects")
+    table = Path("results/a_objects.csv").read_bytes()
+    assert infer("in", "--overlay").stderr == ""  # the table still holds
+    if change == "model":
+        use_model(zoo.passing(5))
+    elif change == "image":
+        draw("in/a.png", seed=1)
+    assert "a_objects.outdated-1.csv" in infer("in", *["--tta"] * (change == "option")).stderr
+    assert listing() == ["a_mask.png", "a_objects.outdated-1.csv", "a_overlay.outdated-1.png", "run.json"]
+    assert Path("results/a_objects.outdated-1.csv").read_bytes() == table
+
+
+def test_earlier_dumps_and_the_mask_of_an_image_that_now_fails_are_pointed_out():
+    draw("in/a.png")
+    infer("in/a.png", "--no-overlay")
+    draw("in/a.png", seed=1)
+    assert "dumps in results/a are from an earlier run" in infer("in").stderr.replace(os.sep, "/")
+    Path("in/a.png").write_text("no image")
+    assert "a_mask.png is from an earlier run" in infer("in", status=2).stderr
+
+
 def test_an_output_folder_that_cannot_be_written(monkeypatch):
     draw("a.png")
     assert "Choose another folder with -o" in infer("a.png", "-o", "a.png/results", status=2).stderr

@@ -20,7 +20,7 @@ from unetcl.errors import InputError
 from unetcl.images.read import is_image_name
 
 log = logging.getLogger("unetcl")
-_NUMBERS = re.compile(r"[\d.]*\d([,\s]+[\d.]+)*[,\])]*|,")
+_NUMBERS = re.compile(r"[-+\d.,][-+\d.,e]*[\])]?")
 
 
 class Found(NamedTuple):
@@ -35,11 +35,8 @@ class Inputs(NamedTuple):
     single: bool  # one file was named
 
 
-def find_inputs(arguments: Sequence[str], recursive: bool = False) -> Inputs:
+def find_inputs(paths: Sequence[str], recursive: bool = False) -> Inputs:
     """Hidden files and unetcl's own results are skipped, unless one is the only argument."""
-    paths = [
-        argument if os.path.lexists(argument) else os.path.expanduser(argument) for argument in arguments
-    ]
     if strays := [path for path in paths if _NUMBERS.fullmatch(path) and not os.path.lexists(path)]:
         raise InputError(
             f"{strays[0]!r} is no file. If it belongs to an option's list of numbers, write that without "

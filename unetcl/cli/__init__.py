@@ -2,6 +2,8 @@
 
 import importlib
 import logging
+import os
+import re
 from typing import Any
 
 import click
@@ -35,6 +37,12 @@ class _Notices(logging.Handler):
 
 
 class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A shell leaves ~ alone in quotes and after --option=, and Windows's shells do everywhere."""
+        home = re.compile(r"^(--[\w-]+=|-\w|)(~.*)")
+        expanded = [home.sub(lambda found: found[1] + os.path.expanduser(found[2]), text) for text in args]
+        return super().parse_args(ctx, expanded)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

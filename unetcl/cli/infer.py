@@ -1,7 +1,6 @@
 """unetcl infer"""
 
 import logging
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -141,7 +140,6 @@ def command(
     if not as_json:
         _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
         _line("Scaling", describe(network.recipe.preprocessing, network.graph.input_channels))
-    output = Path(os.path.expanduser(output))
     try:
         run = infer(found, network, read_options, options, output, _report_failure)
     except KeyboardInterrupt:
