@@ -101,7 +101,7 @@ def test_fault_in_the_tuned_path_alone_is_found_and_isolated(device, monkeypatch
     monkeypatch.setattr(trust.Trust, "doubt", lambda *args: None)
     infer("--device", device)
     side, report = f"{select_device(device).kind} tuned", compare("--no-torch")
-    assert failed(report)[:2] == [("conv_1", side), ("batchnorm_2", side)]
+    assert failed(report)[:2] == [("conv_1", side), ("activation_3", side)]
     assert failed(compare("--no-torch", "--isolate")) == [
         (name, side) for name in GRAPH.layers if name.startswith("conv_")
     ]
