@@ -26,8 +26,8 @@ def _fill(file):
         if not isinstance(item, h5py.Dataset) or item.dtype.kind != "f" or not item.shape:
             return
         noise = np.random.RandomState(zlib.crc32(path.encode())).uniform(-1, 1, item.shape)
-        if item.ndim in (2, 4):  # a kernel: keep the signal's strength
-            fan_in = item.size / (item.shape[2] if item.shape[-1] == 1 else item.shape[-1])
+        if item.ndim in (2, 4, 5):  # a kernel: keep the signal's strength
+            fan_in = item.size / (item.shape[-2] if item.shape[-1] == 1 else item.shape[-1])
             item[...] = noise * np.sqrt(4 / max(fan_in, 4))
         else:  # round its initial value, so that a variance stays positive
             item[...] = item[...] + 0.2 * noise

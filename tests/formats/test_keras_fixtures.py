@@ -25,9 +25,9 @@ def error(name, graph, device="numpy"):
     expected = np.load(FOLDER / f"{name}.npz")
     x = seeded_image(expected["shape"]) * (255 if "plain" in name or "attention" in name else 1)
     first = "channels_first" in name or "keras_1" in name
-    layers = dict(open_engine(graph, device).layers(x if first else x.transpose(0, 3, 1, 2).copy()))
+    layers = dict(open_engine(graph, device).layers(x if first else np.moveaxis(x, -1, 1).copy()))
     output = np.concatenate([layers[layer][0] for layer in graph.outputs])
-    output = output if "keras_1" in name else output.transpose(1, 2, 0)
+    output = output if "keras_1" in name else np.moveaxis(output, 0, -1)
     if expected["output"].ndim == 2:  # Keras flattened it
         output = output.reshape(-1, output.shape[-1])
     assert output.shape == expected["output"].shape
@@ -44,7 +44,7 @@ def test_output_matches_keras(name, tmp_path):
     assert error(name, read(name, tmp_path).graph) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["keras3-attention.keras", "tf_keras-operations.h5"])
+@pytest.mark.parametrize("name", ["keras3-attention.keras", "tf_keras-operations.h5", "keras3-volume.keras"])
 def test_composed_layers_match_keras_on_opencl(name, device, tmp_path):
     assert error(name, read(name, tmp_path).graph, device) < 1e-4
 

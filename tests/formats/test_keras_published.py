@@ -8,6 +8,7 @@ from unetcl.backends import open_engine
 from unetcl.backends.engine import RunSpec
 from unetcl.errors import ModelError
 from unetcl.formats.keras import read_keras
+from unetcl.formats.open import open_model
 from unetcl.formats.recipe import Preprocessing
 from unetcl.formats.source import ReadOptions
 
@@ -53,3 +54,12 @@ def test_opencl_matches_keras(name, test_data, device):
 def test_weights_alone_point_to_the_architecture_beside_them(test_data):
     with pytest.raises(ModelError, match=r"--architecture .*test_architecture\.json"):
         read_keras(test_data / "models" / "retina_vessels" / "test_best_weights.h5", ReadOptions())
+
+
+def test_a_3d_network_reads_the_same_from_keras_and_from_onnx(test_data):
+    pytest.importorskip("onnx")
+    volume = np.random.default_rng(0).random((1, 7, 9, 11, 1), np.float32)
+    sources = [open_model(test_data / "volumes" / f"meshnet.{end}", cache=False) for end in ("h5", "onnx")]
+    keras, onnx = (open_engine(source.graph, "numpy").run(volume, RunSpec()) for source in sources)
+    assert keras.shape == (1, 7, 9, 11, 3)
+    assert np.abs(keras - onnx).max() < 1e-4 * np.abs(onnx).max()

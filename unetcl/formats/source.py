@@ -27,9 +27,3 @@ class Source:
     notes: tuple[str, ...] = ()  # told to the user whenever the model is used
     path: Path | None = None  # absolute, of the file or folder that was opened; None for the shipped demo
     output_names: tuple[str, ...] = ()  # one for each of the graph's outputs, if they are not their layers'
-
-
-def inputs_notes(channels: dict[str, int]) -> list[str]:
-    """What to tell of a network whose inputs have these names and channels, if it has several."""
-    listed = ", then ".join(f"{count} for {name!r}" for name, count in channels.items())
-    return [f"The network's inputs are consecutive channels of one image: {listed}."] * (len(channels) > 1)

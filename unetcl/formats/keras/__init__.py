@@ -1,5 +1,7 @@
 """Reads the model files of Keras 1, 2 and 3 with h5py alone. No code that a file holds is ever run."""
 
+import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from unetcl.formats.keras.bare import read_bare
 from unetcl.formats.keras.config import Layer, Network, is_network, parse_network
 from unetcl.formats.keras.convert import BAD_SETTINGS, Converter, describe, without_multi_gpu
 from unetcl.formats.keras.files import KerasFile, open_keras, read_architecture
+from unetcl.formats.keras.inputs import takes_whole_numbers
 from unetcl.formats.keras.lambdas import user_rules
 from unetcl.formats.keras.matching import match_weights
 from unetcl.formats.keras.site import Draft
@@ -22,6 +25,11 @@ from unetcl.graph import Graph, ops
 from unetcl.graph.shape import Array
 
 _ZF = Recipe(Preprocessing("zf", "bgr"))
+_LARGEST_ARCHITECTURE = 16 << 20  # bytes; a data set's annotations are JSON too
+_CSBDEEP = (
+    "holds the settings of StarDist or CSBDeep, and lists no layers. Load the model with that library, "
+    "save its network with model.keras_model.save('model.h5'), and give that file."
+)
 
 
 def read_keras(path: Path, options: ReadOptions) -> Source:
@@ -32,6 +40,8 @@ def read_keras(path: Path, options: ReadOptions) -> Source:
         if config is None:
             return _read_weights(path, file, stored, options)
         where = options.architecture or path.name
+        if _is_csbdeep(config):
+            raise ModelError(f"{where} {_CSBDEEP}")
         if not is_network(config):
             raise ModelError(
                 f"{where} lists no layers. It must describe a functional or Sequential Keras model: one that "
@@ -49,10 +59,9 @@ def _read_weights(path: Path, file: KerasFile, stored: list[Stored], options: Re
     theano = dialect.is_theano(file, stored)
     graph = read_bare(file, stored, theano if options.flip_kernels is None else options.flip_kernels)
     if graph is None:
-        beside = sorted(path.parent.glob("*.json"))
         raise ModelError(
-            f"{path.name} holds weights but no architecture, and they are not a ZF_UNET's. Give the JSON "
-            f"of Keras's model.to_json(), as in --architecture {beside[0] if beside else 'model.json'}"
+            f"{path.name} holds weights but no architecture, and they are not a ZF_UNET's. "
+            f"{_architecture_advice(path.parent, stored)}"
         )
     notes = _flip_notes(theano, options)
     published = zf_unet.is_zf_unet(graph)
@@ -63,6 +72,26 @@ def _read_weights(path: Path, file: KerasFile, stored: list[Stored], options: Re
         )
     size = zf_unet.SIZE if published else None
     return Source(_stem(path), graph, _format(file.version, "weights"), "", _ZF, size, tuple(notes))
+
+
+def _architecture_advice(folder: Path, stored: list[Stored]) -> str:
+    """Offers a file beside the weights only if they fit it."""
+    advice = "Save what Keras's model.to_json() returns as model.json, and give --architecture model.json"
+    for path in sorted(folder.glob("*.json")):
+        with suppress(ModelError, OSError, RecursionError, *BAD_SETTINGS):
+            config: Any = (
+                read_architecture(str(path)) if path.stat().st_size < _LARGEST_ARCHITECTURE else None
+            )
+            if _is_csbdeep(config):
+                advice = f"{path.name} beside it {_CSBDEEP}"
+            elif is_network(config):
+                match_weights(without_multi_gpu(parse_network(config)), stored)
+                return f"{path.name} beside it fits them: give --architecture {shlex.quote(str(path))}"
+    return advice
+
+
+def _is_csbdeep(config: Any) -> bool:
+    return isinstance(config, dict) and config.keys() >= {"n_dim", "n_channel_in"}
 
 
 def _read_model(
@@ -81,8 +110,8 @@ def _read_model(
         _format(version, "weights and architecture" if options.architecture else "model"),
         recipe=_ZF
         if zf_unet.is_zf_unet(graph)
-        else Recipe(Preprocessing("none" if _rescales(graph) else "unit")),
-        trained_size=draft.tensors[graph.input].size,
+        else Recipe(Preprocessing("none" if _rescales(graph) or takes_whole_numbers(network) else "unit")),
+        trained_size=draft.image.size,
         notes=(*_flip_notes(theano, options), *dict.fromkeys(draft.notes)),
     )
 

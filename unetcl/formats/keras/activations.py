@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from unetcl.formats.keras.settings import check_settings
 from unetcl.formats.keras.site import Site, Tensor, Unsupported, WrongAxes, real
 from unetcl.graph import ops
 
@@ -24,6 +25,7 @@ NAMED = {
     "hard_silu": ops.Activation("hard_swish", 1 / 6, 0.5),
     "softplus": ops.Activation("softplus"),
     "mish": ops.Activation("mish"),
+    "exponential": ops.Activation("exp"),
 }
 _SOFTMAX = ("softmax", "softmax_v2")
 LARGEST = float(np.finfo(np.float32).max)
@@ -33,6 +35,7 @@ def activate(site: Site, x: Tensor, activation: Any) -> Tensor:
     """Apply an `activation` setting: a name, a serialised function or a serialised layer."""
     if isinstance(activation, dict):
         if (kind := activation["class_name"]) in LAYERS:
+            check_settings(kind, activation["config"])
             return LAYERS[kind](site, x, activation["config"])
         activation = activation["config"] if kind == "function" else kind
     require_known(name := _plain_name(activation))
@@ -55,8 +58,7 @@ def _plain_name(activation: Any) -> str:
 
 
 def softmax(site: Site, x: Tensor, axis: Any = -1) -> Tensor:
-    axes = axis if isinstance(axis, list) else [-1 if axis is None else axis]
-    if [x.axis(index) for index in axes] != ["c"]:
+    if axis is None or [x.axis(index) for index in (axis if isinstance(axis, list) else [axis])] != ["c"]:
         raise WrongAxes("its softmax is over pixels, not over channels")
     return site.add(ops.Softmax(), x)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 _KERAS_1_CLASSES = {
     "Convolution2D": "Conv2D",
     "AtrousConvolution2D": "Conv2D",
+    "Convolution3D": "Conv3D",
     "Deconvolution2D": "Conv2DTranspose",
     "SeparableConvolution2D": "SeparableConv2D",
 }
@@ -124,6 +125,7 @@ def _layer(entry: dict[str, Any], index: int) -> Layer:
         kind, calls = _op(config["node_def"]["op"]), [_with_constants(call, config) for call in calls]
     elif _is_operation(entry):
         settings = {key: value for key, value in _decode(config).items() if key not in ("name", "dtype")}
+        settings |= {"dtype": config.get("dtype")} if kind == "Cast" else {}
         kind, calls = _op(kind), [Call(call.args, settings | call.kwargs) for call in calls]
     name = entry.get("name") or config.get("name") or f"{class_name.lower()}_{index}"
     return Layer(str(name), kind, config, calls, network, class_name)
@@ -132,7 +134,7 @@ def _layer(entry: dict[str, Any], index: int) -> Layer:
 def _is_operation(entry: dict[str, Any]) -> bool:
     """Keras 3's operations share class names with layers, and an .h5 does not name their module."""
     if "module" in entry:
-        return ".ops." in str(entry["module"])
+        return ".ops." in str(entry["module"]) or ".activations.activations" in str(entry["module"])
     is_keras_3 = any(isinstance(node, dict) and "args" in node for node in entry.get("inbound_nodes", []))
     only_layers_have = {"trainable", "layers"} | ({"dtype"} if entry["class_name"] != "Cast" else set())
     return is_keras_3 and not only_layers_have & entry["config"].keys()
@@ -145,8 +147,10 @@ def _op(function: str) -> str:
 
 def _modern_keys(old: dict[str, Any]) -> dict[str, Any]:
     config = {_KERAS_1_KEYS.get(key, key): value for key, value in old.items()}
-    if "nb_row" in config:
-        config["kernel_size"] = config["nb_row"], config["nb_col"]
+    if sides := [
+        key for key in ("kernel_dim1", "kernel_dim2", "kernel_dim3", "nb_row", "nb_col") if key in config
+    ]:
+        config["kernel_size"] = list(map(config.pop, sides))
     if "dim_ordering" in config:
         config["data_format"] = "channels_first" if config["dim_ordering"] == "th" else "channels_last"
     return config
@@ -156,12 +160,19 @@ def _call(node: Any, kind: str) -> Call:
     if isinstance(node, dict) and "args" in node:  # Keras 3
         return Call(_decode(node["args"]), _decode(node.get("kwargs", {})))
     if _is_reference(node):  # an op, which lists its first argument bare
-        return Call([_decode(node, True)], _decode(node[3], True) if node[3:] else {})
+        return Call([_decode(node, True)], _keywords(node))
     inputs = _decode(node, True)
-    if kind.endswith("OpLambda") and isinstance(node, list):  # an op whose first argument is a list
-        first = node[0] if _is_reference(node[0]) else node[0][0]
-        return Call([inputs[0] if len(inputs) == 1 else inputs], _decode(first[3], True) if first[3:] else {})
-    return Call([inputs], {})
+    if kind.endswith("OpLambda") and isinstance(node, list) and len(inputs) == 1:
+        inputs = inputs[0]
+    return Call([inputs], _keywords(node))
+
+
+def _keywords(node: Any) -> dict[str, Any]:
+    """Keras 2 repeats a call's keyword arguments with each of its inputs."""
+    if _is_reference(node):
+        return _decode(node[3], True) if node[3:] else {}
+    items = list(node.values()) if isinstance(node, dict) else node
+    return _keywords(items[0]) if isinstance(items, list) and items else {}
 
 
 def _is_reference(value: Any) -> bool:
@@ -210,7 +221,11 @@ def _with_constants(call: Call, config: dict[str, Any]) -> Call:
         for key, value in attributes.items()
         for field, decode in _ATTRIBUTE_TYPES.items()
         if field in value
+        and key != "N"
+        and not key.startswith("_")  # the count of inputs, and TensorFlow's own marks
     }
+    if "DstT" in attributes:
+        kwargs["dtype"] = attributes["DstT"]["type"]
     return Call([args[:-1], args[-1]] if config["node_def"]["op"] == "ConcatV2" else args, kwargs)
 
 

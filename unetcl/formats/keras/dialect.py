@@ -14,6 +14,7 @@ class Dialect:
     theano: bool  # pads "same" at the start
     flip: bool  # true convolution, where other backends correlate
     old_bilinear: bool  # TensorFlow 1's rule, without half-pixel centres
+    freezes_norms: bool  # a batch norm that is not trainable never runs in training mode
 
 
 def is_theano(file: KerasFile, stored: list[Stored], backend: str = "") -> bool:
@@ -29,5 +30,5 @@ def detect(network: Network, version: str, theano: bool, flip: bool | None) -> D
     if not numbers:  # Keras 3's to_json() names no version
         numbers = (1, 2) if any("dim_ordering" in config for config in configs) else (3,)
     # tf.keras never saved "bilinear" while it had the old rule: TensorFlow 1.14 leaves the setting out.
-    old_bilinear = numbers < (2, 4) and not version.endswith("-tf")
-    return Dialect(numbers, theano, theano if flip is None else flip, old_bilinear)
+    standalone = numbers < (2, 4) and not version.endswith("-tf")
+    return Dialect(numbers, theano, theano if flip is None else flip, standalone, not standalone)

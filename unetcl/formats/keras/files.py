@@ -20,6 +20,7 @@ from unetcl.graph.shape import Array
 
 # Trained weights hardly compress, so what a file declares beyond this is not there.
 _FREE_BYTES, _MAX_COMPRESSION = 64 << 20, 20
+_BFLOAT16 = np.dtype("V2")  # HDF5 has no such type, so Keras stores two opaque bytes
 # What h5py, zipfile and json raise on damaged bytes.
 _DAMAGE = (OSError, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, EOFError, MemoryError)
 
@@ -40,7 +41,7 @@ class KerasFile:
             if (
                 not isinstance(dataset, h5py.Dataset)
                 or dataset.shape is None
-                or dataset.dtype.kind not in "fiu"
+                or (dataset.dtype.kind not in "fiu" and dataset.dtype != _BFLOAT16)
             ):
                 raise ModelError(
                     f"Layer {layer!r} of {self.name} holds something other than numbers. {_AGAIN}"
@@ -54,7 +55,12 @@ class KerasFile:
                     f"{'×'.join(map(str, dataset.shape))}, which the file does not hold. {_AGAIN}"
                 )
             with np.errstate(all="ignore"):
-                array = np.asarray(dataset[()], np.float32)
+                array = np.asarray(dataset[()])
+                if dataset.dtype == _BFLOAT16 or (
+                    array.itemsize == 2 and strings(dataset, "dtype") == ["bfloat16"]
+                ):
+                    array = (array.view("<u2").astype("<u4") << 16).view("<f4")  # the upper half of a float32
+                array = np.asarray(array, np.float32)
         if not np.isfinite(array).all():
             raise ModelError(
                 f"Layer {layer!r} of {self.name} has NaN or infinite weights: its training diverged, or the "

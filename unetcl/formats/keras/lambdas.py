@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from typing import Any
 
 import numpy as np
 
 from unetcl.errors import InputError
 from unetcl.formats.keras import activations, shaping
 from unetcl.formats.keras.config import Layer, Network
-from unetcl.formats.keras.site import Site, Tensor, whole
+from unetcl.formats.keras.site import Site, Tensor, Unsupported, whole
 from unetcl.graph import ops
 
 Rule = Callable[[Site], Tensor]
@@ -16,12 +17,13 @@ Rule = Callable[[Site], Tensor]
 RESIZES = {
     "nearest": ops.Resize("nearest"),
     "bilinear": ops.Resize("linear", rule="half_pixel"),
+    "bicubic": shaping.interpolation("bicubic"),
     "bilinear_tf1": ops.Resize("linear", rule="asymmetric"),
     "bilinear_aligned": ops.Resize("linear", rule="align_corners"),
 }
-_FORMS = (
-    "identity, scale:A, affine:A,B (for A*x + B), repeat:N, an activation such as relu6, "
-    f"or one of {', '.join(RESIZES)} with :FACTOR"
+FORMS = (
+    "identity, scale:A, affine:A,B (for A*x + B), repeat:N, a slice such as slice:...,0:3, "
+    f"an activation such as relu6, or one of {', '.join(RESIZES)} with :FACTOR"
 )
 
 
@@ -39,7 +41,7 @@ def user_rules(network: Network, lambdas: dict[str, str]) -> dict[Layer, Rule]:
         try:
             rules |= dict.fromkeys(named, _parse(text))
         except (ValueError, ArithmeticError):
-            raise InputError(f"--lambda {pattern}={text} is not understood. A rule is {_FORMS}.") from None
+            raise InputError(f"--lambda {pattern}={text} is not understood. A rule is {FORMS}.") from None
     return rules
 
 
@@ -52,6 +54,9 @@ def _number(text: str) -> float:
 
 def _parse(text: str) -> Rule:
     name, _, rest = text.strip().lower().partition(":")
+    if name == "slice":
+        keys = [_key(part.strip()) for part in rest.strip().removeprefix("[").removesuffix("]").split(",")]
+        return lambda site: _slice(site, keys, text)
     match name, [_number(part) for part in rest.split(",") if rest]:
         case "identity", []:
             return lambda site: site.x
@@ -70,8 +75,30 @@ def _parse(text: str) -> Rule:
             return lambda site: _resize_like(site, RESIZES[name])
         case _, [factor] if name in RESIZES:
             count = whole(factor, 1)
-            return lambda site: shaping.enlarge(site, site.x, RESIZES[name], (count, count))
+            return lambda site: shaping.enlarge(site, site.x, RESIZES[name], (count,) * site.x.rank)
     raise ValueError(text)
+
+
+def _key(text: str) -> Any:
+    """What stands between two commas of a Python subscript."""
+    if text == "...":
+        return ...
+    if text.count(":") > 2:
+        raise ValueError(text)
+    return (
+        slice(*(int(end) if end.strip() else None for end in text.split(":"))) if ":" in text else int(text)
+    )
+
+
+def _slice(site: Site, keys: list[Any], text: str) -> Tensor:
+    try:
+        return shaping.subscript(site, site.x, keys)
+    except (Unsupported, ValueError, IndexError) as reason:
+        axes = ", ".join(("n", *site.x.axes)).upper()
+        raise InputError(
+            f"--lambda {site.name}={text} does not fit that layer's input, whose axes are {axes}, with "
+            f"{site.x.channels} channels: {reason}."
+        ) from None
 
 
 def _resize_like(site: Site, op: ops.Resize) -> Tensor:
@@ -81,4 +108,4 @@ def _resize_like(site: Site, op: ops.Resize) -> Tensor:
         raise InputError(
             f"Layer {site.name!r} has no second input to take a size from. Add a factor, as in :2."
         )
-    return shaping.enlarge(site, site.x, op, site.pair("size"))
+    return shaping.enlarge(site, site.x, op, site.sizes("size"))

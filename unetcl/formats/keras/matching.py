@@ -8,15 +8,15 @@ from unetcl.formats.keras.config import Layer, Network
 from unetcl.formats.keras.stored import Stored, split_nested
 
 _WEIGHTED = {
-    *("Conv2D", "Conv2DTranspose", "DepthwiseConv2D", "SeparableConv2D", "Dense", "PReLU"),
-    *("BatchNormalization", "SyncBatchNormalization"),
+    *("Conv2D", "Conv2DTranspose", "Conv3D", "Conv3DTranspose", "DepthwiseConv2D", "SeparableConv2D"),
+    *("Dense", "PReLU", "BatchNormalization", "SyncBatchNormalization"),
 }
 
 
 def has_weights(layer: Layer) -> bool:
     if layer.network:
         return any(map(has_weights, layer.network.walk()))
-    if layer.kind in ("GroupNormalization", "InstanceNormalization"):
+    if layer.kind in ("GroupNormalization", "InstanceNormalization", "LayerNormalization"):
         return bool(layer.config.get("scale", True) or layer.config.get("center", True))
     return layer.kind in _WEIGHTED or (layer.kind == "Normalization" and layer.config.get("mean") is None)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from unetcl.formats.keras.site import Site, Tensor, Unsupported, WrongAxes, real, whole
+from unetcl.formats.notices import OWN_STATISTICS
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 
@@ -35,10 +36,16 @@ def _epsilon(site: Site) -> float:
 
 def batch_norm(site: Site) -> Tensor:
     _need_channel_axis(site)
-    if site.config.get("mode"):
-        raise Unsupported("it normalises by each batch's own statistics")
+    if (mode := site.config.get("mode")) not in (None, 0, 2):  # Keras 1's; 2 is always in training mode
+        raise Unsupported(f"its mode is {mode!r}")
     gamma, beta, mean, variance = _parameters(site, site.x.channels, statistics=2)
     epsilon = _epsilon(site)
+    frozen = site.config.get("freeze") or (
+        site.dialect.freezes_norms and not site.config.get("trainable", True)
+    )
+    if mode == 2 or (site.training and not frozen):
+        site.draft.notes.append(OWN_STATISTICS)
+        return site.add(ops.GroupNorm(gamma, beta, site.x.channels, epsilon), site.x)
     if site.dialect.version < (1, 0, 7):  # kept the standard deviation
         variance, epsilon = np.square(variance + np.float32(epsilon)), 0.0
     if (variance + epsilon <= 0).any():
@@ -54,6 +61,12 @@ def group_norm(site: Site) -> Tensor:
     return site.add(op, site.x)
 
 
+def layer_norm(site: Site) -> Tensor:
+    _need_channel_axis(site)
+    gamma, beta = _parameters(site, site.x.channels)
+    return site.add(ops.ChannelNorm(gamma, beta, _epsilon(site)), site.x)
+
+
 def instance_norm(site: Site) -> Tensor:
     """TensorFlow Addons' is a group norm. That of keras-contrib adds epsilon to the standard deviation."""
     if "groups" in site.config:
@@ -67,10 +80,9 @@ def instance_norm(site: Site) -> Tensor:
 
     def mean(values: Tensor) -> Tensor:
         pooled = site.add(ops.GlobalPool("average"), values)
-        weights = ones.reshape(1, -1, 1, 1) / x.channels
-        return pooled if each_channel else site.add(ops.Conv(weights, zeros[:1]), pooled)
+        return pooled if each_channel else site.mix(pooled, ones[None] / x.channels)
 
-    # No op takes a square root, but the mean of centred * (centred / deviation) is the deviation.
+    # The deviation is the mean of centred * (centred / deviation). Squares could overflow in fp16.
     centred = site.add(ops.Binary("subtract"), x, mean(x))
     standard = site.add(ops.GroupNorm(ones, zeros, groups, 1e-20), x)
     deviation = mean(site.add(ops.Binary("multiply"), centred, standard))

@@ -11,12 +11,10 @@ from unetcl.errors import ModelError, ShapeError
 from unetcl.formats.keras.config import Layer
 from unetcl.formats.keras.dialect import Dialect
 from unetcl.graph import Node, Shape, ops
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, Size
 
 Axes = tuple[str, ...]
-LAST: Axes = ("h", "w", "c")
-FIRST: Axes = ("c", "h", "w")
-ANY_SIZE = 1_000_003  # stands for a height or width that the file leaves open
+ANY_SIZE = 1_000_003  # stands for a side that the file leaves open
 MAX_CHANNELS = 1 << 16
 _MAX_NODES = 50_000
 
@@ -31,17 +29,34 @@ class WrongAxes(Unsupported):
 
 @dataclass(frozen=True)
 class Tensor:
-    """A node's output, which is always N×C×H×W, and how Keras sees it."""
+    """A node's output, which always has its channels first, and how Keras sees it."""
 
     name: str
     channels: int
-    axes: Axes  # Keras's, after the batch: LAST, FIRST, ("hw", "c") when flattened, ("c",) when pooled
-    size: ops.Pair | None  # at the input size that the file fixes
+    axes: Axes  # Keras's, after the batch: `last`, `first`, ("hw", "c") when flattened, ("c",) when pooled
+    size: Size | None  # at the input size that the file fixes
+    rank: int  # the network's spatial axes
     guessed: bool = False  # it comes from a stand-in for an unsupported layer
 
     @property
     def shape(self) -> Shape:
-        return Shape(1, self.channels, *(self.size or (ANY_SIZE, ANY_SIZE)))
+        return Shape(1, self.channels, *(self.size or (ANY_SIZE,) * self.rank))
+
+    @property
+    def spatial(self) -> Axes:
+        return ("d", "h", "w")[-self.rank :]
+
+    @property
+    def first(self) -> Axes:
+        return "c", *self.spatial
+
+    @property
+    def last(self) -> Axes:
+        return *self.spatial, "c"
+
+    @property
+    def is_one_pixel(self) -> bool:
+        return self.size == (1,) * self.rank
 
     def axis(self, index: int) -> str:
         """What Keras's axis of this number holds."""
@@ -56,6 +71,11 @@ class Draft:
     nodes: list[Node] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def image(self) -> Tensor:
+        """The graph's input."""
+        return self.tensors[self.nodes[0].name]
 
     def new_name(self, wanted: str) -> str:
         """A layer that is called again, or whose name a nested model repeats, is "name#2"."""
@@ -72,11 +92,17 @@ class Site:
     """One call of one layer."""
 
     def __init__(
-        self, draft: Draft, layer: Layer, inputs: list[Tensor], read: Callable[[], list[Array]]
+        self,
+        draft: Draft,
+        layer: Layer,
+        inputs: list[Tensor],
+        read: Callable[[], list[Array]],
+        training: bool,
     ) -> None:
         self.draft, self.dialect = draft, draft.dialect
         self.name, self.config = draft.new_name(layer.name), layer.config
         self.inputs, self._read = inputs, read
+        self.training = training  # it was called with training=True, which holds in `predict` too
         self._start = len(draft.nodes)
 
     @property
@@ -91,10 +117,9 @@ class Site:
         """The one input, laid out as the layer's data_format says."""
         return as_image(self.x, self.config.get("data_format"))
 
-    def pair(self, key: str, default: Any = 1) -> ops.Pair:
-        value = self.config.get(key) or default
-        rows, columns = value if isinstance(value, list | tuple) else (value, value)
-        return whole(rows, 1), whole(columns, 1)
+    def sizes(self, key: str, default: Any = 1) -> Size:
+        """A setting that has a number for each spatial axis."""
+        return tuple(whole(n, 1) for n in per_axis(self.config.get(key) or default, self.x))
 
     def weights(self, *shapes: tuple[int, ...] | None) -> list[Array]:
         """The layer's weights, which must have these shapes. None stands for one that it does without."""
@@ -114,17 +139,26 @@ class Site:
                 raise ValueError(f"it would give {shape}")
         except ValueError as reason:
             found = " and ".join(str(x.shape).replace(str(ANY_SIZE), "?") for x in inputs)
-            raise ShapeError(f"Layer {self.name!r} cannot take {found} (N×C×H×W): {reason}.") from None
-        fixed = isinstance(op, ops.GlobalPool) or (isinstance(op, ops.Resize) and op.size)
-        size = (shape.height, shape.width) if fixed or all(x.size for x in inputs) else None
+            raise ShapeError(
+                f"Layer {self.name!r} cannot take {found} ({inputs[0].shape.axes}): {reason}."
+            ) from None
+        fixed = isinstance(op, ops.GlobalPool) or op.own_size(len(inputs))
+        size = shape.size if fixed or all(x.size for x in inputs) else None
         name = self.draft.new_name(f"{self.name}.{type(op).__name__.lower()}")
         self.draft.nodes.append(Node(name, op, tuple(x.name for x in inputs), part_of=self.name))
         axes = inputs[0].axes if axes is None else axes
-        self.draft.tensors[name] = Tensor(name, shape.channels, axes, size, any(x.guessed for x in inputs))
+        guessed = any(x.guessed for x in inputs)
+        self.draft.tensors[name] = Tensor(name, shape.channels, axes, size, shape.rank, guessed)
         return self.draft.tensors[name]
 
     def affine(self, x: Tensor, scale: Any = 1, shift: Any = 0) -> Tensor:
         return self.add(ops.Affine(per_channel(scale, x), per_channel(shift, x)), x)
+
+    def mix(self, x: Tensor, matrix: Array, bias: Array | None = None) -> Tensor:
+        """The channels times a matrix of outputs × inputs."""
+        bias = np.zeros(len(matrix), np.float32) if bias is None else bias
+        weights = np.ascontiguousarray(matrix, np.float32).reshape(*matrix.shape, *[1] * x.rank)
+        return self.add(ops.Conv(weights, bias), x)
 
     def finish(self, result: Tensor) -> Tensor:
         """Make the result the node that has the layer's name."""
@@ -139,10 +173,18 @@ class Site:
 
 def as_image(x: Tensor, data_format: Any) -> Tensor:
     """x, if it has that layout. Early versions left it out of some layers: then either will do."""
-    first = data_format in ("channels_first", "NCHW")
-    if x.axes not in ([FIRST] if first else [LAST] if data_format else [FIRST, LAST]):
+    first = data_format in ("channels_first", "NCHW", "NCDHW")
+    if x.axes not in ([x.first] if first else [x.last] if data_format else [x.first, x.last]):
         raise WrongAxes("it takes another axis for the channels than the layers before it")
     return x
+
+
+def per_axis(value: Any, x: Tensor) -> list[Any]:
+    """An entry for each spatial axis, from a list of them or from one for all."""
+    values = list(value) if isinstance(value, list | tuple) else [value] * x.rank
+    if len(values) != x.rank:
+        raise ValueError(f"{value} is not for {x.rank} axes")
+    return values
 
 
 def _listed(shapes: list[tuple[int, ...]]) -> str:

@@ -8,13 +8,14 @@ import numpy as np
 import onnx
 
 from unetcl.errors import ModelError, ShapeError
+from unetcl.formats.notices import inputs_notes
 from unetcl.formats.onnx.file import OnnxFile, text
 from unetcl.formats.onnx.inputs import MORE_PROBES, PROBES, Inputs, image_inputs, is_float, readings
 from unetcl.formats.onnx.trace import MAX_CHANNELS, Trace, readable
 from unetcl.formats.onnx.values import Call, Decision, Pending, Probe, Tensor, Unknown, Unsupported
 from unetcl.formats.onnx.walk import Walk, standard_opset
 from unetcl.formats.recipe import Preprocessing, Recipe
-from unetcl.formats.source import Source, inputs_notes
+from unetcl.formats.source import Source
 from unetcl.graph import Graph, ops
 from unetcl.graph.passes import drop_unused
 
