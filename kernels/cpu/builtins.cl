@@ -21,7 +21,7 @@ VECTORS_OF(float) VECTORS_OF(int) VECTORS_OF(uint)
 
 #define BUILT_IN __attribute__((overloadable))
 #define PURE BUILT_IN __attribute__((const))
-#define MATHS_OF(type) PURE type erf(type), exp(type), expm1(type), fabs(type), log1p(type), sqrt(type), tanh(type);
+#define MATHS_OF(type) PURE type exp(type), fabs(type), log1p(type), sqrt(type);
 MATHS_OF(float4) MATHS_OF(float8) MATHS_OF(float16)
 PURE size_t get_global_id(uint), get_global_size(uint), get_local_id(uint);
 BUILT_IN int atomic_inc(volatile global int *), atomic_or(volatile global int *, int);

@@ -1,6 +1,6 @@
 // What follows every convolution: bias, residual, activation, scale and shift.
 // The host defines ACTIVATION. LEAKY_RELU, with a slope from 0 to 1, also stands for ReLU and for none.
-#include "cpu/exponential.cl"
+#include "activation.cl"
 #include "cpu/tasks.cl"
 
 // For each block of outputs. The scale is zero in padding lanes.
@@ -14,13 +14,6 @@ INLINE vec sloped(vec x, float slope) { return x > x * slope ? x : x * slope; }
 // As `activate`, and like it never turns a NaN or an infinity into a number.
 INLINE vec quick_activate(vec x, Activation a) {
     if (ACTIVATION == LEAKY_RELU) return sloped(x, a.alpha);
-    if (ACTIVATION == ELU) {
-        vec rest;
-        const vec power = exp_parts(x, &rest);
-        return a.beta * (x < 0.0f ? a.alpha * (power * rest + (power - 1.0f)) + taint(x) : x);
-    }
-    if (ACTIVATION == SIGMOID) return quick_logistic(x);
-    if (ACTIVATION == SWISH) return x * quick_logistic(x);
     a.kind = ACTIVATION;
     return activate(x, a);
 }

@@ -1,6 +1,6 @@
 // layers/import.cl and layers/export.cl for processors: the same arguments and results, but one work-item for
 // each row of the tensor, whose layout has `lanes` lanes.
-#include "cpu/exponential.cl"
+#include "activation.cl"
 #include "cpu/compiler.cl"
 
 #define HEADER 64  // RESULT_HEADER on the host
@@ -51,7 +51,7 @@ OUTLINED float export_strip(const global float *in, const Shape *from, long lane
         Lanes value;
         UNROLL for (int i = 0; i < LANES; i++) value.lane[i] = row[MIN(i, count - 1) * lanes];
         check.all += taint(value.all);
-        if (sigmoid) value.all = quick_logistic(value.all);
+        if (sigmoid) value.all = logistic(value.all);
         best_class.all = value.all > best.all ? (vec)c : best_class.all;
         best.all = value.all > best.all ? value.all : best.all;
         if (!mask) REPEAT(i, LANES, count) ((global float *)result)[(at + i) * from->channels + c] = value.lane[i];

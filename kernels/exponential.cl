@@ -1,5 +1,5 @@
-// The exponential and logistic functions, inline. On the PoCL wheel `exp` is a call, and several times slower.
-#include "activation.cl"
+// The exponential of values up to zero, inline. On the PoCL wheel `exp` is a call, and several times slower.
+#include "common.cl"
 
 // exp(x) = power * (1 + rest) for x <= 0, to fp32's precision.
 INLINE vec exp_parts(vec x, vec *rest) {
@@ -13,8 +13,20 @@ INLINE vec exp_parts(vec x, vec *rest) {
     return power.value;
 }
 
-INLINE vec quick_logistic(vec x) {
+// exp(x) for x <= 0. A GPU has an instruction for it.
+INLINE vec decay(vec x) {
+#if defined(__x86_64__) || defined(__aarch64__)
     vec rest;
-    const vec power = exp_parts(x < 0.0f ? x : -x, &rest), small = power * rest + power;
-    return (x < 0.0f ? small : (vec)1.0f) / (1.0f + small) + taint(x);
+    const vec power = exp_parts(x, &rest);
+    return power * rest + power;
+#else
+    return exp(x);
+#endif
+}
+
+// exp(x) - 1 for x <= 0, which stays precise near zero.
+INLINE vec decay_less_one(vec x) {
+    vec rest;
+    const vec power = exp_parts(x, &rest);
+    return power * rest + (power - 1.0f);
 }
