@@ -49,10 +49,12 @@ INLINE Source open_source(const global stored *data, Extent e, const global vec 
 // LINEAR stands for all activations that are only a slope below zero, which so share a program.
 INLINE vec sloped_or_curved(vec x, vec slope, Activation a) { return a.kind ? activate(x, a) : leaky(x, slope); }
 
-INLINE vec read(const Source *s, uint image, uint y, uint x) {
-    const Shape from = s->extent.shape;
-    const uint pixel = (image * from.height + y) * from.width + x;
+INLINE vec read_pixel(const Source *s, uint pixel) {
     return sloped_or_curved(load(s->data, (size_t)pixel * SHARES) * s->scale + s->shift, s->slope, s->activation);
+}
+
+INLINE vec read(const Source *s, uint image, uint y, uint x) {
+    return read_pixel(s, (image * s->extent.shape.height + y) * s->extent.shape.width + x);
 }
 
 #if OP == BINARY
@@ -66,7 +68,12 @@ INLINE vec broadcast(const Source *s, Place p) {
     return from.channels > 1 ? v.all : (vec)v.lane[0];
 }
 
-#define COMPUTE(p) combined(broadcast(&first, p), broadcast(&second, p), kind)
+
+#if BROADCASTS
+#define COMPUTE(p, at) combined(broadcast(&first, p), broadcast(&second, p), kind)
+#else
+#define COMPUTE(p, at) combined(read_pixel(&first, at), read_pixel(&second, at), kind)
+#endif
 
 #elif OP == POOL
 #define OP_ARGUMENTS Sliding k, int maximum, Window counted,
@@ -84,7 +91,7 @@ INLINE vec pooled(const Source *s, Place p, Sliding k, int maximum, Window count
     const int rows = MIN(top + k.rows, counted.bottom) - MAX(top, counted.top);
     return result / (float)(rows * (MIN(left + k.columns, counted.right) - MAX(left, counted.left)));
 }
-#define COMPUTE(p) pooled(&first, p, k, maximum, counted)
+#define COMPUTE(p, at) pooled(&first, p, k, maximum, counted)
 
 #elif OP == RESIZE
 typedef struct { int first, second; float weight; } Taps;  // the weight is the second's
@@ -98,11 +105,11 @@ INLINE vec resized(const Source *s, int image, Taps y, Taps x, int linear) {
     if (!linear) return read(s, image, y.first, x.first);
     return along_row(s, image, y.first, x) * (1.0f - y.weight) + along_row(s, image, y.second, x) * y.weight;
 }
-#define COMPUTE(p) resized(&first, p.image, rows[p.y], columns[p.x], linear)
+#define COMPUTE(p, at) resized(&first, p.image, rows[p.y], columns[p.x], linear)
 
 #else
 #define OP_ARGUMENTS
-#define COMPUTE(p) read(&first, p.image, p.y, p.x)
+#define COMPUTE(p, at) read_pixel(&first, at)
 #endif
 
 // Moves on by a number of pixels that `place_of` has taken apart, which spares a division at each step.
@@ -138,7 +145,7 @@ kernel GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *re
         Moments run = no_moments();
         vec pivot = 0.0f;
         ROLLED for (; at < run_stop; at += STRIDE, p = advanced(p, by, to)) {
-            const vec value = zero_padding(sloped_or_curved(COMPUTE(p), slope, curve), lanes, to.channels);
+            const vec value = zero_padding(sloped_or_curved(COMPUTE(p, at), slope, curve), lanes, to.channels);
             if (out) store(out, (mine.block * pixels_of(to) + at) * SHARES + item % SHARES, value);
             if (!STATISTICS) continue;
             if (run.count++ == 0.0f) pivot = value;

@@ -62,7 +62,7 @@ def test_names_are_unique_and_full_includes_the_default(cases):
             "across = columns[p.x]",
             "across = columns[p.x / 2]",
             "pool",
-            "layer pool_",
+            "pool_",
             id="wrong stride",
         ),
         pytest.param(

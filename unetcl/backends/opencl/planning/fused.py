@@ -21,7 +21,11 @@ _GROUPS_PER_UNIT = 12  # that keep a GPU's memory busy
 
 
 def takes(block: MapBlock) -> bool:
-    return not isinstance(block.op, ops.Resize) or block.op.mode in ("nearest", "linear")
+    """A resize with nothing before or after it is quicker by its own kernel."""
+    if not isinstance(block.op, ops.Resize):
+        return True
+    fuses = block.sources[0].prologue or block.activation or block.scaling
+    return bool(fuses) and block.op.mode in ("nearest", "linear")
 
 
 def emit(step: MapBlock | Scaling, plan: Plan) -> None:
@@ -42,6 +46,7 @@ def emit(step: MapBlock | Scaling, plan: Plan) -> None:
     curves = [terms.curve_of(_activation(source.prologue)) for source in step.sources]
     macros = {
         "OP": op,
+        "BROADCASTS": op == _BINARY and any(source.shape != step.shape for source in step.sources),
         "FIRST_CURVE": curves[0],
         "SECOND_CURVE": curves[-1],
         "CURVE": terms.curve_of(activation),
@@ -60,7 +65,7 @@ def measure(tensor: Tensor, slices: int, plan: Plan) -> Partials:
     """Add a launch that takes the partial statistics of a tensor, whose samples have so many slices."""
     linear = terms.activation_argument(None)
     args = [tensor, (*tensor.shape, 0, 0), None, None, linear, None, linear, None]
-    macros = {"OP": _COPY, "FIRST_CURVE": 0, "SECOND_CURVE": 0, "CURVE": 0}
+    macros = {"OP": _COPY, "BROADCASTS": 0, "FIRST_CURVE": 0, "SECOND_CURVE": 0, "CURVE": 0}
     return _launch(plan, tensor.layout, tensor.shape, slices, True, args, **macros)
 
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unetcl.backends.opencl.planning.launching import launch_places
+from unetcl.backends.opencl.planning.launching import group_items, launch_groups, launch_places
 from unetcl.backends.opencl.planning.plan import Plan, Table, Tensor
 from unetcl.graph import Node, Shape, ops
-from unetcl.graph.shape import Array, by_axis
+from unetcl.graph.shape import Array, by_axis, ceil_div
 
 _LONGEST_POOL = 256  # values in a window. A larger one goes axis by axis, which makes more work-items.
+_ITEMS_PER_UNIT, _LONGEST_STRIP = 2048, 8  # work-items that fill a GPU's unit; rows for each of them
 _SPAN = np.dtype("i4, i4, f4")  # of pool.cl
 
 
@@ -50,9 +51,15 @@ def _resample(
 ) -> None:
     axes = [_only(np.arange(1)), *axes][-3:]
     tables = [Table(np.rec.fromarrays([at.astype(np.int32), weights])) for at, weights in axes]
-    slices, depth_taps = axes[0][0].shape
-    args = source, source.shape, (depth, slices), depth_taps, *tables, float(fill)
-    launch_places(plan, "resample", out, *args, TAPS=axes[-1][0].shape[1])
+    (slices, depth_taps), taps = axes[0][0].shape, axes[-1][0].shape[1]
+    items, strip, shape = group_items(plan.hardware), 1, out.shape._replace(width=1)
+    if items > 1:
+        filling = out.layout.vectors(out.shape) // (_ITEMS_PER_UNIT * plan.hardware.compute_units)
+        strip = min(max(filling, 1), _LONGEST_STRIP)
+        shape = out.shape._replace(height=ceil_div(out.shape.height, strip))
+    args = source, source.shape, (depth, slices), *tables, float(fill), strip, out, out.shape
+    groups = ceil_div(out.layout.vectors(shape), items)
+    launch_groups(plan, "resample", out.layout, groups, *args, TAPS=taps, DEPTH_TAPS=depth_taps)
 
 
 def pool(op: ops.Pool | ops.AdaptivePool, node: Node, plan: Plan) -> None:
