@@ -1,7 +1,7 @@
-"""Measures large jobs: memory and time in tiles, memory against image size, and a folder's rate.
+"""Measures large jobs: memory and time in tiles, memory against image size, and a Dask client's load.
 
     python scripts/benchmarks/large.py                                  # every part, at full size
-    python scripts/benchmarks/large.py folder --device gpu --count 20000
+    python scripts/benchmarks/large.py cluster --count 500
     python scripts/benchmarks/large.py tiles --side 4096 --max-memory 1500M
 
 Each figure comes from `unetcl infer` as a process of its own, with warm caches. Needs Linux, for the peak
@@ -10,7 +10,7 @@ resident memory.
 
 import json
 import math
-import shutil
+import resource
 import statistics
 import subprocess
 import sys
@@ -22,13 +22,14 @@ from typing import Any
 import click
 import cv2
 import numpy as np
+import psutil
 import tifffile
 
 import unetcl
 from unetcl.images.sample import draw_sample
 
 NARROW = Path(__file__).resolve().parents[2] / "tests" / "data" / "zf_unet" / "narrow_weights.h5"
-PARTS = "tiles", "growth", "folder"
+PARTS = "tiles", "growth", "cluster"
 # The kernel's own count for a child starts from its parent's memory, so the child reports its peak.
 COMMAND = """
 import atexit, re, sys
@@ -40,13 +41,14 @@ main()
 
 
 def run(*arguments: object) -> dict[str, Any]:
-    """A command's JSON report, with its peak memory in MiB and its wall time."""
-    start = time.perf_counter()
+    """A command's JSON report, with its peak memory in MiB, its wall time and its processor time."""
+    start, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     line = [sys.executable, "-c", COMMAND, *map(str, arguments), "--json"]
     process = subprocess.run(line, capture_output=True, text=True)
     if process.returncode:
         raise click.ClickException(process.stderr)
     measured = {"peak": int(process.stderr.split()[-1]) / 1024, "wall": time.perf_counter() - start}
+    measured["cpu"] = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
     return json.loads(process.stdout) | measured
 
 
@@ -103,25 +105,29 @@ def growth(folder: Path, chosen: dict[str, Any], side: int) -> None:
     print(f"  ten times the pixels take {peaks[1] / peaks[0]:.2f}× the memory")
 
 
-def many(folder: Path, chosen: dict[str, Any], count: int) -> None:
-    images = folder / "images"
-    images.mkdir()
+def cluster(folder: Path, chosen: dict[str, Any], count: int) -> None:
+    import distributed
+
+    (images := folder / "images").mkdir()
     pictures = [cv2.imencode(".png", draw_sample(seed, 224, 224)[0])[1].tobytes() for seed in range(64)]
     for index in range(count):
         (images / f"{index:06d}.png").write_bytes(pictures[index % 64])
 
-    def bench_rate() -> float:
-        devices = run("bench", *flags(chosen), "--size", "224x224", "--no-layers")["devices"]
-        return max(device["latency"]["images_per_s"] for device in devices)
+    def processor_time() -> float:
+        """Of the scheduler, which runs in this process, and of the workers."""
+        ours = psutil.Process()
+        return sum(sum(process.cpu_times()[:2]) for process in (ours, *ours.children(recursive=True)))
 
-    run("infer", images / "0000[0-3]?.png", *flags(chosen), "-o", folder / "warm")  # builds the kernels
-    before = bench_rate()
-    report = run("infer", images, *flags(chosen), "-o", folder / "masks")
-    reference, rate = (before + bench_rate()) / 2, count / report["timings"]["segment_s"]
-    print(f"{count:,} PNG files of 224×224, {report['model']['name']}, {report['devices'][0]['description']}")
-    print(f"  {rate:,.1f} images a second; {count / report['wall']:,.1f} with the start of the process")
-    print(f"  `unetcl bench`, before and after: {reference:,.1f}; the folder reaches {rate / reference:.0%}")
-    shutil.rmtree(images)
+    where = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **where) as local:
+        command = "infer", *flags(chosen), "--scheduler", local.scheduler_address
+        run(*command, images / "0000[0-3]?.png", "-o", folder / "warm")  # builds the kernels
+        before = processor_time()
+        report = run(*command, images, "-o", folder / "masks")
+        others = processor_time() - before
+    print(f"{count:,} PNG files of 224×224, {report['model']['name']}, two Dask workers on loopback")
+    print(f"  processor time: the command {report['cpu']:.2f} s, the cluster {others:.1f} s", end="; ")
+    print(f"the command's share is {report['cpu'] / (report['cpu'] + others):.1%}")
 
 
 def flags(chosen: dict[str, Any]) -> list[str]:
@@ -130,7 +136,7 @@ def flags(chosen: dict[str, Any]) -> list[str]:
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option("-w", "--weights", help="The model for tiles and folder.  [default: as for unetcl infer]")
+@click.option("-w", "--weights", help="The model for tiles and cluster.  [default: as for unetcl infer]")
 @click.option("--device", help="[default: the fastest]")
 @click.option("--precision", type=click.Choice(["fp32", "fp16"]), default="fp32", show_default=True)
 @click.option("--threads", type=int, help="[default: all that are allowed]")
@@ -138,7 +144,7 @@ def flags(chosen: dict[str, Any]) -> list[str]:
 @click.option("--whole", default=1024, show_default=True, help="tiles: the side of the whole-image run.")
 @click.option("--max-memory", default="3G", show_default=True, help="tiles: the memory limit.")
 @click.option("--tiff-side", default=8192, show_default=True, help="growth: the smaller TIFF's side.")
-@click.option("--count", default=2000, show_default=True, help="folder: the number of images.")
+@click.option("--count", default=2000, show_default=True, help="cluster: the number of images.")
 def main(
     parts: tuple[str, ...], side: int, whole: int, max_memory: str, tiff_side: int, count: int, **chosen: Any
 ) -> None:
@@ -149,7 +155,7 @@ def main(
             elif part == "growth":
                 growth(Path(name), chosen, tiff_side)
             else:
-                many(Path(name), chosen, count)
+                cluster(Path(name), chosen, count)
 
 
 if __name__ == "__main__":
