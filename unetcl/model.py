@@ -1,8 +1,9 @@
 """The Python API: `load`, and the `Model` that it returns."""
 
 import logging
+import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, get_args
@@ -14,7 +15,7 @@ from unetcl.backends import open_engine
 from unetcl.backends.engine import Precision
 from unetcl.errors import InputError
 from unetcl.formats.recipe import Method
-from unetcl.formats.source import ReadOptions, Source
+from unetcl.formats.source import ReadOptions, Source, fold_names
 from unetcl.graph.shape import Array
 from unetcl.segment.budget import Budget
 from unetcl.segment.memory import parse_bytes
@@ -24,8 +25,10 @@ from unetcl.segment.segmenter import Segmenter
 
 log = logging.getLogger("unetcl")
 _TYPES = frozenset(map(np.dtype, ("u1", "u2", "f4")))  # that engines take
-# The index that makes an array of so many axes N×H×W×C, and the one that takes a result back.
-_AXES: dict[int, tuple[Any, Any]] = {2: ((None, ..., None), 0), 3: (None, 0), 4: (..., ...)}
+_POSITIVE = "std", "spacing"
+# The index that makes a batch of an array with so many axes beyond the spatial ones, and the one that takes
+# a result back.
+_AXES: dict[int, tuple[Any, Any]] = {0: ((None, ..., None), 0), 1: (None, 0), 2: (..., ...)}
 
 
 def load(
@@ -42,6 +45,12 @@ def load(
     architecture: str | os.PathLike[str] | None = None,
     lambdas: Mapping[str, str] | None = None,
     flip_kernels: bool | None = None,
+    folds: Sequence[int | str] | None = None,
+    patch: Sequence[int] | None = None,
+    overlap: float | None = None,
+    clip: tuple[float, float] | None = None,
+    statistics: str | None = None,
+    spacing: float | Sequence[float] | None = None,
 ) -> "Model":
     """Open a model file or an extracted folder on a device.
 
@@ -53,9 +62,17 @@ def load(
         methods = ", ".join(get_args(Method))
         raise InputError(f"The preprocessing is {preprocess!r}, but must be one of {methods}.")
     path = os.path.abspath(architecture) if architecture else None
-    source = find_model(weights, ReadOptions(path, dict(lambdas or {}), flip_kernels))
+    source = find_model(weights, ReadOptions(path, dict(lambdas or {}), flip_kernels, fold_names(folds)))
+    spacings = _numbers("spacing", spacing)
     recipe = source.recipe.overridden(
-        method=preprocess, mean=_numbers("mean", mean), std=_numbers("std", std)
+        method=preprocess,
+        mean=_numbers("mean", mean),
+        std=_numbers("std", std),
+        patch=_counts(patch),
+        overlap=overlap,
+        clip=_numbers("clip", clip),
+        statistics=statistics,
+        spacing=spacings * source.graph.rank if spacings and len(spacings) == 1 else spacings,
     )
     for note in source.notes:
         log.warning("%s", note)
@@ -74,10 +91,18 @@ def _numbers(name: str, value: Any) -> tuple[float, ...] | None:
         return None
     with suppress(TypeError, ValueError):
         numbers = np.asarray(value, np.float64).ravel()
-        if numbers.size and np.isfinite(numbers).all() and (name != "std" or numbers.min() > 0):
+        if numbers.size and np.isfinite(numbers).all() and (name not in _POSITIVE or numbers.min() > 0):
             return tuple(numbers.tolist())
-    kind = "positive number" if name == "std" else "number"
-    raise InputError(f"The {name} is {value!r}, but must be one {kind}, or one for each channel.")
+    kind = "positive number" if name in _POSITIVE else "number"
+    each = {"spacing": "axis", "clip": "end"}.get(name, "channel")
+    raise InputError(f"The {name} is {value!r}, but must be one {kind}, or one for each {each}.")
+
+
+def _counts(patch: Any) -> tuple[int, ...] | None:
+    try:
+        return None if patch is None else tuple(map(operator.index, patch))
+    except TypeError:
+        raise InputError(f"The patch is {patch!r}, but must be a whole number for each axis.") from None
 
 
 class Model:
@@ -99,7 +124,7 @@ class Model:
         self._network = Network.of(replace(source, recipe=source.recipe.overridden(activation=activation)))
         self._engine = open_engine(self._network.graph, device, precision, threads)
         self._segmenter = Segmenter(self._network, self._engine, Budget(self._network, self._engine, limit))
-        self._channels = self._network.graph.input_channels
+        self._channels, self._rank = self._network.graph.input_channels, self._network.graph.rank
 
     @property
     def name(self) -> str:
@@ -138,13 +163,17 @@ class Model:
         tile: int | None = None,
         tta: bool | None = None,
         resize: bool | None = None,
+        spacing: Sequence[float] | None = None,
+        progress: Callable[[float], None] | None = None,
     ) -> Array:
         """Float32 probabilities, channels last, for H×W, H×W×C or N×H×W×C pixels of any size.
 
-        `tile` sets the side of a tile, `tta` averages over four flips, and `resize` runs the image at
-        the model's trained size.
+        A 3-D model takes D×H×W, D×H×W×C or N×D×H×W×C. `tile` sets the side of a tile, `tta` averages
+        over flips, and `resize` runs the image at the model's trained size. `spacing` is the size of a
+        voxel along each axis; with three numbers, a 2-D model takes D×H×W×C as one volume. `progress` is
+        called after each window with the share of the work that is done.
         """
-        return self._run(image, Request(False, True, tile, None, tta, resize))
+        return self._run(image, Request(False, True, tile, None, tta, resize), spacing, progress)
 
     def segment(
         self,
@@ -154,31 +183,57 @@ class Model:
         tile: int | None = None,
         tta: bool | None = None,
         resize: bool | None = None,
+        spacing: Sequence[float] | None = None,
+        progress: Callable[[float], None] | None = None,
     ) -> Array:
         """A uint8 mask of the image's size, H×W or N×H×W, with each pixel's class number.
 
         With one output channel that is 1 above `threshold`, by default 0.5. See `predict` for the rest.
         """
-        return self._run(image, Request(True, False, tile, threshold, tta, resize))
+        return self._run(image, Request(True, False, tile, threshold, tta, resize), spacing, progress)
 
-    def _run(self, image: Any, request: Request) -> Array:
+    def _run(
+        self, image: Any, request: Request, spacing: Any, progress: Callable[[float], None] | None
+    ) -> Array:
         pixels = image if type(image) is np.ndarray and image.dtype in _TYPES else _converted(image)
-        to_batch, back = _AXES.get(pixels.ndim) or self._refuse(pixels)
+        if spacing is not None:
+            spacing = self._spacing(spacing)
+            if len(spacing) == pixels.ndim > self._rank:
+                pixels = pixels[..., None]
+        to_batch, back = _AXES.get(pixels.ndim - self._rank) or self._refuse(pixels)
         batch = pixels[to_batch]
         if batch.shape[-1] != self._channels or not batch.size:
             self._refuse(pixels)
-        return self._segmenter.run(batch, request)[back]
+        return self._segmenter.run(batch, request, spacing, progress and _adding_up(progress))[back]
+
+    def _spacing(self, given: Any) -> tuple[float, ...]:
+        spacing = _numbers("spacing", given) or ()
+        if len(spacing) not in (1, self._rank, 3):
+            raise InputError(f"The spacing is {given!r}, but must have a number for each spatial axis.")
+        return spacing * self._rank if len(spacing) == 1 else spacing
 
     def _refuse(self, pixels: Array) -> NoReturn:
-        shape, channels = "×".join(map(str, pixels.shape)) or "no axes", self.channels
-        if pixels.ndim in _AXES and pixels[_AXES[pixels.ndim][0]].shape[-1] == channels:
+        shape, channels, rank = "×".join(map(str, pixels.shape)) or "no axes", self.channels, self._rank
+        if (index := _AXES.get(pixels.ndim - rank)) and pixels[index[0]].shape[-1] == channels:
             raise InputError(f"The image's shape is {shape}, so it has no pixels.")
-        first = pixels.ndim in (3, 4) and pixels.shape[-3] == channels
-        advice = " Put the channels last: numpy.moveaxis(image, -3, -1)." if first else ""
+        first = pixels.ndim - rank in (1, 2) and pixels.shape[-1 - rank] == channels
+        advice = f" Put the channels last: numpy.moveaxis(image, {-1 - rank}, -1)." if first else ""
+        axes = "D×H×W" if rank == 3 else "H×W"
         raise InputError(
             f"The image's shape is {shape}, but {self.name} takes "
-            f"{'H×W, ' if channels == 1 else ''}H×W×{channels} or N×H×W×{channels}.{advice}"
+            f"{f'{axes}, ' if channels == 1 else ''}{axes}×{channels} or N×{axes}×{channels}.{advice}"
         )
+
+
+def _adding_up(progress: Callable[[float], None]) -> Callable[[float], None]:
+    done = 0.0
+
+    def add(share: float) -> None:
+        nonlocal done
+        done += share
+        progress(min(round(done, 9), 1.0))
+
+    return add
 
 
 def _converted(image: Any) -> Array:

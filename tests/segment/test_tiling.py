@@ -97,7 +97,7 @@ def test_an_output_at_half_scale_is_spread_over_the_pixels_that_it_came_from():
 
 
 def test_tiles_take_few_shapes_and_no_halo_past_the_edge():
-    tiling = Tiling(Geometry.of(random_unet(width=1)), 8192, 5000, 1024)
+    tiling = Tiling(Geometry.of(random_unet(width=1)), 8192, 5000, side=1024)
     tiles = [tiling.tile(target) for target in tiling.targets()]
     assert len({(tile.source.height, tile.source.width, *tile[1:]) for tile in tiles}) == 9
     assert tiles[0] == (Window(0, 0, 1216, 1216), (0, 0, 0, 0), Window(0, 0, 1024, 1024), None)
@@ -107,7 +107,7 @@ def test_tiles_take_few_shapes_and_no_halo_past_the_edge():
 
 @given(height=sides, width=sides, side=st.integers(1, 40))
 def test_blending_tiles_that_agree_changes_nothing(height, width, side):
-    tiling = Tiling(Geometry.of(zoo.instance_norm()), height, width, max(side, (height + width) // 20))
+    tiling = Tiling(Geometry.of(zoo.instance_norm()), height, width, side=max(side, (height + width) // 20))
     truth = zoo.noise(1, height, width, 2).astype(np.float32)
     total = np.zeros_like(truth)
     for window, values in tiling.blend(crop(truth, target) for target in tiling.targets()):
@@ -156,7 +156,7 @@ def test_aligned_corners_stretch_a_ramp_from_end_to_end_across_the_tiles():
 def test_the_halo_and_the_largest_input_allow_for_drift(make, width, side):
     geometry = Geometry.of(make())
     side *= geometry.stride[1]
-    tiling = Tiling(geometry, 1, width - width % geometry.stride[1], side)
+    tiling = Tiling(geometry, 1, width - width % geometry.stride[1], side=side)
     tiles = map(tiling.tile, tiling.targets())
     widest = max(tile.source.width + sum(tile.pads[1::2]) for tile in tiles)
     assert widest <= min(tiling.largest_input()[1], side + 2 * geometry.halo[1])

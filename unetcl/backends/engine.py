@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from unetcl.backends.canvas import Canvas, HostCanvas
 from unetcl.errors import InputError
 from unetcl.graph import Graph, Node, Shape, Window
 from unetcl.graph.ops import NO_PADS, Pads
@@ -87,6 +88,10 @@ class Engine(ABC):
         result = self.run(pixels, job)
         return Pending(lambda: result)
 
+    def canvas(self) -> Canvas:
+        """A new place in which to blend this network's windows."""
+        return host_canvas(self.graph, self.run)
+
     @abstractmethod
     def layers(self, x: Array) -> Iterator[tuple[str, Array]]:
         """Every layer's name and output in order, one plain op at a time. Arrays are NCHW float32."""
@@ -116,6 +121,11 @@ def wrong_pixels(mask: Array, output: Array, threshold: float, margin: float) ->
         return mask.size
     behind = output.max(-1) - np.take_along_axis(output, mask[..., None], -1)[..., 0]
     return int(np.count_nonzero(behind > 2 * margin))
+
+
+def host_canvas(graph: Graph, run: Callable[[Array, RunSpec], Array]) -> Canvas:
+    classes = graph.channels[graph.outputs[0]]
+    return HostCanvas(graph.rank, classes, lambda pixels, place: run(pixels, RunSpec(place=place)))
 
 
 def not_finite(layer: str, precision: Precision) -> InputError:

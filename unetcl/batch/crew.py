@@ -56,7 +56,8 @@ class Crew:
 
     def _workers_for(self, images: int, gpu: bool) -> int:
         """A GPU needs every core to feed it. A processor needs most of them for the network."""
-        if images < _IMAGES_FOR_WORKERS or self._network.graph.rank > 2:
+        network = self._network  # whose windows, if it has any, are blended beside the device
+        if images < _IMAGES_FOR_WORKERS or network.graph.rank > 2 or network.patch or network.resamples:
             return 0
         room = int(_WORKERS_SHARE * (self._options.max_memory or default_limit())) // _WORKER_BYTES
         count = min(self._cores // (1 if gpu else 4), images // _IMAGES_A_WORKER, room, _MOST_WORKERS)

@@ -11,6 +11,7 @@ from typing import Any
 
 from unetcl import __version__
 from unetcl.batch.advice import one_class_advice
+from unetcl.batch.cases import other_channels
 from unetcl.batch.crew import Crew
 from unetcl.batch.dispatch import Dispatcher
 from unetcl.batch.inputs import Inputs
@@ -58,7 +59,8 @@ def infer(
         results = stack.enter_context(open_results(folder, Settings.of(network.source, options)))
         names = result_names(inputs.images, results.record.latest)
         items = [
-            Item(image.path, image.absolute, name) for image, name in zip(inputs.images, names, strict=True)
+            Item(image.path, image.absolute, name, other_channels(image.path, network))
+            for image, name in zip(inputs.images, names, strict=True)
         ]
         run = _Run(crew, options, results, compares, failed)
         for path, problem in inputs.problems.items():
@@ -124,9 +126,9 @@ class _Run:
             self._results.check_file(file)
         if not self._compared:
             return self._timed(item, picture)
-        from unetcl.batch.checked import Check
+        from unetcl.batch.checked import check_of
 
-        check = Check(picture, item.name, self._results, self._compared)
+        check = check_of(picture, item.name, self._results, self._compared)
         if self._options.dump:
             check.check_room()
         runs = [check.run(engine) for engine in self._compared]

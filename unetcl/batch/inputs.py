@@ -14,10 +14,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from unetcl.batch.cases import case_of, renamed
 from unetcl.batch.record import STATE, Record
 from unetcl.batch.results import DUMP_LIST, RUN
 from unetcl.errors import InputError
 from unetcl.images.read import is_image_name
+from unetcl.segment.network import Network
 
 log = logging.getLogger("unetcl")
 _NUMBERS = re.compile(r"[-+\d.,][-+\d.,e]*[\])]?")
@@ -55,6 +57,19 @@ def find_inputs(paths: Sequence[str], recursive: bool = False) -> Inputs:
         kinds = ", ".join(sorted(search.others)[:8])
         log.warning("Files whose names are not those of images are left out: %s.", kinds)
     return Inputs(list(images.values()), search.problems, False)
+
+
+def as_cases(inputs: Inputs, network: Network, arguments: Sequence[str]) -> Inputs:
+    """Each of nnU-Net's cases once, by its first file and under its own name."""
+    if not network.recipe.channel_files:
+        return inputs
+    cases: dict[str, Found] = {}
+    for image in inputs.images:
+        if first := case_of(image.path, network):
+            image = Found(first, renamed(image.absolute, "_0000"), renamed(image.relative, ""))
+        cases.setdefault(image.absolute, image)
+    named = all(os.path.isfile(os.path.expanduser(argument)) for argument in arguments)
+    return Inputs(list(cases.values()), inputs.problems, inputs.single or (named and len(cases) == 1))
 
 
 class _Search:

@@ -51,7 +51,7 @@ def result_names(images: Sequence[Found], earlier: Mapping[str, Entry]) -> list[
 
 
 def _stem(relative: str) -> str:
-    stem = relative.rpartition(".")[0]
+    stem = relative[: -3 if relative.lower().endswith(".nii.gz") else None].rpartition(".")[0]
     return stem if stem.rpartition("/")[2].strip(".") and "/" not in relative[len(stem) :] else relative
 
 

@@ -58,7 +58,7 @@ class Outputs:
         self._set = 0  # pixels that are not class 0
         self._classes: set[int] = set()  # not all that were seen, but two if there were two
         with ExitStack() as writers:
-            classes = 1 if network.recipe.multi_label else network.mask_channels
+            classes = 1 if network.recipe.multi_label else network.labels
             self._write_masks = [
                 writers.enter_context(mask_writer(paths[kind], self._shape, classes, picture.image.metadata))
                 for kind in _masks(network)
@@ -129,5 +129,5 @@ class Outputs:
         if self._options.overlay and not error[0]:
             picture, recipe = self._picture, self._network.recipe
             order = recipe.preprocessing.channel_order if picture.channels == 3 else "rgb"
-            classes = self._network.mask_channels + recipe.multi_label
+            classes = self._network.labels + recipe.multi_label
             write_overlay(self._paths["overlay"], picture.thinned(), order, self._thinned, classes)

@@ -15,12 +15,14 @@ class Progress:
     def __init__(self, total: int) -> None:
         self._total, self._done, self._lock = total, 0.0, threading.Lock()
         self._start = self._shown = time.monotonic()
+        self._share = 1.0
         self._bar: Any = None
         self._terminal, self._ended = sys.stderr.isatty(), False
 
     def advance(self, amount: float) -> None:
         with self._lock:
             self._done += amount
+            self._share = amount if amount > 0 else self._share
             now = time.monotonic()
             if self._ended or self._done <= 0:
                 return
@@ -37,7 +39,11 @@ class Progress:
                 print(f"{self._count()} {share:.0%}, {minutes}:{seconds:02d} left", file=sys.stderr)
 
     def _count(self) -> str:
-        return f"{int(self._done + 1e-6)}/{self._total} images" if self._total > 1 else "Segmenting"
+        return f"{int(self._done + 1e-6)}/{self._total} images" if self._total > 1 else self._windows()
+
+    def _windows(self) -> str:
+        """Each is an equal share of the one image."""
+        return f"{round(self._done / self._share)}/{round(1 / self._share)} windows"
 
     def _show_bar(self) -> None:
         from rich import console, progress

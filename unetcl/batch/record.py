@@ -30,9 +30,8 @@ class Entry(NamedTuple):
     basis: str = ""  # as `settings`, but for the choice of files
 
 
-def stamp_of(path: str | Path) -> str:
-    status = os.stat(path)
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+def stamp_of(*paths: str | Path) -> str:
+    return ":".join(f"{one.st_size}:{one.st_mtime_ns}:{one.st_ctime_ns}" for one in map(os.stat, paths))
 
 
 class Record:

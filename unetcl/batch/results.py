@@ -88,7 +88,7 @@ class Results:
         with suppress(OSError):
             return (
                 entry is not None
-                and entry[1:4] == (item.absolute, stamp_of(item.path), self._settings.whole)
+                and entry[1:4] == (item.absolute, stamp_of(item.path, *item.others), self._settings.whole)
                 and all(signature.matches(self._prefix + file) for file, signature in entry.files.items())
             )
         return False

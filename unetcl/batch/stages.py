@@ -21,6 +21,7 @@ class Item(NamedTuple):
     path: str  # as the user would write it
     absolute: str
     name: str  # what its results' names start with
+    others: tuple[str, ...] = ()  # the files of its further channels
 
 
 class Done(NamedTuple):
@@ -113,7 +114,7 @@ class Stages:
         return None
 
     def _alone(self, item: Item, picture: Picture, coordinator: Coordinator) -> None:
-        needed = picture.held + self.segmenter.budget.bytes_under_way(picture.size)
+        needed = picture.held + picture.route().bytes_under_way
         large = not picture.in_memory or needed > self.allowance
         outcome: Outcome
         with picture:

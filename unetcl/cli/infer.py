@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from unetcl.cli.options import model_options, precision_option, preprocess_options, threads_option
+from unetcl.cli.options import (
+    model_options,
+    precision_option,
+    preprocess_options,
+    threads_option,
+    window_options,
+)
 from unetcl.cli.output import format_bytes, json_option, print_json, printable
 
 if TYPE_CHECKING:
@@ -59,6 +65,7 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
     "--objects", is_flag=True, help="Write each object's area, centroid and box as <stem>_objects.csv."
 )
 @preprocess_options
+@window_options
 @click.option(
     "--channels", metavar="I[,I...]", callback=_bands, help="The file's bands to use, counted from 0."
 )
@@ -78,7 +85,10 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
     help="Foreground is above this, for one or two classes.  [default: 0.5]",
 )
 @click.option(
-    "--tta/--no-tta", default=None, help="Average over the image's four flips, in four times the time."
+    "--tta/--no-tta",
+    default=None,
+    help="Average over flips: four runs, or eight for a volume.  "
+    "[default: as an nnU-Net was trained, else off]",
 )
 @click.option(
     "--min-size", metavar="N", type=click.IntRange(min=0), default=0, help="Remove objects of fewer pixels."
@@ -115,18 +125,19 @@ def command(
       unetcl infer image.png --no-dump -w model.onnx --preprocess zscore
       unetcl infer photos/ --recursive -o masks/ --overlay
       unetcl infer 'plates/*.tif' --min-size 20 --objects
+      unetcl infer scan.nii.gz --no-dump -w nnUNetTrainer__nnUNetPlans__3d_fullres
       unetcl infer slide.tif --no-dump --max-memory 3G
       unetcl infer photos/ --scheduler tcp://head-node:8786
     """
     # A flag goes to the Recipe's field of its name, and else to that of Options.
     from unetcl.backends import expect_engines
     from unetcl.batch.infer import infer
-    from unetcl.batch.inputs import find_inputs
+    from unetcl.batch.inputs import as_cases, find_inputs
     from unetcl.batch.options import Options
     from unetcl.formats.open import find_model
     from unetcl.formats.recipe import FIELDS
+    from unetcl.segment.describe import describe_scaling, describe_steps
     from unetcl.segment.network import Network
-    from unetcl.segment.preprocess import describe
 
     given = {name: flags.pop(name) for name in FIELDS & flags.keys()} | preprocessing
     options = Options(**flags)
@@ -135,11 +146,14 @@ def command(
     found = find_inputs(inputs, options.recursive)
     source = find_model(weights, read_options)
     network = Network.of(replace(source, recipe=source.recipe.overridden(**given)))
+    found = as_cases(found, network, inputs)
     for note in source.notes:
         logging.getLogger("unetcl").warning("%s", printable(note))
     if not as_json:
         _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
-        _line("Scaling", describe(network.recipe.preprocessing, network.graph.input_channels))
+        _line("Scaling", describe_scaling(network))
+        if steps := describe_steps(network):
+            _line("Recipe", steps)
     try:
         run = infer(found, network, read_options, options, output, _report_failure)
     except KeyboardInterrupt:
@@ -169,7 +183,9 @@ def _time(seconds: float) -> str:
 
 
 def _place(window: list[int]) -> str:
-    return "rows {0} to {2}, columns {1} to {3}".format(*window)
+    rank = len(window) // 2
+    axes = zip(("slices", "rows", "columns")[-rank:], window[:rank], window[rank:], strict=True)
+    return ", ".join(f"{axis} {start} to {stop}" for axis, start, stop in axes)
 
 
 def _print_devices(run: dict[str, Any]) -> None:
@@ -181,7 +197,7 @@ def _print_one(run: dict[str, Any], folder: Path) -> None:
     image, timings = run["image"], run["timings"]
     facts = ["{}×{}".format(*image["size"])]
     facts += [f"{image['frames']} frames"] * (image["frames"] > 1)
-    facts += ["run at {}×{}".format(*image["resized_to"])] if image["resized_to"] else []
+    facts += ["run at " + "×".join(map(str, image["resized_to"]))] if image["resized_to"] else []
     facts += [f"{image['tiles']} {'blended ' * image['blended']}tiles"] * (image["tiles"] > 1)
     _line("Image", f"{image['path']}, {', '.join(facts)}; {image['foreground']:.1%} foreground")
     _print_devices(run)

@@ -83,14 +83,16 @@ def file_options(command: Command) -> Command:
         default=None,
         help="Whether the kernels are Theano's, which are flipped.  [default: detected]",
     )
+    @click.option(
+        "--folds", metavar="N[,N...]", help="The folds of an nnU-Net folder.  [default: every numbered one]"
+    )
     @functools.wraps(command)
-    def wrapper(
-        *args: Any, architecture: Path | None, lambdas: dict[str, str], flip_kernels: bool | None, **rest: Any
-    ) -> Any:
-        from unetcl.formats.source import ReadOptions
+    def wrapper(*args: Any, architecture: Path | None, folds: str | None, **rest: Any) -> Any:
+        from unetcl.formats.source import ReadOptions, fold_names
 
         path = str(architecture.absolute()) if architecture else None
-        return command(*args, read_options=ReadOptions(path, lambdas, flip_kernels), **rest)
+        options = ReadOptions(path, rest.pop("lambdas"), rest.pop("flip_kernels"), fold_names(folds))
+        return command(*args, read_options=options, **rest)
 
     return wrapper
 
@@ -101,8 +103,8 @@ def model_options(command: Command) -> Command:
         "-w",
         "--weights",
         metavar="MODEL",
-        help="A model file or an extracted folder.  [default: $UNETCL_WEIGHTS, else the newest model "
-        "extracted under ./weights, else the demo model]",
+        help="A model file, an nnU-Net folder, a bioimage.io package or an extracted folder.  [default: "
+        "$UNETCL_WEIGHTS, else the newest model extracted under ./weights, else the demo model]",
     )(file_options(command))
 
 
@@ -131,6 +133,57 @@ def preprocess_options(command: Command) -> Command:
         return command(*args, preprocessing=given, **options)
 
     return wrapper
+
+
+def _listed(example: str, number: type = float) -> Callable[..., tuple[Any, ...] | None]:
+    def parse(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[Any, ...] | None:
+        try:
+            return (
+                None if text is None else tuple(map(number, re.split(r"\s*[,x×X\s]\s*", text.strip(" []()"))))
+            )
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not a list of numbers such as {example}.") from None
+
+    return parse
+
+
+def window_options(command: Command) -> Command:
+    """The steps of a MONAI pipeline, each passed under the name of the Recipe's field."""
+    options = (
+        click.option(
+            "--orient", metavar="RAS", type=str.upper, help="Turn a NIfTI so that x, y and z point this way."
+        ),
+        click.option(
+            "--axes",
+            type=click.Choice(["xyz", "zyx"], case_sensitive=False),
+            help="The order in which the network takes a volume's axes.  [default: the model's, else xyz for "
+            "NIfTI and zyx for stacks]",
+        ),
+        click.option(
+            "--clip", metavar="LO,HI", callback=_listed("-57,164"), help="Limit the values before scaling."
+        ),
+        click.option(
+            "--statistics",
+            type=click.Choice(["frame", "stack"], case_sensitive=False),
+            help="What a scaling such as zscore is measured on.  [default: stack if 3-D, else frame]",
+        ),
+        click.option(
+            "--spacing",
+            metavar="S[,S,S]",
+            callback=_listed("1.5,1.5,2"),
+            help="Run the network at this size of pixel, in the file's own unit.",
+        ),
+        click.option(
+            "--patch",
+            metavar="HxW|DxHxW",
+            callback=_listed("96x96x96", int),
+            help="Run on overlapping windows of this size, as MONAI's Gaussian sliding window does.",
+        ),
+        click.option(
+            "--overlap", metavar="SHARE", type=float, help="Of one patch with the next.  [default: 0.5]"
+        ),
+    )
+    return functools.reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
 precision_option = click.option(

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,6 +12,7 @@ from unetcl.errors import InputError, ModelError
 from unetcl.formats import demo, memo, store
 from unetcl.formats.cached import cached
 from unetcl.formats.detect import SAVED_MODEL, detect
+from unetcl.formats.nnunet import find_folder, read_nnunet
 from unetcl.formats.source import ReadOptions, Source
 
 WEIGHTS_FOLDER = Path("weights")
@@ -57,10 +59,22 @@ def open_model(path: Path, options: ReadOptions = _NO_OPTIONS, *, cache: bool = 
     try:
         if path.name == store.MANIFEST and path.is_file():
             path = path.parent
-        source = _open_folder(path, options, cache) if path.is_dir() else _open_file(path, options, cache)
+        source = _open(path, options, cache)
     except OSError as error:
         raise ModelError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from None
     return replace(source, path=path.absolute())
+
+
+def _open(path: Path, options: ReadOptions, cache: bool) -> Source:
+    if folder := find_folder(path, options.folds):
+        _refuse_options(str(path), replace(options, folds=()))
+        key = [file.parent.name for file in folder.checkpoints]
+        return _converted(path, lambda: folder.files, lambda: read_nnunet(folder), key, cache)
+    if options.folds and path.exists():
+        raise InputError(
+            f"--folds chooses among an nnU-Net folder's checkpoints, but {path} is no such folder."
+        )
+    return _open_folder(path, options, cache) if path.is_dir() else _open_file(path, options, cache)
 
 
 def _refuse_options(model: str, options: ReadOptions) -> None:
@@ -105,20 +119,28 @@ def _open_file(path: Path, options: ReadOptions, cache: bool) -> Source:
         _refuse_options("the demo model", options)
         return demo.open_demo() if cache else demo.build_demo()
 
-    def hashes() -> list[str]:
+    def files() -> list[Path]:
         others = _external_data(path) if kind == "onnx" else []
-        others += [Path(options.architecture)] if options.architecture else []
-        return [memo.sha256(file) for file in (path, *others)]
+        return [path, *others, *[Path(options.architecture or "")] * bool(options.architecture)]
 
-    def read() -> Source:
-        source = _read_onnx(path, options) if kind == "onnx" else _read_keras(path, options)
-        if hashes() != before:
+    read = _read_onnx if kind == "onnx" else _read_keras
+    key = path.name, sorted(options.lambdas.items()), options.flip_kernels
+    return _converted(path, files, lambda: read(path, options), key, cache)
+
+
+def _converted(
+    path: Path, files: Callable[[], list[Path]], read: Callable[[], Source], key: Any, cache: bool
+) -> Source:
+    """What `read` makes of some files, the first being the model's own. `key` is all else that counts."""
+
+    def checked() -> Source:
+        source = read()
+        if list(map(memo.sha256, files())) != before:
             raise ModelError(f"{path} changed while it was being read. Try again once it is written.")
         return replace(source, sha256=before[0])
 
-    before = hashes()
-    key = path.name, before, sorted(options.lambdas.items()), options.flip_kernels
-    return cached(key, read) if cache else read()
+    before = list(map(memo.sha256, files()))
+    return cached((key, before), checked) if cache else checked()
 
 
 def _read_keras(path: Path, options: ReadOptions) -> Source:

@@ -1,16 +1,17 @@
 """A model made ready to give masks, and what it needs of a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Protocol
 
 from unetcl.backends.engine import Precision, RunSpec
 from unetcl.formats.recipe import Recipe
 from unetcl.formats.source import Source
-from unetcl.graph import Graph, Shape
-from unetcl.graph.geometry import Geometry
-from unetcl.graph.ops import Pair
+from unetcl.formats.steps import Sigmoid, Softmax, Step
+from unetcl.graph import Graph, Shape, ops
+from unetcl.graph.geometry import Axis, Geometry
 from unetcl.graph.output import channel_counts, with_activation
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, Size
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,69 @@ class Network:
     geometry: Geometry
     classes: int  # output channels
     mask_channels: int  # how many of them, from the first, decide the mask
+    after: tuple[Step, ...] = ()  # what is done to the graph's output once its windows are blended
 
     @classmethod
     def of(cls, source: Source) -> "Network":
         graph = with_activation(source.graph, source.recipe.activation)
         classes = channel_counts(graph)[graph.outputs[0]]
-        return cls(source, graph, Geometry.of(graph, source.trained_size), classes, classes)
+        geometry = Geometry.of(graph, source.trained_size)
+        network = cls(source, graph, geometry, classes, classes, source.recipe.after)
+        return network._ending_on_logits() if network.patch or network.resamples else network
+
+    def _ending_on_logits(self) -> "Network":
+        """MONAI and nnU-Net blend and resample logits, so an activation that was added comes after that."""
+        own, graph = {node.name for node in self.source.graph}, self.graph
+        steps: dict[str, Step] = {}
+
+        def visit(name: str, first: int) -> None:
+            node, span = graph[name], (first, first + graph.channels[name])
+            for source in () if name in own else node.inputs:
+                visit(source, first)
+                first += graph.channels[source]
+            if name not in own and isinstance(node.op, ops.Activation | ops.Softmax):
+                steps[name] = Softmax(span) if isinstance(node.op, ops.Softmax) else Sigmoid(span)
+
+        visit(graph.outputs[0], 0)
+        nodes = tuple(replace(node, op=ops.Identity()) if node.name in steps else node for node in graph)
+        return replace(self, graph=replace(graph, nodes=nodes), after=(*steps.values(), *self.after))
+
+    @property
+    def labels(self) -> int:
+        """The classes of a mask, as its writers count them: 1 is a plain foreground."""
+        return max(self.recipe.regions) + 1 if self.recipe.regions else self.mask_channels
+
+    @property
+    def patch(self) -> Size | None:
+        """The size of the overlapping windows that a Sweep uses, whatever the image."""
+        recipe, geometry = self.recipe, self.geometry
+        wanted = geometry.rank == 3 or recipe.halo is not None
+        in_file = (wanted and geometry.is_global) or recipe.overlap is not None
+        patch = recipe.patch and (recipe.patch * geometry.rank if len(recipe.patch) == 1 else recipe.patch)
+        return patch or (self.trained_size if in_file else None)
+
+    @property
+    def halo(self) -> Size | None:
+        """What is dropped at the edges of windows that cannot be exact, unless patches are asked for."""
+        recipe = self.recipe
+        return recipe.halo if any(recipe.halo or ()) and not recipe.patch and recipe.overlap is None else None
+
+    @property
+    def resamples(self) -> bool:
+        """One spacing for a 2-D network is met as a slide is read."""
+        return len(self.recipe.spacing or ()) > (self.graph.rank == 2)
+
+    @property
+    def sweeps(self) -> bool:
+        """Whether every image needs a Sweep."""
+        recipe = self.recipe
+        steps = recipe.before or self.after or recipe.crop or recipe.regions or recipe.halo is not None
+        return bool(self.graph.rank == 3 or self.patch or self.resamples or steps or recipe.axes)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """All three: a 2-D network leaves the slices as they are."""
+        return (Axis(1, Fraction(1), 0, 0, 0), *self.geometry.axes)[-3:]
 
     @property
     def name(self) -> str:
@@ -36,7 +94,7 @@ class Network:
         return self.source.recipe
 
     @property
-    def trained_size(self) -> Pair | None:
+    def trained_size(self) -> Size | None:
         return self.source.trained_size or self.geometry.fixed_size
 
 

@@ -5,10 +5,12 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from unetcl.backends import open_engine
+from unetcl.backends.canvas import Canvas
 from unetcl.backends.engine import Engine, Precision, RunSpec
 from unetcl.graph import Graph, Shape
 from unetcl.graph.shape import Array
@@ -38,6 +40,7 @@ class EnginePool:
             for engine in engines:
                 if turn < _runs(engine):
                     self._idle.put(engine)
+        self._turns = count()
 
     def run(self, pixels: Array, spec: RunSpec) -> Array:
         engine = self._take()
@@ -45,6 +48,10 @@ class EnginePool:
             return engine.submit(pixels, spec).result()
         finally:
             self._idle.put(engine)
+
+    def canvas(self) -> Canvas:
+        """A volume stays on one engine, and the engines take volumes in turn."""
+        return self.engines[next(self._turns) % len(self.engines)].canvas()
 
     def _take(self) -> Engine:
         try:

@@ -1,16 +1,15 @@
 """The steps before the network: pixels are scaled, their gaps filled, and the whole resized."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from unetcl.errors import InputError
-from unetcl.formats.recipe import Preprocessing
+from unetcl.formats.recipe import Recipe
 from unetcl.graph import Window
-from unetcl.graph.ops import Pair
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, Size
 from unetcl.segment.pixels import Pixels
 from unetcl.segment.preprocess import (
     BY_RANGE,
@@ -29,7 +28,7 @@ _fixed_scaling = lru_cache(16)(fixed_scaling)
 class Prepared(NamedTuple):
     """Frames as an engine takes them."""
 
-    size: Pair
+    size: Size
     read: Callable[[Window], Array]  # N×h×w×C
     scale: tuple[float, ...] | None = None  # left for the device to apply
     shift: tuple[float, ...] | None = None
@@ -50,28 +49,43 @@ class Prepared(NamedTuple):
         return self._replace(size=values.shape[1:3], read=lambda window: crop(values, window))
 
 
-def device_scaling(preprocessing: Preprocessing, dtype: np.dtype, channels: int) -> Scaling | None:
+def device_scaling(recipe: Recipe, dtype: np.dtype, channels: int) -> Scaling | None:
     """The scaling of pixels that need no look: it is the same for any of them, and they have no gaps."""
-    return _fixed_scaling(preprocessing, dtype, channels) if dtype.kind == "u" else None
+    as_they_are = dtype.kind == "u" and not recipe.clip
+    return _fixed_scaling(recipe.preprocessing, dtype, channels) if as_they_are else None
 
 
 class Preparation:
-    """Prepares the frames of some pixels for a network that runs at `size`. `say` takes notices."""
+    """Prepares the frames of some pixels for a network that runs at `size`. `say` takes notices.
+
+    The frames of a volume are checked together, and measured together unless the recipe says otherwise.
+    """
 
     def __init__(
-        self, pixels: Pixels, preprocessing: Preprocessing, size: Pair, say: Callable[[str, str], None]
+        self,
+        pixels: Pixels,
+        recipe: Recipe,
+        size: Size,
+        say: Callable[[str, str], None],
+        volume: bool = False,
     ) -> None:
-        self._pixels, self._preprocessing, self._size, self._say = pixels, preprocessing, size, say
+        self._pixels, self._recipe, self._size, self._say = pixels, recipe, size, say
+        self._preprocessing = recipe.preprocessing
         self._stored = pixels.dtype if pixels.nodata_in is None else pixels.nodata_in
-        self._fixed = _fixed_scaling(preprocessing, self._stored, pixels.shape[-1])
+        self._fixed = _fixed_scaling(recipe.preprocessing, self._stored, pixels.shape[-1])
+        # Whether floats run to 1 or to 255 is always one decision for a file.
+        together = recipe.statistics == "stack" or recipe.preprocessing.method in BY_RANGE
+        self._together = pixels.is_stack and (together or (volume and not recipe.statistics))
+        self._scalings: dict[range, Scaling] = {}
 
     def frames(self, start: int, stop: int) -> Prepared:
         """These frames as one batch."""
         pixels = self._pixels
-        if self._fixed and pixels.dtype.kind == "u":
-            self._check_depth(range(start, stop))
+        if scaling := device_scaling(self._recipe, pixels.dtype, pixels.shape[-1]):
+            for frame in range(start, stop):
+                self._check_depth([frame])
             size = pixels.shape[1], pixels.shape[2]
-            prepared = Prepared(size, lambda window: pixels.read(slice(start, stop), window), *self._fixed)
+            prepared = Prepared(size, lambda window: pixels.read(slice(start, stop), window), *scaling)
         else:
             prepared, *others = map(self._frame, range(start, stop))
             if others:
@@ -80,19 +94,34 @@ class Preparation:
             return prepared
         return prepared.holding(resized(prepared.whole(), self._size))
 
+    def volume(self) -> tuple[Callable[[Window], Array], bool]:
+        """What reads a box of all the frames, as new, scaled float32 values; and whether they have gaps."""
+        frames = range(self._pixels.shape[0])
+        gaps = self._check(frames)
+        scalings = np.array([self._scaling(frame) for frame in frames], np.float32)[:, :, None, None]
+        scale, shift = scalings[:, 0], scalings[:, 1]
+        unscaled = (scale == 1).all() and not shift.any()
+
+        def read(box: Window) -> Array:
+            slices = box.slices[0]
+            values = self._read(slices, box.plane).astype(np.float32)
+            if not unscaled:
+                values *= scale[slices]
+                values += shift[slices]
+            return values
+
+        return read, gaps
+
+    def _read(self, frames: slice, window: Window) -> Array:
+        values, clip = self._pixels.read(frames, window), self._recipe.clip
+        return values.astype(np.float32, copy=False).clip(*clip) if clip else values
+
     def _frame(self, frame: int) -> Prepared:
         """One frame. A scaling of its own is applied here, since an engine keeps a plan for each."""
-        pixels = self._pixels
-        try:
-            scale, shift = self._scaling(frame)
-            gaps = pixels.nodata_in is not None or (pixels.dtype.kind == "f" and self._has_gaps(frame))
-        except InputError as error:
-            name = pixels.name(frame)
-            raise InputError(str(error) if name[:9] in str(error) else f"{name}: {error}") from None
-        self._check_depth([frame])
+        gaps, (scale, shift) = self._check([frame]), self._scaling(frame)
 
         def read(window: Window) -> Array:
-            values = pixels.read(slice(frame, frame + 1), window)
+            values = self._read(slice(frame, frame + 1), window)
             if gaps:
                 values = fill_missing(values, scale, shift)[0]
             if not self._fixed:
@@ -100,57 +129,56 @@ class Preparation:
                 values += np.array(shift, np.float32)
             return values
 
-        return Prepared((pixels.shape[1], pixels.shape[2]), read, *(self._fixed or (None, None)))
+        return Prepared(self._pixels.shape[1:3], read, *(self._fixed or (None, None)))
 
     def _scaling(self, frame: int) -> Scaling:
-        if self._fixed:
-            return self._fixed
-        if self._pixels.nodata_in is not None and not any(
-            np.isfinite(v).any() for v in self._values([frame])
-        ):
-            return Scaling((1.0,), (0.0,))  # all of it is no-data, and so are its results
-        if self._pixels.is_stack and self._preprocessing.method in BY_RANGE:
-            return self._stack_scaling  # whether floats run to 1 or to 255 is one decision for a file
-        return measure_scaling(self._preprocessing, lambda: self._values([frame]))
-
-    @cached_property
-    def _stack_scaling(self) -> Scaling:
-        return measure_scaling(self._preprocessing, lambda: self._values(range(self._pixels.shape[0])))
+        frames = range(self._pixels.shape[0]) if self._together else range(frame, frame + 1)
+        if not (scaling := self._fixed or self._scalings.get(frames)):
+            if any(np.isfinite(values).any() for values in self._values(frames)):
+                scaling = measure_scaling(self._preprocessing, lambda: self._values(frames))
+            else:  # all of it is filled, whatever the scaling
+                scaling = Scaling(*((value,) * self._pixels.shape[-1] for value in (1.0, 0.0)))
+            self._scalings = {frames: scaling}
+        return scaling
 
     def _values(self, frames: Sequence[int]) -> Iterator[Array]:
         """Every pixel of these frames once, in bounded memory."""
-        pixels = self._pixels
         for frame in frames:
-            for window in grid(pixels.shape[1], pixels.shape[2], _PIECE):
-                yield pixels.read(slice(frame, frame + 1), window)[0]
+            for window in grid(self._pixels.shape[1], self._pixels.shape[2], _PIECE):
+                yield self._read(slice(frame, frame + 1), window)[0]
 
-    def _has_gaps(self, frame: int) -> bool:
-        gaps, any_finite = 0, False
-        for values in self._values([frame]):
+    def _check(self, frames: Sequence[int]) -> bool:
+        """Say what is odd about the values. Returns whether they may have gaps."""
+        self._check_depth(frames)
+        pixels = self._pixels
+        if pixels.nodata_in is not None or pixels.dtype.kind != "f":
+            return pixels.nodata_in is not None
+        gaps, any_finite, name = 0, False, pixels.name(frames[0])
+        for values in self._values(frames):
             finite = np.isfinite(values)
             gaps += 0 if finite.all() else int(np.count_nonzero(~finite.all(-1)))
             any_finite = any_finite or bool(finite.any())
-        if gaps and not any_finite:
-            raise InputError("The image has no finite pixel: every value is NaN or infinite.")
+        if not any_finite:
+            raise InputError(f"{name} has no finite pixel: every value is NaN or infinite.")
         if gaps:
             notice = f"NaN or infinity in {gaps} of its pixels is left out of the statistics, and filled."
-            self._say(f"{self._pixels.name(frame)}: {notice}", "gaps")
+            self._say(f"{name}: {notice}", "gaps")
         return gaps > 0
 
     def _check_depth(self, frames: Sequence[int]) -> None:
         """Say where 16-bit values fill so little of their range that the model sees nearly black."""
-        dtype = self._stored
-        for frame in frames if depth_warning(self._preprocessing, dtype, 1) else ():
-            peak = 0
-            for values in self._values([frame]):
-                peak = max(peak, int(np.fmax.reduce(values, None, initial=0)))
-                if peak and not depth_warning(self._preprocessing, dtype, peak):
-                    break
-            if notice := depth_warning(self._preprocessing, dtype, peak):
-                self._say(f"{self._pixels.name(frame)}: {notice}", "depth")
+        dtype, peak = self._stored, 0
+        if self._recipe.before or not depth_warning(self._preprocessing, dtype, 1):
+            return
+        for values in self._values(frames):
+            peak = max(peak, int(np.fmax.reduce(values, None, initial=0)))
+            if peak and not depth_warning(self._preprocessing, dtype, peak):
+                return
+        if notice := depth_warning(self._preprocessing, dtype, peak):
+            self._say(f"{self._pixels.name(frames[0])}: {notice}", "depth")
 
 
-def resized(values: Array, size: Pair) -> Array:
+def resized(values: Array, size: Size) -> Array:
     """N×H×W×C values as float32 of another size: averaged along an axis that shrinks, else interpolated."""
     import cv2
 

@@ -5,11 +5,11 @@ from itertools import chain, combinations
 
 import numpy as np
 
+from unetcl.backends.canvas import Decision, decided
 from unetcl.backends.engine import RunSpec
 from unetcl.formats.recipe import Recipe
 from unetcl.graph import Window
-from unetcl.graph.ops import Pair
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, Size
 from unetcl.segment.budget import Budget
 from unetcl.segment.network import Network
 from unetcl.segment.pixels import Piece, Pixels, Request, assembled
@@ -41,10 +41,9 @@ class Route:
         (self.frames, height, width, channels), dtype, held = pixels
         self.image_size = height, width
         self.size = network.trained_size if recipe.resize and network.trained_size else self.image_size
-        self.tiling = tiling = budget.tiling(*self.size, request.tile, held)
+        self.tiling = tiling = budget.tiling(self.size[0], self.size[1], request.tile, held)
         self.batch = budget.batch(tiling.largest_input(), self.frames) if tiling.is_whole else 1
-        axes = (0, 1) if recipe.flip_axes is None else recipe.flip_axes
-        self._flips = _subsets(axes if recipe.tta else ())
+        self._flips = flip_sets(recipe, 2)
         self._threshold = self._device_threshold()
         self.spec = self._whole_spec(dtype, channels)
 
@@ -52,6 +51,10 @@ class Route:
     def paying_batch(self) -> int:
         """How many images like these are worth gathering for one run."""
         return self.budget.batch(self.tiling.largest_input()) if self.tiling.is_whole else 1
+
+    @property
+    def bytes_under_way(self) -> int:
+        return self.budget.bytes_under_way(self.image_size)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -77,7 +80,7 @@ class Route:
     def _whole_spec(self, dtype: np.dtype, channels: int) -> RunSpec | None:
         """The one run that is the whole route, where no step is left for the host."""
         tiling, request = self.tiling, self.request
-        scaling = device_scaling(self.recipe.preprocessing, dtype, channels)
+        scaling = device_scaling(self.recipe, dtype, channels)
         one_run = tiling.is_whole and self.batch == self.frames and not self._flips[1:]
         unscaled = all(axis.step == 1 for axis in self.network.geometry.axes)
         decided = not request.mask or (self._threshold is not None and unscaled)
@@ -87,7 +90,7 @@ class Route:
         return RunSpec(*scaling, tile.pads, tile.window, self._threshold)
 
     def preparation(self, pixels: Pixels) -> Preparation:
-        return Preparation(pixels, self.recipe.preprocessing, self.size, self._say)
+        return Preparation(pixels, self.recipe, self.size, self._say)
 
     def pieces(self, pixels: Pixels, progress: Progress | None = None) -> Iterator[Piece]:
         """The results in pieces that cover them once: frame by frame, and row by row."""
@@ -119,13 +122,13 @@ class Route:
             if scaled_back:
                 kept.append(Piece("probabilities", 0, window, values))
             elif request.mask:
-                mask = values if self._threshold is not None else self._decide(values)
+                mask = values if self._threshold is not None else decide(values, self.network, self.recipe)
                 window, mask = tiling.to_image_scale(window, mask)
                 if mask.size:
                     yield Piece("mask", frame, window, mask)
         if scaled_back:
             values = assembled(kept, (len(kept[0].values), *tiling.output_size))
-            mask = self._decide(resized(values, self.image_size))
+            mask = decide(resized(values, self.image_size), self.network, self.recipe)
             yield Piece("mask", frame, Window(0, 0, *self.image_size), mask)
 
     def _window(self, prepared: Prepared, target: Window, flip: tuple[int, ...]) -> Array:
@@ -139,21 +142,24 @@ class Route:
         values = self._run(pixels, spec)
         return np.flip(crop(values, tile.window) if tile.window and not window else values, axes)
 
-    def _decide(self, values: Array) -> Array:
-        """The likeliest class; or whether each label, or else the last channel, is above the threshold."""
-        values, threshold = values[..., : self.network.mask_channels], self.recipe.threshold
-        if threshold is None and values.shape[-1] > 1 and not self.recipe.multi_label:
-            return values.argmax(-1).astype(np.uint8)
-        compared = values if self.recipe.multi_label else values[..., -1]
-        return (compared > np.float32(0.5 if threshold is None else threshold)).view(np.uint8)
+
+def decide(values: Array, network: Network, recipe: Recipe) -> Array:
+    """The likeliest class; or whether each label, or else the last channel, is above the threshold."""
+    count, threshold = network.mask_channels, 0.5 if recipe.threshold is None else recipe.threshold
+    if recipe.multi_label:
+        return (values[..., :count] > np.float32(threshold)).view(np.uint8)
+    if recipe.regions or (recipe.threshold is None and count > 1):
+        return decided(values, Decision(count, recipe.regions, threshold))
+    return (values[..., count - 1] > np.float32(threshold)).view(np.uint8)
 
 
-def _subsets(axes: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """The empty one comes first."""
+def flip_sets(recipe: Recipe, rank: int) -> list[tuple[int, ...]]:
+    """The axes to flip for each run of a window. The empty set comes first."""
+    axes = () if not recipe.tta else range(rank) if recipe.flip_axes is None else recipe.flip_axes
     return list(chain.from_iterable(combinations(axes, count) for count in range(len(axes) + 1)))
 
 
-def _mirrored(window: Window, size: Pair, axes: tuple[int, ...]) -> Window:
+def _mirrored(window: Window, size: Size, axes: tuple[int, ...]) -> Window:
     top, left, bottom, right = window
     if 0 in axes:
         top, bottom = size[0] - bottom, size[0] - top

@@ -16,7 +16,9 @@ from unetcl.segment.budget import Budget
 from unetcl.segment.network import Network, Runner
 from unetcl.segment.pixels import Pixels, Request, assembled
 from unetcl.segment.prepare import Prepared
-from unetcl.segment.route import Route
+from unetcl.segment.resample import Spacing
+from unetcl.segment.route import Progress, Route
+from unetcl.segment.sweep import Sweep
 
 log = logging.getLogger("unetcl")
 T = TypeVar("T")
@@ -33,35 +35,61 @@ class Segmenter:
 
     def __init__(self, network: Network, runner: Runner, budget: Budget) -> None:
         self.network, self.runner, self.budget = network, runner, budget
-        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._routes: dict[tuple[Any, ...], Route | Sweep] = {}
         self._said: set[str] = set()
 
-    def route(self, shape: tuple[int, ...], dtype: np.dtype, request: Request, held: int = 0) -> Route:
-        """For N×H×W×C pixels. It is worked out at the first call, and kept."""
-        key = shape, dtype, request, held
+    def route(
+        self, shape: tuple[int, ...], dtype: np.dtype, request: Request, spacing: Spacing | None = None
+    ) -> Route | Sweep:
+        """For an array, as `run` takes it."""
+
+        def pixels() -> Pixels:
+            return Pixels.of(np.broadcast_to(np.zeros((), dtype), shape), spacing=spacing)
+
+        return self._kept(((shape, dtype, spacing), request), pixels)
+
+    def route_of(self, pixels: Pixels, request: Request) -> Route | Sweep:
+        """It is worked out at the first call for such pixels, and kept."""
+        affine = None if pixels.affine is None else pixels.affine.tobytes()
+        like = pixels._replace(read=None, name=None, affine=affine)  # type: ignore[arg-type]
+        return self._kept((like, request), lambda: pixels)
+
+    def _kept(self, key: tuple[Any, Request], pixels: Callable[[], Pixels]) -> Route | Sweep:
         try:
             return self._routes[key]
         except (KeyError, TypeError):  # an option that cannot be hashed is refused next
-            recipe = recipe_for(self.network, request)
-        route = Route(self.network, self.budget, recipe, request, (shape, dtype, held), self._run, self._say)
-        self._explain(route)
+            route = self._new_route(pixels(), key[1])
         if len(self._routes) >= _ROUTES_KEPT:
             self._routes = {}
         self._routes[key] = route
         return route
 
-    def route_of(self, pixels: Pixels, request: Request) -> Route:
-        return self.route(pixels.shape, pixels.dtype, request, pixels.held)
+    def _new_route(self, pixels: Pixels, request: Request) -> Route | Sweep:
+        network, recipe = self.network, recipe_for(self.network, request)
+        if network.sweeps or pixels.affine is not None:
+            return Sweep(network, self.runner, self.budget, recipe, request, pixels, self._say, self._refusal)
+        like = pixels.shape, pixels.dtype, pixels.held
+        route = Route(network, self.budget, recipe, request, like, self._run, self._say)
+        self._explain(route)
+        return route
 
-    def run(self, array: Array, request: Request) -> Array:
-        """The mask of N×H×W×C pixels, or else their probabilities."""
+    def run(
+        self,
+        array: Array,
+        request: Request,
+        spacing: Spacing | None = None,
+        progress: Progress | None = None,
+    ) -> Array:
+        """The mask of N×H×W×C or N×D×H×W×C pixels, or else their probabilities."""
         while True:
-            route = self.route(array.shape, array.dtype, request)
+            route = self.route(array.shape, array.dtype, request, spacing)
             try:
-                if route.spec:
+                if route.spec and not progress:
                     return self._run(array, route.spec)
-                size = route.image_size if request.mask else route.tiling.output_size
-                return assembled(route.pieces(Pixels.of(array)), (len(array), *size))
+                pixels = Pixels.of(array, spacing=spacing)
+                shape = pixels.shape[:3] if request.mask else route.output_shape
+                result = np.ascontiguousarray(assembled(route.pieces(pixels, progress), shape))
+                return result.reshape(len(array), -1, *result.shape[1:]) if array.ndim == 5 else result
             except _Refused:
                 continue
 
@@ -83,9 +111,12 @@ class Segmenter:
             return self.runner.run(pixels, spec)
         except DeviceMemoryError as error:
             self.budget.refused(spec.input_shape(pixels.shape))
-            self._routes = {}
-            self._say(f"{self.runner.description} ran out of memory. Going on with smaller pieces.")
-            raise _Refused(str(error)) from error
+            raise self._refusal(error) from error
+
+    def _refusal(self, error: DeviceMemoryError) -> _Refused:
+        self._routes = {}
+        self._say(f"{self.runner.description} ran out of memory. Going on with smaller pieces.")
+        return _Refused(str(error))
 
     def _explain(self, route: Route) -> None:
         geometry, tiling, tile = self.network.geometry, route.tiling, route.request.tile
@@ -98,6 +129,12 @@ class Segmenter:
             self._say(
                 f"Layer {geometry.global_layer!r} depends on the whole image, so tiles cannot be exact: they "
                 "overlap and get Gaussian blending, and the result differs from a whole-image run."
+            )
+        elif geometry.is_global and (trained := self.network.trained_size) not in (None, route.size):
+            patch = "x".join(map(str, trained or ()))
+            self._say(
+                f"Layer {geometry.global_layer!r} depends on the whole image, and the model was made for "
+                f"{patch} pixels. If it was trained on patches, run it on patches: --patch {patch}."
             )
         asked = tile and geometry.output_size(*(min(side, tile) for side in route.size))
         if asked and tiling.sides < asked and not geometry.fixed_size:
@@ -118,7 +155,7 @@ def recipe_for(network: Network, request: Request) -> Recipe:
     name, classes, threshold, tile = network.name, network.mask_channels, recipe.threshold, request.tile
     if threshold is not None and not (isinstance(threshold, Real) and math.isfinite(threshold)):
         raise InputError(f"The threshold is {threshold!r}, but must be a number such as 0.5.")
-    if threshold is not None and classes > 2 and not recipe.multi_label:
+    if threshold is not None and classes > 2 and not (recipe.multi_label or recipe.regions):
         raise InputError(
             f"{name} has {classes} classes and each pixel takes the likeliest, so a threshold has no "
             "meaning. Leave it out, or add --multi-label to threshold each channel alone."
@@ -127,6 +164,10 @@ def recipe_for(network: Network, request: Request) -> Recipe:
         raise InputError(f"{name} has {classes} classes, but a mask holds 256. Use model.predict.")
     if tile is not None and not (isinstance(tile, Integral) and tile >= 1):
         raise InputError(f"The tile's side is {tile!r}, but must be a number of pixels, such as 1024.")
+    if recipe.overlap is not None and not network.patch:
+        raise InputError(f"{name} does not say at what size it was trained, so --overlap needs --patch.")
+    if len(recipe.spacing or ()) == 2 < network.graph.rank:
+        raise InputError(f"{name} is a 3-D network, so its spacing is one number or three.")
     if recipe.resize and not network.trained_size:
         raise InputError(
             f"{name} does not say at what size it was trained, so there is none to resize to. "

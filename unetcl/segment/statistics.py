@@ -47,12 +47,16 @@ def _merged(total: Array, values: Array) -> tuple[float, ...]:
     return count + values.size, low, high, mean + (centre - mean) * share, squares
 
 
-def percentiles(pieces: Callable[[], Iterable[Array]], wanted: Sequence[float], moments: Moments) -> Array:
-    """percentiles×channels, interpolated as numpy.percentile does.
+def percentiles(
+    pieces: Callable[[], Iterable[Array]], wanted: Sequence[float], moments: Moments, method: str = "linear"
+) -> Array:
+    """percentiles×channels, as numpy.percentile's "linear" or "inverted_cdf" gives them.
 
     Values are counted by their top 16 bits. Floats take a second pass, for the low bits of a few bins.
     """
     position = np.outer(np.maximum(moments.count - 1, 0), wanted) / 100
+    if method == "inverted_cdf":
+        position = np.maximum(np.ceil(np.outer(moments.count, np.divide(wanted, 100))) - 1, 0)
     ranks = np.concatenate([np.floor(position), np.ceil(position)], axis=1).astype(np.int64)
     floats = moments.dtype.kind == "f"
 

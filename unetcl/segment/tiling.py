@@ -1,18 +1,19 @@
 """Cuts an image into tiles whose outputs join to the whole image's, or are blended where they cannot."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 from itertools import product
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
-from unetcl.graph.geometry import Geometry
+from unetcl.graph.geometry import Axis, Geometry
 from unetcl.graph.ops import Pads, Pair
 from unetcl.graph.placement import Place
-from unetcl.graph.shape import Array, Window, ceil_div
+from unetcl.graph.shape import Array, Size, Window, ceil_div
 
 OVERLAP = 0.25  # of a blended tile's side
 _NEARLY = 0.75  # of the common length, from which a tile grows to it
@@ -26,7 +27,7 @@ class Tile(NamedTuple):
     place: Place | None  # only where it matters, since tiles without one share their plans
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """A tile along one axis."""
 
     source: Pair
@@ -37,13 +38,15 @@ class _Cut(NamedTuple):
     crops: bool
 
 
-def _window(rows: Pair, columns: Pair) -> Window:
-    return Window(rows[0], columns[0], rows[1], columns[1])
-
-
 def crop(values: Array, window: Window) -> Array:
     """A view of a window of N×H×W or N×H×W×C values."""
     return values[:, window.top : window.bottom, window.left : window.right]
+
+
+def middle(size: Size, most: Size) -> Window:
+    """A window of at most this size, in the middle of an image."""
+    starts = [max(length - side, 0) // 2 for length, side in zip(size, most, strict=True)]
+    return Window(*starts, *map(min, map(add, starts, most), size))
 
 
 def grid(height: int, width: int, side: int) -> Iterator[Window]:
@@ -53,35 +56,33 @@ def grid(height: int, width: int, side: int) -> Iterator[Window]:
 
 
 class Tiling:
-    """The tiles of one image. Each gives a target: a window of the output, of `side` image pixels.
+    """The tiles of one image or volume. Each gives a target: a window of the output, of `side` image pixels.
 
     Without a side the image is one tile, unless the model takes only one size. With `alike`, tiles at the
     edges take in more of the image, where little more gives them the size of those in the middle.
     """
 
-    def __init__(
-        self, geometry: Geometry, height: int, width: int, side: int | None = None, alike: bool = False
-    ) -> None:
-        self.geometry, self.size = geometry, (height, width)
-        self.output_size = geometry.output_size(height, width)
-        sides = geometry.fixed_size or (side or height, side or width)
-        self.sides = geometry.output_size(min(sides[0], height), min(sides[1], width))
+    def __init__(self, geometry: Geometry, *size: int, side: int | None = None, alike: bool = False) -> None:
+        self.geometry, self.size = geometry, size
+        self.output_size = geometry.output_size(*size)
+        sides = geometry.fixed_size or [side or length for length in size]
+        self.sides = geometry.output_size(*map(min, sides, size))
         self.is_whole = self.sides == self.output_size
         self.blended = geometry.is_global and not self.is_whole
-        self.pads = geometry.fit(height, width)
-        self.padded_size = height + sum(self.pads[0::2]), width + sum(self.pads[1::2])
+        self.pads = geometry.fit(*size)
+        self.padded_size = tuple(n + sum(self.pads[axis :: len(size)]) for axis, n in enumerate(size))
         self._shapes = geometry.shapes(*(geometry.fixed_size or self.padded_size))
-        self._drifts = not (self.is_whole or self.blended) and geometry.drifts(self._shapes)
-        self._cuts: dict[tuple[int, int, int], _Cut] = {}
-        self._common = 0, 0  # the lengths that tiles grow to
-        self.alike = alike and not (self.is_whole or self.blended or self._drifts)
+        self.drifts = not (self.is_whole or self.blended) and geometry.drifts(self._shapes)
+        self._cuts: dict[tuple[int, int, int], Cut] = {}
+        self._common = (0,) * len(size)  # the lengths that tiles grow to
+        self.alike = alike and not (self.is_whole or self.blended or self.drifts)
         if self.alike:
             self._common, self._cuts = self.largest_input(), {}
 
     @cached_property
-    def spans(self) -> tuple[list[Pair], list[Pair]]:
-        """The targets' rows, and their columns."""
-        return self._spans(0), self._spans(1)
+    def spans(self) -> list[list[Pair]]:
+        """Where the targets lie on each axis."""
+        return [self._spans(axis) for axis in range(len(self.size))]
 
     def _spans(self, axis: int) -> list[Pair]:
         size, side = self.output_size[axis], self.sides[axis]
@@ -92,36 +93,35 @@ class Tiling:
         return [(start, start + side) for start in starts]
 
     def __len__(self) -> int:
-        return len(self.spans[0]) * len(self.spans[1])
+        return math.prod(map(len, self.spans))
 
     def targets(self) -> Iterator[Window]:
-        return (_window(rows, columns) for rows, columns in product(*self.spans))
+        return map(Window.of, product(*self.spans))
 
     def tile(self, target: Window) -> Tile:
         """What to run for any window of the output."""
-        rows, columns = (self._cut(axis, target[axis], target[axis + 2]) for axis in (0, 1))
-        window = _window(rows.window, columns.window) if rows.crops or columns.crops else None
-        pads = rows.pads[0], columns.pads[0], rows.pads[1], columns.pads[1]
-        place = Place((rows.begin, columns.begin), self.padded_size) if self._drifts else None
-        return Tile(_window(rows.source, columns.source), pads, window, place)
+        cuts = [self.cut(axis, *span) for axis, span in enumerate(target.spans)]
+        window = Window.of(cut.window for cut in cuts) if any(cut.crops for cut in cuts) else None
+        pads = tuple(Window.of(cut.pads for cut in cuts))
+        place = Place(tuple(cut.begin for cut in cuts), self.padded_size) if self.drifts else None
+        return Tile(Window.of(cut.source for cut in cuts), pads, window, place)
 
-    def largest_input(self) -> Pair:
+    def largest_input(self) -> Size:
         """The size of a tile from the middle, which has its halo on every side."""
-        rows, columns = (
-            max(self._cut(axis, *span).length for span in [spans[0], *spans[(len(spans) - 1) // 2 :][:2]])
+        size = tuple(
+            max(self.cut(axis, *span).length for span in [spans[0], *spans[(len(spans) - 1) // 2 :][:2]])
             for axis, spans in enumerate(self.spans)
         )
-        if self._drifts:  # a tile elsewhere may need a stride more
-            rows = min(rows + self.geometry.stride[0], self.padded_size[0])
-            columns = min(columns + self.geometry.stride[1], self.padded_size[1])
-        return rows, columns
+        if self.drifts:  # a tile elsewhere may need a stride more
+            return tuple(map(min, map(add, size, self.geometry.stride), self.padded_size))
+        return size
 
-    def _cut(self, axis: int, start: int, stop: int) -> _Cut:
+    def cut(self, axis: int, start: int, stop: int) -> Cut:
         if (axis, start, stop) not in self._cuts:
             self._cuts[axis, start, stop] = self._new_cut(axis, start, stop)
         return self._cuts[axis, start, stop]
 
-    def _new_cut(self, axis: int, start: int, stop: int) -> _Cut:
+    def _new_cut(self, axis: int, start: int, stop: int) -> Cut:
         along, size, before = self.geometry.axes[axis], self.size[axis], self.pads[axis]
         skipped = int((before - along.margin) / along.step)  # outputs that lie before the image
         if self.blended:
@@ -140,7 +140,7 @@ class Tiling:
         crops = (first, stop - start) != (0, outputs - (inputs - (end - begin)) / along.step)
         source = max(begin - before, 0), min(end - before, size)
         pads = max(before - begin, 0), max(end - before - size, 0)
-        return _Cut(source, pads, (first, first + stop - start), begin, end - begin, crops)
+        return Cut(source, pads, (first, first + stop - start), begin, end - begin, crops)
 
     @property
     def _ends(self) -> tuple[str, str]:
@@ -151,8 +151,8 @@ class Tiling:
         so every layer pads, pools and rounds as it does in the whole image."""
         stride, padded = self.geometry.stride[axis], self.padded_size[axis]
         first, last = self.pads[axis], self.pads[axis] + self.size[axis]  # the image, within its padding
-        wanted = _window((0, 1), (start, stop)) if axis else _window((start, stop), (0, 1))
-        begin, end = self.geometry.context(self._shapes, wanted)[axis::2]
+        wanted = Window.of((start, stop) if other == axis else (0, 1) for other in range(len(self.size)))
+        begin, end = self.geometry.context(self._shapes, wanted).spans[axis]
 
         def aligned(begin: int, end: int) -> Pair:
             return max(begin - begin % stride, 0), min(end + (padded - end) % stride, padded)
@@ -194,14 +194,19 @@ class Tiling:
 
     def to_image_scale(self, target: Window, mask: Array) -> tuple[Window, Array]:
         """A target's N×H×W mask at the image's resolution: each pixel takes the output that it lies in."""
-        spans = []
-        for axis, (along, size) in enumerate(zip(self.geometry.axes, self.size, strict=True)):
-            start, stop = (min(math.ceil(at * along.step - Fraction(1, 2)), size) for at in target[axis::2])
-            if along.step != 1:
-                centres = (2 * np.arange(start, stop) + 1) * along.step.denominator
-                mask = mask.take(centres // (2 * along.step.numerator) - target[axis], 1 + axis)
-            spans.append((start, stop))
-        return _window(*spans), mask
+        return to_image_scale(self.geometry.axes, self.size, target, mask)
+
+
+def to_image_scale(axes: Sequence[Axis], size: Size, target: Window, mask: Array) -> tuple[Window, Array]:
+    """The mask's second axis is the target's first."""
+    spans = []
+    for axis, (along, length, span) in enumerate(zip(axes, size, target.spans, strict=True)):
+        start, stop = (min(math.ceil(at * along.step - Fraction(1, 2)), length) for at in span)
+        if along.step != 1:
+            centres = (2 * np.arange(start, stop) + 1) * along.step.denominator
+            mask = mask.take(centres // (2 * along.step.numerator) - span[0], 1 + axis)
+        spans.append((start, stop))
+    return Window.of(spans), mask
 
 
 class _Share(NamedTuple):

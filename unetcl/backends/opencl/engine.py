@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
+from unetcl.backends.canvas import Canvas
 from unetcl.backends.engine import Engine, Pending, Precision, RunSpec, not_finite
+from unetcl.backends.opencl.canvas import OpenCLCanvas
 from unetcl.backends.opencl.planning.family import Family, choose_families
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.backends.opencl.planning.planner import Planner
@@ -177,6 +179,14 @@ class OpenCLEngine(Engine):
             if not (executable := self._prepared.get(key)):
                 executable = self._prepared[key] = self._bind_job(shape, dtype, job)
             yield executable
+
+    def canvas(self) -> Canvas:
+        @contextmanager
+        def queue() -> Iterator[Any]:
+            with self._device():
+                yield self._queue
+
+        return OpenCLCanvas(self.graph, self._programs, self.bound, queue)
 
     def submit(self, pixels: Array, job: RunSpec) -> Pending:
         if not self._staging:
