@@ -5,7 +5,7 @@ from hypothesis import given
 from tests.graph.networks import networks, tensors_of
 from unetcl.graph import ops
 from unetcl.graph.builder import RandomGraph
-from unetcl.graph.passes import simplify
+from unetcl.graph.passes import project_before_upsampling, simplify
 
 
 @given(networks())
@@ -51,6 +51,10 @@ def _picked(net, indices):
     return net.add(ops.Channels(indices), net.add(ops.Concat(), net.input, net.relu(net.input)))
 
 
+def _projected(net, scale, channels):
+    return net.conv(net.add(ops.Resize("linear", scale, "half_pixel"), net.input), channels, (1, 1))
+
+
 # How to build it, and the ops that are left.
 EXPORTS = {
     "padded maximum of a ReLU": (
@@ -71,6 +75,9 @@ EXPORTS = {
     "one part of a concatenation": (lambda net: _picked(net, (2, 3)), "Activation"),
     "channels of two parts": (lambda net: _picked(net, (1, 2)), "Activation Concat Channels"),
     "adaptive to one pixel": (lambda net: net.add(ops.AdaptivePool("max", (1, 1)), net.input), "GlobalPool"),
+    "projected upsample": (lambda net: _projected(net, (2, 1.5), 1), "Conv Resize"),
+    "projected downsample": (lambda net: _projected(net, (2, 0.5), 1), "Resize Conv"),
+    "widened upsample": (lambda net: _projected(net, (2, 2), 3), "Resize Conv"),
     "resize by one": (lambda net: net.relu(net.add(ops.Resize("linear", (1, 1)), net.input)), "Activation"),
 }
 
@@ -79,7 +86,7 @@ EXPORTS = {
 def test_what_exporters_spell_out_becomes_fewer_ops_with_the_same_result(name):
     build, left = EXPORTS[name]
     build(net := RandomGraph(2))
-    graph, simple = net.graph(), simplify(net.graph())
+    graph, simple = net.graph(), project_before_upsampling(simplify(net.graph()))
     assert [type(node.op).__name__ for node in simple.nodes[1:]] == left.split()
     found, expected = (tensors_of(each)[each.outputs[0]] for each in (simple, graph))
     np.testing.assert_allclose(found, expected, atol=1e-6)

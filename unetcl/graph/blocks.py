@@ -175,7 +175,7 @@ class MapBlock:
     """output = activation(op(sources)), with no weights across channels. Without an op there is one source.
 
     A pool or a resize has one source, and acts on each slice alone. A binary op has two; an axis of length 1
-    is repeated, but never in a volume. Only the sources of a binary op may be upsampled.
+    is repeated, in a volume only the channels. Only the sources of a binary op may be upsampled.
     """
 
     node: Node  # that has the op; or else the last

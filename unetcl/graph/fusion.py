@@ -104,7 +104,7 @@ class _Fuser:
             if node.name in self.taken or scales or not isinstance(op, ops.Binary | ops.Pool | ops.Resize):
                 continue
             binary = isinstance(op, ops.Binary)
-            if shape.rank == 3 and not (binary and sizes[0] == sizes[1]):
+            if shape.rank == 3 and not (binary and sizes[0].size == sizes[1].size):
                 continue
             names = node.inputs if binary else node.inputs[:1]
             ways = [(binary, True), (False, True), (False, False)]

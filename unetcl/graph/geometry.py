@@ -57,7 +57,7 @@ class Geometry:
         if sizes := {node: size for node in graph if (size := node.op.own_size(len(node.inputs)))}:
             first = next(iter(sizes))
             return _fixed_geometry(graph, trained_size, max(sizes.values()), first.part_of or first.name)
-        steps = tuple(_steps(graph, axis) for axis in range(graph.rank))
+        steps = graph.steps
         if not steps[0][graph.outputs[0]]:
             raise ModelError("The model gives one value for a whole image, but a mask needs one a pixel.")
         strides = [math.lcm(*(step.numerator for step in axis.values() if step)) for axis in steps]
@@ -200,17 +200,6 @@ def _try_shapes(graph: Graph, size: Iterable[int]) -> Shapes | None:
         return _shapes(graph, size)
     except ShapeError:
         return None
-
-
-def _steps(graph: Graph, axis: int) -> Steps:
-    steps: Steps = {graph.input: 1}
-    for node in graph.nodes[1:]:
-        try:
-            steps[node.name] = node.op.step(axis, *(steps[name] for name in node.inputs))
-        except IndexError:
-            layer = node.part_of or node.name
-            raise ModelError(f"Layer {layer!r} is not made for {graph.rank} spatial axes.") from None
-    return steps
 
 
 def _regular_shapes(graph: Graph, steps: Sequence[Steps], strides: list[int]) -> Shapes:

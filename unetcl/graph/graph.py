@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 
 from unetcl.errors import ModelError, ShapeError
 from unetcl.graph.bounds import excess
-from unetcl.graph.ops import Input, Op
+from unetcl.graph.ops import Input, Op, Scale
 from unetcl.graph.shape import Shape
 
 
@@ -54,6 +55,9 @@ class Graph:
     def __getitem__(self, name: str) -> Node:
         return self._by_name[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name
+
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)
 
@@ -100,6 +104,18 @@ class Graph:
             except ValueError as reason:
                 raise _cannot_take(node, inputs, "channels", reason) from None
         return counts
+
+    @cached_property
+    def steps(self) -> tuple[dict[str, Scale], ...]:
+        """For each spatial axis, the size of every tensor's pixels, in those of the input."""
+        axes: tuple[dict[str, Scale], ...] = tuple({self.input: 1} for _ in range(self.rank))
+        for node, (axis, steps) in product(self.nodes[1:], enumerate(axes)):
+            try:
+                steps[node.name] = node.op.step(axis, *(steps[name] for name in node.inputs))
+            except IndexError:
+                layer = node.part_of or node.name
+                raise ModelError(f"Layer {layer!r} is not made for {self.rank} spatial axes.") from None
+        return axes
 
     @property
     def layers(self) -> list[str]:

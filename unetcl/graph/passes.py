@@ -14,6 +14,7 @@ Rewrite = Callable[[Node, Graph], Node | None]
 
 
 def simplify(graph: Graph) -> Graph:
+    """Fewer nodes, and no new name."""
     graph = drop_identities(graph)
     for rewrites in [_pick_from_source, _pool_globally], [_fold_padding, _fold_crop, _gate_itself]:
         graph = drop_unused(drop_identities(_rewritten(graph, rewrites)))
@@ -110,6 +111,36 @@ def _gate_itself(node: Node, graph: Graph) -> Node | None:
                 if op.kind == "hard_sigmoid":
                     return replace(node, op=replace(op, kind="hard_swish"), inputs=(x,))
     return None
+
+
+def project_before_upsampling(graph: Graph) -> Graph:
+    """Run a 1×1 convolution before the upsample that feeds only it, on a fraction of the pixels.
+
+    The two commute, as a resize's weights sum to one. The convolution's new output is part of its layer.
+    """
+    nodes = []
+    for node in graph:
+        if _projects_an_upsample(node, graph) and (coarse := f"{node.name}/coarse") not in graph:
+            resize = graph[node.inputs[0]]
+            nodes.append(Node(coarse, node.op, resize.inputs[:1], node.part_of or node.name))
+            node = replace(node, op=resize.op, inputs=(coarse, *resize.inputs[1:]))
+        nodes.append(node)
+    return drop_unused(replace(graph, nodes=tuple(nodes)))
+
+
+def _projects_an_upsample(node: Node, graph: Graph) -> bool:
+    if not isinstance(conv := node.op, ops.Conv) or {*conv.span, *conv.stride} != {1}:
+        return False
+    before = graph[node.inputs[0]]
+    if not isinstance(before.op, ops.Resize):
+        return False
+    padded = not isinstance(conv.padding, str) and any(conv.padding)
+    shared = len(graph.readers[before.name]) > 1 or before.name in graph.outputs
+    # A batch norm is free only while it follows the convolution.
+    normed = any(isinstance(each.op, ops.BatchNorm | ops.Affine) for each in graph.readers[node.name])
+    if padded or shared or normed or graph.channels[node.name] > graph.channels[before.name]:
+        return False
+    return all(0 < steps[before.name] <= steps[before.inputs[0]] for steps in graph.steps)
 
 
 def drop_unused(graph: Graph) -> Graph:

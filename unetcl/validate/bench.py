@@ -120,10 +120,10 @@ def _fused_into(engine: "OpenCLEngine", work: Workload) -> dict[str, str]:
     """For each node, the tuned step that does its work."""
     owners = {}
     for step, _ in engine.planner.steps(work.shapes):
-        owners[step.name] = step.name
+        owners[step.name] = owner = engine.planner.simplified[step.name].part_of or step.name
         if isinstance(step, ConvBlock):
             names = *step.nodes, *step.outputs, *(step.head.nodes if step.head else ())
-            owners.update(dict.fromkeys(names, step.name))
+            owners.update(dict.fromkeys(names, owner))
     for node in reversed(work.graph.nodes[1:]):  # an upsample, say, is done by the convolution that reads it
         readers = [reader.name for reader in work.graph.readers[node.name] if reader.name in owners]
         if node.name not in owners and readers:

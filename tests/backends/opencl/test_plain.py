@@ -63,3 +63,16 @@ def test_a_mask_takes_no_softmax_but_still_shows_an_overflow(device):
     pixels[1, 2, 3, 9] = -np.inf
     with pytest.raises(InputError, match="overflowed"):
         engine.run(pixels, job)
+
+
+def test_a_convolution_that_moves_before_its_upsample_keeps_its_layers_name(device):
+    net = RandomGraph(5, rank=3)
+    coarse = net.add(ops.Pool("max", (1, 2, 2), (1, 2, 2)), net.input)
+    gate = net.conv(net.add(ops.Resize("linear", rule="half_pixel"), coarse, net.input), 1, (1, 1, 1))
+    net.add(ops.Binary("multiply"), net.input, net.add(ops.Activation("sigmoid"), gate))
+    x = net.normal(2, 5, 3, 5, 7)
+    expected = dict(NumpyEngine(net.graph()).layers(x))
+    found = dict(OpenCLEngine(net.graph(), select_device(device), families=[]).tuned_tensors(x))
+    assert list(found) == [coarse, gate, net.nodes[-1].name]
+    for name, value in found.items():
+        assert_close(value, expected[name])

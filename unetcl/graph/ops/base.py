@@ -10,7 +10,7 @@ from unetcl.graph.shape import Shape, Size
 Pair = tuple[int, int]
 Pads = tuple[int, ...]
 NO_PADS: Pads = (0, 0, 0, 0)  # of an image
-Scale = Fraction | int  # the network's input pixels for each pixel of a tensor; 0 after global pooling
+Scale = Fraction | int  # the network's input pixels for each pixel of a tensor; 0 where the size is fixed
 T = TypeVar("T")
 
 _GEOMETRY = "output_channels", "output_size", "reach", "step", "inset"

@@ -83,7 +83,9 @@ class Resize(_Fitting):
         return int(positions[start, 0]), int(positions[stop - 1, -1]) + 1
 
     def step(self, axis: int, *steps: Scale) -> Scale:
-        return steps[1] if len(steps) > 1 else steps[0] / _ratio(self.scale[axis])
+        if len(steps) > 1:
+            return steps[1]
+        return 0 if self.size else steps[0] / _ratio(self.scale[axis])
 
     def inset(self, axis: int, *inputs: Shape) -> float:
         return 0

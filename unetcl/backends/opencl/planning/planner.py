@@ -15,7 +15,7 @@ from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.graph import Graph, Node, Shape, ops
 from unetcl.graph.blocks import ConvBlock, Step, scaling_written, scalings_read, written
 from unetcl.graph.fusion import fuse
-from unetcl.graph.passes import drop_unused, simplify
+from unetcl.graph.passes import drop_unused, project_before_upsampling, simplify
 from unetcl.graph.placement import placed
 from unetcl.graph.windows import needed_windows
 
@@ -28,14 +28,16 @@ class Planner:
         self, graph: Graph, hardware: Hardware, precision: Precision, families: Sequence[Family]
     ) -> None:
         self.graph, self.hardware, self.families = graph, hardware, families
-        self.simplified = simplify(graph)
+        self.simplified = project_before_upsampling(simplify(graph))
         self.layout = families[0].layout(self.simplified) if families else Layout(8, precision == "fp16")
         self._fused: dict[tuple[Any, ...], Section] = {}
 
     def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> Section:
         """The tuned path's steps, each with its family."""
         takers = [family.takes for family in self.families]
-        steps = fuse(graph or self.simplified, shapes, takers, [*takers, fused.takes])
+        graph = graph or self.simplified
+        shapes = graph.shapes(shapes[graph.input])  # with the tensors that simplifying has added
+        steps = fuse(graph, shapes, takers, [*takers, fused.takes])
         return [(step, self._family(step)) for step in steps]
 
     def _family(self, step: Step) -> Family | None:
@@ -64,6 +66,7 @@ class Planner:
             self._fused[key] = self.steps(shapes, drop_unused(replace(graph, outputs=(output,))))
         for step, family in self._fused[key]:
             _emit(plan, step, family)
+        plan.ready = {name: ready for name, ready in plan.ready.items() if name in self.graph}
         plan.layer, plan.family = last.name, "plain"
         transfers.export_result(plan, output, sigmoid, job)
         for family in self.families:
