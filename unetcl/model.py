@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from unetcl.backends import open_engine
-from unetcl.backends.engine import Precision
+from unetcl.backends.engine import Engine, Precision
 from unetcl.errors import InputError
 from unetcl.formats.recipe import Method
 from unetcl.formats.source import ReadOptions, Source, fold_names
@@ -21,6 +21,7 @@ from unetcl.segment.budget import Budget
 from unetcl.segment.memory import parse_bytes
 from unetcl.segment.network import Network
 from unetcl.segment.pixels import Request
+from unetcl.segment.pool import selector
 from unetcl.segment.segmenter import Segmenter
 
 log = logging.getLogger("unetcl")
@@ -42,6 +43,8 @@ def load(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     activation: str | None = None,
+    head: str | int | Sequence[str | int] | None = None,
+    multi_label: bool | None = None,
     architecture: str | os.PathLike[str] | None = None,
     lambdas: Mapping[str, str] | None = None,
     flip_kernels: bool | None = None,
@@ -61,6 +64,9 @@ def load(
     if preprocess not in (None, *get_args(Method)):
         methods = ", ".join(get_args(Method))
         raise InputError(f"The preprocessing is {preprocess!r}, but must be one of {methods}.")
+    _check_type("The model", weights, str | os.PathLike, "the path of a file or a folder")
+    _check_type("The architecture", architecture, str | os.PathLike, "the path of a JSON file")
+    _check_type("The lambdas", lambdas, Mapping, 'a dictionary such as {"lambda_1": "identity"}')
     path = os.path.abspath(architecture) if architecture else None
     source = find_model(weights, ReadOptions(path, dict(lambdas or {}), flip_kernels, fold_names(folds)))
     spacings = _numbers("spacing", spacing)
@@ -70,6 +76,8 @@ def load(
         std=_numbers("std", std),
         patch=_counts(patch),
         overlap=overlap,
+        heads=None if head is None else tuple(map(str, np.atleast_1d(np.array(head, object)))),
+        multi_label=multi_label,
         clip=_numbers("clip", clip),
         statistics=statistics,
         spacing=spacings * source.graph.rank if spacings and len(spacings) == 1 else spacings,
@@ -84,6 +92,11 @@ def load(
         max_memory=max_memory,
         activation=activation,
     )
+
+
+def _check_type(what: str, value: Any, kind: Any, needed: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{what} is given as {type(value).__name__}, but must be {needed}.")
 
 
 def _numbers(name: str, value: Any) -> tuple[float, ...] | None:
@@ -120,10 +133,21 @@ class Model:
     ) -> None:
         if threads is not None and not (isinstance(threads, int) and threads >= 1):
             raise InputError(f"The number of threads is {threads!r}, but must be 1 or more.")
+        _check_type("The device", device, str, 'a name such as "gpu" or "0:1"')
         limit = None if max_memory is None else parse_bytes(max_memory)
         self._network = Network.of(replace(source, recipe=source.recipe.overridden(activation=activation)))
-        self._engine = open_engine(self._network.graph, device, precision, threads)
-        self._segmenter = Segmenter(self._network, self._engine, Budget(self._network, self._engine, limit))
+
+        def segmenter(network: Network, engine: Engine) -> Segmenter:
+            return Segmenter(network, engine, Budget(network, engine, limit))
+
+        self._engine = engine = open_engine(self._network.graph, device, precision, threads)
+        self._segmenter = self._for_masks = segmenter(self._network, engine)
+        if (lean := self._network.for_masks()) is not self._network:
+            self._for_masks = segmenter(
+                lean, open_engine(lean.graph, selector(engine), engine.precision, threads)
+            )
+        if notice := self._network.output.notice:
+            log.warning("%s", notice)
         self._channels, self._rank = self._network.graph.input_channels, self._network.graph.rank
 
     @property
@@ -149,6 +173,11 @@ class Model:
     def classes(self) -> int:
         """The channels that `predict` returns."""
         return self._network.classes
+
+    @property
+    def outputs(self) -> dict[str, slice]:
+        """By name, the channels that each of the model's outputs has in what `predict` returns."""
+        return {head.name: head.channels for head in self._network.output.heads}
 
     def __repr__(self) -> str:
         return f"<unetcl.Model {self.name} on {self.device}, {self._engine.precision}>"
@@ -188,7 +217,8 @@ class Model:
     ) -> Array:
         """A uint8 mask of the image's size, H×W or N×H×W, with each pixel's class number.
 
-        With one output channel that is 1 above `threshold`, by default 0.5. See `predict` for the rest.
+        With one output channel that is 1 above `threshold`, by default 0.5. With `multi_label` the mask
+        has a last axis, with such a 0 or 1 for each channel. See `predict` for the rest.
         """
         return self._run(image, Request(True, False, tile, threshold, tta, resize), spacing, progress)
 
@@ -204,7 +234,8 @@ class Model:
         batch = pixels[to_batch]
         if batch.shape[-1] != self._channels or not batch.size:
             self._refuse(pixels)
-        return self._segmenter.run(batch, request, spacing, progress and _adding_up(progress))[back]
+        segmenter = self._for_masks if request.mask else self._segmenter
+        return segmenter.run(batch, request, spacing, progress and _adding_up(progress))[back]
 
     def _spacing(self, given: Any) -> tuple[float, ...]:
         spacing = _numbers("spacing", given) or ()

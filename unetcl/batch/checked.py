@@ -88,7 +88,7 @@ class _Frame:
         )
         recipe = self._network.recipe
         self._plain = (
-            recipe if self._network.classes == 1 else replace(recipe, threshold=None, multi_label=False)
+            recipe if self._network.mask_channels == 1 else replace(recipe, threshold=None, multi_label=False)
         )
         # Whether the first engine's mask is already the one that was asked for.
         self.gives_result = (
@@ -102,7 +102,8 @@ class _Frame:
     def mask(self, engine: Engine) -> Array:
         picture, shape = self._picture, (1, *self.size)
         network = replace(self._network, source=replace(self._network.source, recipe=self._plain))
-        segmenter = self._segmenters.setdefault(engine, Segmenter(network, engine, picture.segmenter.budget))
+        fresh = Segmenter(network, engine, picture.segmenter.budget, advises=False)
+        segmenter = self._segmenters.setdefault(engine, fresh)
 
         def attempt() -> Array:
             route = segmenter.route_of(

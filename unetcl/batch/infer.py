@@ -48,6 +48,9 @@ def infer(
     start = time.perf_counter()
     options = _settled(options, network, inputs.single)
     compares = bool(options.dump or (inputs.single and options.devices[1:]))
+    settings = Settings.of(network.source, options)
+    if not (options.probabilities or options.dump):
+        network = network.for_masks()
     with ExitStack() as stack:
         stack.enter_context(_few_repeats())
         crew = Crew(network, options, len(inputs.images), compares, stack)
@@ -56,7 +59,7 @@ def infer(
                 note_missing_gpu(crew.pool.engines[0], options.device_choice)
             picture = stack.enter_context(Picture(inputs.images[0].path, crew.segmenter, options))
             picture.route()
-        results = stack.enter_context(open_results(folder, Settings.of(network.source, options)))
+        results = stack.enter_context(open_results(folder, settings))
         names = result_names(inputs.images, results.record.latest)
         items = [
             Item(image.path, image.absolute, name, other_channels(image.path, network))
@@ -201,6 +204,7 @@ class _Run:
                 "read_options": asdict(read_options),
             },
             "options": asdict(self._options) | asdict(source.recipe),
+            "output": self._network.output.description,
             "devices": self._crew.devices(),
             "images": self.images,
             **self._details,

@@ -73,6 +73,20 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
     "--resize", is_flag=True, default=None, help="Scale each image to the trained size, and its mask back."
 )
 @click.option(
+    "--head",
+    "heads",
+    metavar="NAME|N",
+    multiple=True,
+    callback=lambda ctx, param, heads: heads or None,
+    help="The output to use, by name or by number from 0. Several are joined.  [default: the first]",
+)
+@click.option(
+    "--multi-label",
+    is_flag=True,
+    default=None,
+    help="Threshold each channel alone, and write <stem>_mask_<n> for each.",
+)
+@click.option(
     "--activation",
     type=click.Choice(["auto", "sigmoid", "softmax", "none"], case_sensitive=False),
     help="Applied to the output. auto gives logits a sigmoid for one channel, and a softmax for several.  "
@@ -82,7 +96,7 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
     "--threshold",
     metavar="T",
     type=float,
-    help="Foreground is above this, for one or two classes.  [default: 0.5]",
+    help="Foreground is above this, for one or two classes or with --multi-label.  [default: 0.5]",
 )
 @click.option(
     "--tta/--no-tta",
@@ -147,13 +161,14 @@ def command(
     source = find_model(weights, read_options)
     network = Network.of(replace(source, recipe=source.recipe.overridden(**given)))
     found = as_cases(found, network, inputs)
-    for note in source.notes:
+    for note in filter(None, [*source.notes, network.output.notice]):
         logging.getLogger("unetcl").warning("%s", printable(note))
     if not as_json:
         _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
         _line("Scaling", describe_scaling(network))
         if steps := describe_steps(network):
             _line("Recipe", steps)
+        _line("Output", network.output.description.partition(" ")[2])
     try:
         run = infer(found, network, read_options, options, output, _report_failure)
     except KeyboardInterrupt:

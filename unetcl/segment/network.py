@@ -10,7 +10,7 @@ from unetcl.formats.source import Source
 from unetcl.formats.steps import Sigmoid, Softmax, Step
 from unetcl.graph import Graph, Shape, ops
 from unetcl.graph.geometry import Axis, Geometry
-from unetcl.graph.output import channel_counts, with_activation
+from unetcl.graph.output import Output, choose_output
 from unetcl.graph.shape import Array, Size
 
 
@@ -19,17 +19,41 @@ class Network:
     source: Source
     graph: Graph  # the source's, with one output and its activation
     geometry: Geometry
-    classes: int  # output channels
-    mask_channels: int  # how many of them, from the first, decide the mask
+    output: Output  # what its channels are
     after: tuple[Step, ...] = ()  # what is done to the graph's output once its windows are blended
 
     @classmethod
     def of(cls, source: Source) -> "Network":
-        graph = with_activation(source.graph, source.recipe.activation)
-        classes = channel_counts(graph)[graph.outputs[0]]
-        geometry = Geometry.of(graph, source.trained_size)
-        network = cls(source, graph, geometry, classes, classes, source.recipe.after)
+        recipe, names = source.recipe, source.output_names
+        output = choose_output(source.graph, recipe.activation, recipe.heads, recipe.multi_label, names)
+        network = cls(
+            source, output.graph, Geometry.of(output.graph, source.trained_size), output, recipe.after
+        )
         return network._ending_on_logits() if network.patch or network.resamples else network
+
+    def for_masks(self) -> "Network":
+        """Without the outputs that no mask needs, so that the device can decide."""
+        if self.mask_channels == self.classes or self.recipe.after:  # whose steps count channels
+            return self
+        heads = tuple(head.name for head in self.output.heads[: self.output.deciding])
+        return Network.of(replace(self.source, recipe=replace(self.recipe, heads=heads)))
+
+    @property
+    def classes(self) -> int:
+        """The output's channels."""
+        return self.output.channels
+
+    @property
+    def mask_channels(self) -> int:
+        """How many of them, from the first, decide the mask."""
+        return self.output.mask_channels
+
+    @property
+    def takes_sigmoids_for_classes(self) -> bool:
+        heads, recipe = self.output.heads[: self.output.deciding], self.recipe
+        sigmoids = all(head.activation in ("sigmoid", "hard_sigmoid") for head in heads)
+        sigmoids = sigmoids or any(isinstance(step, Sigmoid) for step in recipe.after)
+        return sigmoids and self.mask_channels > 1 and not (recipe.multi_label or recipe.regions)
 
     def _ending_on_logits(self) -> "Network":
         """MONAI and nnU-Net blend and resample logits, so an activation that was added comes after that."""

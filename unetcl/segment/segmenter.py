@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.formats.recipe import Recipe
 from unetcl.graph.shape import Array
 from unetcl.segment.budget import Budget
+from unetcl.segment.exclusive import are_exclusive, sample_of
 from unetcl.segment.network import Network, Runner
 from unetcl.segment.pixels import Pixels, Request, assembled
 from unetcl.segment.prepare import Prepared
@@ -33,10 +35,11 @@ class _Refused(DeviceMemoryError):
 class Segmenter:
     """A network on a runner, within a budget. Several threads may share one."""
 
-    def __init__(self, network: Network, runner: Runner, budget: Budget) -> None:
+    def __init__(self, network: Network, runner: Runner, budget: Budget, advises: bool = True) -> None:
         self.network, self.runner, self.budget = network, runner, budget
         self._routes: dict[tuple[Any, ...], Route | Sweep] = {}
         self._said: set[str] = set()
+        self._in_doubt = advises and network.takes_sigmoids_for_classes
 
     def route(
         self, shape: tuple[int, ...], dtype: np.dtype, request: Request, spacing: Spacing | None = None
@@ -50,6 +53,8 @@ class Segmenter:
 
     def route_of(self, pixels: Pixels, request: Request) -> Route | Sweep:
         """It is worked out at the first call for such pixels, and kept."""
+        if self._in_doubt and request.mask:
+            self._check_classes(pixels)
         affine = None if pixels.affine is None else pixels.affine.tobytes()
         like = pixels._replace(read=None, name=None, affine=affine)  # type: ignore[arg-type]
         return self._kept((like, request), lambda: pixels)
@@ -81,6 +86,8 @@ class Segmenter:
         progress: Progress | None = None,
     ) -> Array:
         """The mask of N×H×W×C or N×D×H×W×C pixels, or else their probabilities."""
+        if self._in_doubt and request.mask:
+            self._check_classes(Pixels.of(array, spacing=spacing))
         while True:
             route = self.route(array.shape, array.dtype, request, spacing)
             try:
@@ -117,6 +124,18 @@ class Segmenter:
         self._routes = {}
         self._say(f"{self.runner.description} ran out of memory. Going on with smaller pieces.")
         return _Refused(str(error))
+
+    def _check_classes(self, pixels: Pixels) -> None:
+        """On the first image only, since masks are quickest when no probability leaves the device."""
+        self._in_doubt, sample = False, sample_of(pixels, self.network.graph.rank)
+        with suppress(InputError, DeviceMemoryError):  # the image's own run will say so
+            pieces = self.route_of(sample, Request(False, True, tta=False)).pieces(sample)
+            if not all(are_exclusive(piece.values[..., : self.network.mask_channels]) for piece in pieces):
+                self._say(
+                    "The output's channels are sigmoids that overlap or leave pixels out, but the mask gives "
+                    "each pixel the likeliest, and shows channel 0 as background. If they are independent "
+                    "labels, add --multi-label."
+                )
 
     def _explain(self, route: Route) -> None:
         geometry, tiling, tile = self.network.geometry, route.tiling, route.request.tile
