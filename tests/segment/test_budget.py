@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.batch import zoo
-from tests.batch.commands import command, read, use_model
+from tests.batch.commands import command, read, scratch, use_model  # noqa: F401
 from unetcl.errors import InputError
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.model import Model
