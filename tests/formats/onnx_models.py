@@ -3,12 +3,15 @@
 import numpy as np
 import pytest
 
+from unetcl.backends.engine import RunSpec
+from unetcl.backends.numpy import NumpyEngine
 from unetcl.formats.onnx import read_onnx
 from unetcl.formats.source import ReadOptions
 
 onnx = pytest.importorskip("onnx")
 helper = onnx.helper
 FREE = ("n", 4, "h", "w")
+SIZES = [(9, 14), (12, 7), (16, 24)]
 
 
 def normal(*shape):
@@ -50,3 +53,24 @@ def read(folder, model):
     path = folder / "model.onnx"
     path.write_bytes((model.model() if isinstance(model, Net) else model).SerializeToString())
     return read_onnx(path, ReadOptions())
+
+
+def reference(model, x):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})[0]
+
+
+def agree(folder, net, sizes=SIZES, channels_last=False):
+    source = read(folder, net)
+    for size in sizes:
+        pixels = normal(1, *size, source.graph.input_channels)
+        found = NumpyEngine(source.graph).run(pixels, RunSpec())
+        if not channels_last:
+            pixels, found = np.moveaxis(pixels, -1, 1), np.moveaxis(found, -1, 1)
+        expected = reference(net.model(), np.ascontiguousarray(pixels))
+        assert found.shape == expected.shape
+        assert np.abs(found - expected).max() <= 1e-5 * np.abs(expected).max()
+    return source.graph

@@ -109,7 +109,7 @@ def test_one_message_lists_every_node_in_the_way_and_no_other(tmp_path):
     net = Net()
     net.Cos("x", name="unused")
     x = net.Relu(net.Sin("x", name="first"))
-    x = net.Resize(x, "", "", net.Max(net.Shape(x), 1), mode="cubic", name="second")
+    x = net.Resize(x, "", "", net.Max(net.Shape(x), 1), mode="area", name="second")
     net.Warp(net.Floor(net.Conv(x, WEIGHTS), name="third"), domain="custom", name="fourth")
     with pytest.raises(ModelError) as error:
         read(tmp_path, net)
@@ -133,8 +133,24 @@ REFUSED = {
     "which is not the channels": (SQUARE, 13, lambda n: n.Concat("x", "x", axis=2)),
     "splits the channels": (SQUARE, 13, lambda n: n.Reshape("x", [1, 2, 8, 4])),
     "both rows and columns": (SQUARE, 13, lambda n: n.ReduceMean("x", axes=[2])),
-    "runs of rows or columns": (SQUARE, 13, lambda n: n.Slice("x", [0], [4], [2], [2])),
-    "pads the batch or the channels": (SQUARE, 13, lambda n: n.Pad("x", [0, 1, 0, 0, 0, 0, 0, 0])),
+    "in their own order": (SQUARE, 13, lambda n: n.Slice("x", [3], [0], [2], [-1])),
+    "pads the batch": (SQUARE, 13, lambda n: n.Pad("x", [1, 0, 0, 0, 0, 0, 0, 0])),
+    "pads the channels": (SQUARE, 13, lambda n: n.Pad("x", [0, 1, 0, 0, 0, 0, 0, 0], mode="edge")),
+    "attribute 'threshold' is not": (SQUARE, 13, lambda n: n.Relu("x", threshold=1.0)),
+    "select_last_index is 1": (SQUARE, 13, lambda n: n.ArgMax("x", axis=1, select_last_index=1)),
+    "only its first output": (
+        SQUARE,
+        13,
+        lambda n: n.Relu(n.MaxPool("x", kernel_shape=[2, 2], outputs=2)[1]),
+    ),
+    "export a batch of one": (
+        (2, 4, 4, 4),
+        15,
+        lambda n: n.BatchNormalization("x", *normal(4, 4), training_mode=1),
+    ),
+    "channels of each pixel": (SQUARE, 17, lambda n: n.LayerNormalization("x", normal(4))),
+    "no adaptive pooling": (SQUARE, 13, lambda n: n.Relu(n.GatherND("x", [[0, 1]]))),
+    r"\A.*attention between pixels.*\Z": (SQUARE, 13, lambda n: n.MatMul(n.Sin("x"), n.Cos("x"))),
     "only as a part of": (SQUARE, 13, lambda n: n.Mul("x", n.Erf("x"))),
     "into whole numbers": (SQUARE, 13, lambda n: n.Cast("x", to=7)),
     "training mode": (SQUARE, 13, lambda n: n.Dropout("x", 0.5, True)),
@@ -243,3 +259,16 @@ def test_an_activation_with_the_image_as_a_surplus_input_is_named(tmp_path):
     net.Relu(1.0, "x", name="odd")
     with pytest.raises(ModelError, match=r"odd.*do not fit"):
         read(tmp_path, net)
+
+
+def test_every_attribute_of_the_standard_is_known_to_its_rule():
+    """Those that are missing here are refused by name."""
+    from unetcl.formats.onnx.attributes import KNOWN
+    from unetcl.formats.onnx.walk import RULES
+
+    schemas = [op for op in onnx.defs.get_all_schemas_with_history() if op.name in RULES and not op.domain]
+    schemas = [op for op in schemas if 7 <= op.since_version <= 21]
+    assert len(schemas) > 100
+    assert not {
+        (op.name, name) for op in schemas for name in op.attributes if name not in KNOWN.get(op.name, ())
+    }

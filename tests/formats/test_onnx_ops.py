@@ -5,40 +5,18 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.formats.onnx_models import FREE, Net, helper, normal, onnx, read
+from tests.formats.onnx_models import FREE, SIZES, Net, agree, helper, normal, onnx, read, reference
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import ModelError, ShapeError
 from unetcl.graph import Shape, ops
 
-onnxruntime = pytest.importorskip("onnxruntime")
 END = 2**63 - 1
-SIZES = [(9, 14), (12, 7), (16, 24)]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("onnx")
-
-
-def reference(model, x):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})[0]
-
-
-def agree(folder, net, sizes=SIZES, channels_last=False):
-    source = read(folder, net)
-    for size in sizes:
-        pixels = normal(1, *size, source.graph.input_channels)
-        found = NumpyEngine(source.graph).run(pixels, RunSpec())
-        if not channels_last:
-            pixels, found = pixels.transpose(0, 3, 1, 2), found.transpose(0, 3, 1, 2)
-        expected = reference(net.model(), np.ascontiguousarray(pixels))
-        assert found.shape == expected.shape
-        assert np.abs(found - expected).max() <= 1e-5 * np.abs(expected).max()
-    return source.graph
 
 
 def pairs(low, high):

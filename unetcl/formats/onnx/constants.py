@@ -14,7 +14,7 @@ from unetcl.graph.shape import Array
 MAX_VALUES = 1 << 25
 
 
-def _bounded(shape: Sequence[int]) -> tuple[int, ...]:
+def bounded(shape: Sequence[int]) -> tuple[int, ...]:
     if math.prod(shape) > MAX_VALUES:
         raise Unsupported(f"it would make a constant of shape {list(shape)}, far beyond the file's size")
     return tuple(shape)
@@ -27,8 +27,6 @@ def hollow(dims: Sequence[int]) -> Array:
 
 def _constant(call: Call) -> Array:
     ((kind, value),) = call.attributes.items()
-    if kind not in ("value", "value_int", "value_ints", "value_float", "value_floats"):
-        raise Unsupported(f"it holds a {kind}")
     return np.asarray(value, {"value_i": np.int64, "value_f": np.float32}.get(kind[:7]))
 
 
@@ -66,14 +64,20 @@ def _split(call: Call) -> list[Array]:
 
 
 def _concat(call: Call) -> Array:
-    _bounded([sum(x.size for x in call.inputs)])
+    bounded([sum(x.size for x in call.inputs)])
     return np.concatenate(call.inputs, call.attributes["axis"])
 
 
 def _gather(call: Call) -> Array:
     (x, indices), axis = call.inputs, call.get("axis", 0)
-    _bounded([x.size // max(x.shape[axis], 1), indices.size])
+    bounded([x.size // max(x.shape[axis], 1), indices.size])
     return x.take(indices, axis)
+
+
+def _gather_nd(call: Call) -> Array:
+    x, indices = call.inputs
+    bounded([*indices.shape[:-1], *x.shape[indices.shape[-1] :]])
+    return x[tuple(np.moveaxis(indices, -1, 0))]
 
 
 def _cast(x: Array, dtype: Any) -> Array:
@@ -83,17 +87,17 @@ def _cast(x: Array, dtype: Any) -> Array:
 
 def _expand(call: Call) -> Array:
     x = call.inputs[0]
-    return np.broadcast_to(x, _bounded(np.broadcast_shapes(x.shape, tuple(call.integers(1)))))
+    return np.broadcast_to(x, bounded(np.broadcast_shapes(x.shape, tuple(call.integers(1)))))
 
 
 def _tile(call: Call) -> Array:
-    _bounded([call.inputs[0].size or 1, *(n or 1 for n in call.integers(1))])
+    bounded([call.inputs[0].size or 1, *(n or 1 for n in call.integers(1))])
     return np.tile(call.inputs[0], call.integers(1))
 
 
 def _range(call: Call) -> Array:
     start, limit, step = (x.item() for x in call.inputs)
-    _bounded([int((limit - start) / step)])
+    bounded([int((limit - start) / step)])
     return np.arange(start, limit, step).astype(call.inputs[0].dtype)
 
 
@@ -103,7 +107,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _elementwise(function: Callable[..., Any]) -> Callable[[Call], Array]:
     def rule(call: Call) -> Array:
-        _bounded(np.broadcast_shapes(*(x.shape for x in call.inputs)))
+        bounded(np.broadcast_shapes(*(x.shape for x in call.inputs)))
         if isinstance(function, np.ufunc) and len(call.inputs) != function.nin:  # the next would be `out`
             raise TypeError(f"it takes {function.nin} inputs")
         return function(*call.inputs)
@@ -118,6 +122,18 @@ def _reduction(function: Callable[..., Any]) -> Callable[[Call], Array]:
         return np.asarray(function(x, axis=axes, keepdims=bool(call.get("keepdims", 1))), x.dtype)
 
     return rule
+
+
+def _batch_norm(call: Call) -> Array:
+    """Weight standardisation is a batch norm of the weights, in training mode."""
+    x = call.inputs[0]
+    gamma, beta, mean, variance = (
+        values.reshape(x.shape[1], *[1] * (x.ndim - 2)) for values in call.inputs[1:]
+    )
+    if call.is_training:
+        others = (0, *range(2, x.ndim))
+        mean, variance = x.mean(others, keepdims=True), x.var(others, keepdims=True)
+    return (x - mean) / np.sqrt(variance + np.float32(call.get("epsilon", 1e-5))) * gamma + beta
 
 
 def _clip(call: Call) -> Array:
@@ -158,17 +174,19 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 RULES: dict[str, Callable[[Call], Any]] = {
     **{name: _elementwise(function) for name, function in _ELEMENTWISE.items()},
+    "BatchNormalization": _batch_norm,
     "Cast": lambda call: _cast(call.inputs[0], helper.tensor_dtype_to_np_dtype(call.get("to"))),
     "CastLike": lambda call: _cast(call.inputs[0], call.inputs[1].dtype),
     "Clip": _clip,
     "Concat": _concat,
     "Constant": _constant,
     "ConstantOfShape": lambda call: np.broadcast_to(
-        np.reshape(call.get("value", np.float32(0)), ()), _bounded(call.integers(0))
+        np.reshape(call.get("value", np.float32(0)), ()), bounded(call.integers(0))
     ),
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
+    "GatherND": _gather_nd,
     "Identity": lambda call: call.inputs[0],
     "Mod": lambda call: _elementwise(np.fmod if call.get("fmod") else np.mod)(call),
     "Range": _range,

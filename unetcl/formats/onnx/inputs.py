@@ -132,7 +132,9 @@ def _first_convolution(file: OnnxFile) -> tuple[int, int]:
     for node in file.model.graph.node:
         if node.op_type == "Conv" and len(node.input) > 1:
             attributes = {entry.name: entry for entry in node.attribute}
-            if len(weights := dims.get(node.input[1], ())) > 2:
+            if tuple(weights := dims.get(node.input[1], ()))[:-1] == (1, 1):
+                continue  # it may slide along the channels
+            if len(weights) > 2:
                 return len(weights) - 2, weights[1] * (attributes["group"].i if "group" in attributes else 1)
             for name in attributes.keys() & {"kernel_shape", "strides", "dilations"}:
                 return len(attributes[name].ints), 0

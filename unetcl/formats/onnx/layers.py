@@ -1,4 +1,4 @@
-"""Convolutions, dense layers, pooling and normalisation."""
+"""Convolutions, dense layers and pooling."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from unetcl.formats.onnx.constants import bounded
 from unetcl.formats.onnx.trace import Trace
-from unetcl.formats.onnx.values import Call, Decision, Image, Padded, Stacked, Tensor, Unsupported
+from unetcl.formats.onnx.values import Call, Padded, Tensor, Unsupported
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 
@@ -50,7 +51,28 @@ def _slide(trace: Trace, call: Call, op: ops.Conv | ops.Pool, neutral: float | N
     return trace.slide(call, op, call.tensor())
 
 
+def _mix(trace: Trace, call: Call, matrix: Array, bias: Array) -> Tensor:
+    """The last axis, which must be the channels, times a matrix of outputs × inputs."""
+    axes = trace.channel_axes(call.tensor(), -1)
+    weights = np.ascontiguousarray(matrix).reshape(*matrix.shape, *[1] * trace.rank)
+    return trace.view(trace.add(call, ops.Conv(weights, bias), call.tensor().node), axes)
+
+
+def _conv_along_channels(trace: Trace, call: Call) -> Tensor:
+    """Efficient channel attention slides one kernel over the pooled channels."""
+    taps, count = call.floats(1).ravel(), trace.channels(call.tensor())
+    keeps_count = len(taps) % 2 and call.ints("pads", 2, 0, least=0) == (len(taps) // 2,) * 2
+    if not keeps_count or call.ints("strides", 1, 1) + call.ints("dilations", 1, 1) != (1, 1):
+        raise Unsupported(f"it is 1-D, in a {trace.rank}-D network")
+    bounded([count, count])
+    place = np.arange(count) - np.arange(count)[:, None] + len(taps) // 2  # of each input in each window
+    matrix = taps.take(place, mode="clip") * ((place >= 0) & (place < len(taps)))
+    return _mix(trace, call, matrix, call.floats(2, (1,)).repeat(count))
+
+
 def _conv(trace: Trace, call: Call) -> Tensor:
+    if call.floats(1).shape[:-1] == (1, 1):
+        return _conv_along_channels(trace, call)
     weights, groups = _kernel(trace, call)
     stride, dilation = call.ints("strides", trace.rank, 1), call.ints("dilations", trace.rank, 1)
     op = ops.Conv(weights, call.floats(2, weights.shape[:1]), stride, _padding(trace, call), dilation, groups)
@@ -82,34 +104,16 @@ def _conv_transpose(trace: Trace, call: Call) -> Tensor:
     return trace.slide(call, replace(op, crop=(*start.tolist(), *(removed - start).tolist())), x)
 
 
-def _depth_to_space(trace: Trace, call: Call) -> Tensor:
-    """A transposed convolution whose weights each pick one channel."""
-    x, size = call.tensor(), call.attributes["blocksize"]
-    trace.layout(x, ["nchw"])
-    count, left = divmod(trace.channels(x), size * size)
-    if left or not 1 <= size <= 16:
-        raise Unsupported(f"{trace.channels(x)} channels do not make blocks of {size}×{size}")
-    source = x.node
-    if call.get("mode", "DCR") == "DCR":
-        indices = np.arange(count * size * size).reshape(-1, count).T
-        source = trace.add(call, ops.Channels(tuple(indices.ravel().tolist())), source, part=True)
-    weights = np.tile(np.eye(size * size, dtype=np.float32).reshape(-1, size, size), (count, 1, 1, 1))
-    op = ops.ConvTranspose(weights, np.zeros(count, np.float32), (size, size), groups=count)
-    return trace.view(trace.add(call, op, source), trace.letters)
-
-
 def _dense(trace: Trace, call: Call) -> Tensor:
     """MatMul and Gemm along the channels are 1×1 convolutions."""
-    x, matrix = call.tensor(), call.floats(1)
+    matrix = call.floats(1)
     if matrix.ndim != 2 or call.get("transA"):
         raise Unsupported("only a product with a 2-D matrix of weights, along the channels, is supported")
-    axes = trace.channel_axes(x, -1)
     weights = (matrix if call.get("transB") else matrix.T) * np.float32(call.get("alpha", 1))
     bias = np.zeros((1, len(weights)), np.float32)
     if call.known(2) is not None:
         bias[:] = call.floats(2) * np.float32(call.get("beta", 1))
-    op = ops.Conv(np.ascontiguousarray(weights).reshape(*weights.shape, *[1] * trace.rank), bias[0])
-    return trace.view(trace.add(call, op, x.node), axes)
+    return _mix(trace, call, weights, bias[0])
 
 
 def _kind(call: Call) -> Literal["max", "average"]:
@@ -132,119 +136,25 @@ def _global_pool(trace: Trace, call: Call) -> Tensor:
     return trace.slide(call, ops.GlobalPool(_kind(call)), call.tensor())
 
 
-def _unstack(trace: Trace, call: Call, x: Stacked) -> Tensor:
-    if [range(x.rank)[axis] for axis in call.integers(1, "axes")] != [x.axis]:
-        raise x.problem
-    node, mean = x.source.node, call.op == "ReduceMean"
-    op = ops.Binary("maximum" if call.op == "ReduceMax" else "add")
-    for count, other in enumerate(x.others, 1):
-        node = trace.add(call, op, node, other.node, part=mean or count < len(x.others))
-    if mean:
-        scale = np.full(trace.channels(x.source), 1 / (1 + len(x.others)), np.float32)
-        node = trace.add(call, ops.Affine(scale, np.zeros_like(scale)), node)
-    axes = trace.axes(x.source)
-    return trace.view(node, axes if call.get("keepdims", 1) else axes[: x.axis] + axes[x.axis + 1 :])
-
-
-def _reduce(trace: Trace, call: Call) -> Tensor:
-    if isinstance(call.inputs[0], Stacked):
-        return _unstack(trace, call, call.inputs[0])
-    x = call.tensor()
-    axes = trace.axes(x)
-    listed = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes") else range(x.rank))
-    reduced = {range(x.rank)[axis] for axis in listed}
-    letters, node = {letter for axis in reduced for letter in axes[axis]}, x.node
-    # A mean over a feature map that is 1×1 at the file's size is still a mean at other sizes.
-    if letters & set(trace.spatial) or (len(reduced) > 1 and not letters):
-        if letters - {"c"} != trace.extent(x.node) or call.op == "ReduceSum":
-            raise Unsupported("only a mean or maximum over both rows and columns is supported")
-        node = trace.add(call, ops.GlobalPool(_kind(call)), node, part="c" in letters)
-    elif "n" in letters:
-        raise Unsupported("it mixes the images of a batch")
-    if "c" in letters:
-        node = _reduce_channels(trace, call, node, trace.channels(x))
-    kept = [i for i in range(x.rank) if i not in reduced or call.get("keepdims", 1)]
-    return trace.view(node, ["" if i in reduced else axes[i] for i in kept])
-
-
-def _reduce_channels(trace: Trace, call: Call, node: str, count: int) -> str:
-    if call.op != "ReduceMax":
-        weights = np.full((1, count, *[1] * trace.rank), 1 / count if call.op == "ReduceMean" else 1, "f4")
-        return trace.add(call, ops.Conv(weights, np.zeros(1, np.float32)), node)
-    while count > 1:  # the maximum of the two halves, which overlap where the count is odd
-        half = (count + 1) // 2
-        halves = (ops.Channels(tuple(range(start, start + half))) for start in (0, count - half))
-        parts = [trace.add(call, op, node, part=True) for op in halves]
-        node, count = trace.add(call, ops.Binary("maximum"), *parts, part=half > 1), half
-    return node
-
-
-def _batch_norm(trace: Trace, call: Call) -> Tensor:
-    x, epsilon = call.tensor(), call.number("epsilon", 1e-5)
-    axes = trace.channel_axes(x, 1)
-    gamma, beta, mean, variance = (call.floats(index, (trace.channels(x),)) for index in range(1, 5))
-    if len(call.inputs) != 5 or variance.min() + np.float32(epsilon) <= 0:
-        raise Unsupported("its variances are missing or not above zero")
-    return trace.view(trace.add(call, ops.BatchNorm(gamma, beta, mean, variance, epsilon), x.node), axes)
-
-
-def _group_norm(trace: Trace, call: Call) -> Tensor:
-    """Exporters write group norm as an instance norm of the tensor reshaped to N × groups × the rest."""
-    x, channels = call.tensor(), trace.channels(call.tensor())
-    batch, length = x.dims[trace.probes[0]][:2]
-    groups = call.get("num_groups", length)
-    steady = trace.always(lambda p: x.dims[p][:2] == (trace.shapes[x.node][p].batch, length))
-    slowest = "n" * (batch > 1) + "c" * (length > 1)
-    if not steady or channels % length or not trace.order(x).startswith(slowest):
-        raise Unsupported("its input's second axis is not the channels, or groups of them")
-    if not isinstance(groups, int) or groups < 1 or length % groups:
-        raise Unsupported(f"{length} channels do not divide into {groups} groups")
-    count = groups if call.opset < 21 else length
-    gamma, beta = (call.floats(index, (count,)).repeat(channels // count) for index in (1, 2))
-    if (epsilon := call.number("epsilon", 1e-5)) < 0:
-        raise Unsupported("its epsilon is negative")
-    return Tensor(x.dims, trace.add(call, ops.GroupNorm(gamma, beta, groups, epsilon), x.node), x.order)
-
-
-def _softmax(trace: Trace, call: Call) -> Image:
-    x = call.tensor()
-    axis = range(x.rank)[call.get("axis", 1 if call.opset < 13 else -1)]
-    over = "".join(trace.axes(x)[axis : None if call.opset < 13 else axis + 1])  # it used to flatten
-    if over != ("c" if trace.channels(x) > 1 else ""):
-        raise Unsupported("it is not over the channels alone")
-    if call.op == "LogSoftmax":
-        return Decision(x.dims, x, Unsupported("it is supported only at the model's end", call.label))
-    return Tensor(x.dims, trace.add(call, ops.Softmax(), x.node), x.order)
-
-
-def _arg_max(trace: Trace, call: Call) -> Decision:
-    x, axis = call.inputs[0], call.get("axis", 0)
-    x = x.source if isinstance(x, Decision) and x.dims == x.source.dims else call.tensor()
-    if trace.axes(x)[axis] != "c":
-        raise Unsupported("it is not over the channels")
-    axes = trace.axes(x)
-    axes[axis : axis + 1 or None] = [""] * bool(call.get("keepdims", 1))
-    problem = Unsupported("it is supported only at the model's end", call.label)
-    return Decision(trace.view(x.node, axes).dims, x, problem)
+def _adaptive_pool(trace: Trace, call: Call) -> Tensor:
+    """ONNX has no such op. `from_torch` has the exporter write this one."""
+    kind, size = _kind(call), tuple(call.integers(1))
+    if len(size) != trace.rank or min(size) < 1:
+        raise Unsupported(f"it pools to {list(size)}, in a {trace.rank}-D network")
+    return trace.slide(
+        call, ops.AdaptivePool(kind, size) if max(size) > 1 else ops.GlobalPool(kind), call.tensor()
+    )
 
 
 RULES: dict[str, Callable[[Trace, Call], Any]] = {
-    "ArgMax": _arg_max,
     "AveragePool": _pool,
-    "BatchNormalization": _batch_norm,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "DepthToSpace": _depth_to_space,
     "Gemm": _dense,
     "GlobalAveragePool": _global_pool,
     "GlobalMaxPool": _global_pool,
-    "GroupNormalization": _group_norm,
-    "InstanceNormalization": _group_norm,
-    "LogSoftmax": _softmax,
     "MatMul": _dense,
     "MaxPool": _pool,
-    "ReduceMax": _reduce,
-    "ReduceMean": _reduce,
-    "ReduceSum": _reduce,
-    "Softmax": _softmax,
+    "unetcl.AdaptiveAveragePool": _adaptive_pool,
+    "unetcl.AdaptiveMaxPool": _adaptive_pool,
 }

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from unetcl.backends.numpy import evaluate
+from unetcl.formats.onnx.arithmetic import apply, clip, combine, per_channel
 from unetcl.formats.onnx.sizes import settle
 from unetcl.formats.onnx.trace import Trace
 from unetcl.formats.onnx.values import Call, Curve, Image, Tensor, Unsupported, shortest
@@ -22,7 +23,6 @@ from unetcl.graph.shape import Array
 
 GRID = np.concatenate([np.linspace(-8, 8, 161), np.geomspace(9, 1e9, 20), -np.geomspace(9, 1e9, 20)])
 LONGEST_SPELLING = 12
-LARGEST = float(np.finfo(np.float32).max)
 HARD_SWISH = ops.Activation("hard_swish", 1 / 6, 0.5)
 
 _BINARY: dict[str, Any] = {
@@ -34,23 +34,14 @@ _BINARY: dict[str, Any] = {
     "Max": "maximum",
     "Min": "minimum",
 }
-# These have no op, and are read only as parts of an activation.
+# These have no op. They may be parts of an activation.
 _PARTS: dict[str, Callable[..., Array]] = {
     "Erf": np.vectorize(math.erf),
     "Erfc": np.vectorize(math.erfc),
-    "Exp": np.exp,
     "Log": np.log,
     "Pow": np.power,
     "Reciprocal": np.reciprocal,
 }
-
-
-def _clip(low: float, high: float) -> ops.Activation:
-    if low > high:
-        raise Unsupported(f"its lower bound {low} is above its upper bound {high}")
-    if low == 0 and high >= shortest(LARGEST):
-        return ops.Activation("relu")
-    return ops.Activation("clip", max(low, -LARGEST), min(high, LARGEST))
 
 
 def _bound(call: Call, index: int, attribute: str, default: float) -> float:
@@ -60,8 +51,9 @@ def _bound(call: Call, index: int, attribute: str, default: float) -> float:
 
 _ACTIVATIONS: dict[str, Callable[[Call], ops.Activation]] = {
     "Abs": lambda call: ops.Activation("leaky_relu", -1.0),
-    "Clip": lambda call: _clip(_bound(call, 1, "min", -math.inf), _bound(call, 2, "max", math.inf)),
+    "Clip": lambda call: clip(_bound(call, 1, "min", -math.inf), _bound(call, 2, "max", math.inf)),
     "Elu": lambda call: ops.Activation("elu", call.number("alpha", 1), 1.0),
+    "Exp": lambda call: ops.Activation("exp"),
     "Gelu": lambda call: ops.Activation("gelu_tanh" if call.get("approximate") == "tanh" else "gelu"),
     "HardSigmoid": lambda call: ops.Activation(
         "hard_sigmoid", call.number("alpha", 0.2), call.number("beta", 0.5)
@@ -75,6 +67,7 @@ _ACTIVATIONS: dict[str, Callable[[Call], ops.Activation]] = {
     ),
     "Sigmoid": lambda call: ops.Activation("sigmoid"),
     "Softplus": lambda call: ops.Activation("softplus"),
+    "Sqrt": lambda call: ops.Activation("sqrt"),
     "Swish": lambda call: ops.Activation("swish"),
     "Tanh": lambda call: ops.Activation("tanh"),
 }
@@ -134,10 +127,6 @@ def _pointwise(
         return Curve(x.dims, x, Unsupported(problem.reason, problem.label or call.label), curves)
 
 
-def _apply(trace: Trace, call: Call, op: ops.Op, x: Tensor) -> Tensor:
-    return Tensor(x.dims, trace.add(call, op, x.node), x.order)
-
-
 def _activation(trace: Trace, call: Call) -> Image:
     op = _ACTIVATIONS[call.op](call)
     return _pointwise(
@@ -145,15 +134,28 @@ def _activation(trace: Trace, call: Call) -> Image:
         call,
         lambda x: evaluate(op, x),
         call.inputs[:1],
-        lambda: _apply(trace, call, op, call.tensor()),
+        lambda: apply(trace, call, op, call.tensor()),
     )
+
+
+def _power(trace: Trace, call: Call, x: Tensor, power: float) -> Tensor:
+    if power < 0:
+        return combine(trace, call, "divide", np.array(1.0), _power(trace, call.as_step(), x, -power))
+    if power in (2, 3):
+        return combine(trace, call, "multiply", _power(trace, call.as_step(), x, power - 1), x)
+    if power not in (0.5, 1):
+        raise Unsupported(f"its power is {power}, but must be ±0.5, ±1, ±2 or ±3")
+    return x if power == 1 else apply(trace, call, ops.Activation("sqrt"), x)
 
 
 def _part(trace: Trace, call: Call) -> Image:
     def plain() -> Tensor:
-        if call.op == "Pow" and np.array_equal(call.known(1), 2):
-            return _combine(trace, call, "multiply", call.tensor(), call.tensor())
-        raise Unsupported("it is supported only as a part of GELU, swish or mish")
+        if call.op not in ("Pow", "Reciprocal"):
+            raise Unsupported("it is supported only as a part of GELU, swish or mish")
+        power = np.array(-1) if call.op == "Reciprocal" else call.floats(1)
+        if power.size > 1 or power.ndim > call.tensor().rank:
+            raise Unsupported("its power is not one number")
+        return _power(trace, call, call.tensor(), power.item())
 
     if len(call.inputs) != 1 + (call.op == "Pow"):
         raise TypeError(f"it has {len(call.inputs)} inputs")
@@ -178,84 +180,17 @@ def _arithmetic(trace: Trace, call: Call) -> Image:
             operands.sort(key=lambda x: not isinstance(x, Tensor))
         result: Any = operands[0]
         for operand in operands[1:]:
-            result = _combine(trace, replace(call, name=trace.free_name(call.name)), kind, result, operand)
+            result = combine(trace, replace(call, name=trace.free_name(call.name)), kind, result, operand)
         return result
 
     return _pointwise(trace, call, lambda *inputs: reduce(getattr(np, kind), inputs), call.inputs, plain)
 
 
-def _combine(trace: Trace, call: Call, kind: Any, a: Any, b: Any) -> Tensor:
-    if not isinstance(a, Tensor):
-        return _with_constant(trace, call, kind, b, a, constant_first=True)
-    if not isinstance(b, Tensor):
-        return _with_constant(trace, call, kind, a, b, constant_first=False)
-    if all(a.dims[probe] == b.dims[probe] for probe in trace.probes):  # the op broadcasts for itself
-        a, b = (a.compact, b) if a.compact else (a, b.compact or b)
-    rank = max(a.rank, b.rank)
-    pairs = list(zip(*([""] * (rank - x.rank) + trace.axes(x) for x in (a, b)), strict=True))
-    axes = [first or second for first, second in pairs]
-    letters = "".join(axes)
-    if len(set(letters)) < len(letters) or any(all(pair) and pair[0] != pair[1] for pair in pairs):
-        raise Unsupported("its inputs have their channels, rows and columns on different axes")
-    return trace.view(trace.add(call, ops.Binary(kind), a.node, b.node), axes)
-
-
-def _per_channel(trace: Trace, call: Call, x: Tensor, constant: Array) -> tuple[Tensor, Array]:
-    """x, broadcast against the constant, and the constant's value for each of its channels."""
-    constant = constant.reshape((1,) * (x.rank - constant.ndim) + constant.shape)
-    dims = {probe: (1,) * (constant.ndim - x.rank) + x.dims[probe] for probe in trace.probes}
-    x = Tensor(dims, x.node, x.order)
-    if constant.size == 1:
-        return x, np.full(trace.channels(x), constant.item())
-    axes = trace.axes(x)
-    for axis, letters in enumerate(axes):  # a constant may have been expanded to the image's size
-        length = constant.shape[axis]
-        if letters not in ("", "c") and trace.fixed and length == dims[trace.probes[0]][axis]:
-            first = constant.take([0], axis)
-            constant = first if (constant == first).all() else constant
-    long = [axis for axis, length in enumerate(constant.shape) if length > 1]
-    if len(long) > 1 or (long and axes[long[0]] not in ("", "c")):
-        raise Unsupported(f"its constant of shape {constant.shape} varies over more than the channels")
-    if long:
-        axes = trace.channel_axes(x, long[0])
-        if trace.channels(x) == 1:
-            x = trace.view(trace.add(call, ops.Channels((0,) * constant.size), x.node, part=True), axes)
-        if constant.size != trace.channels(x):
-            raise Unsupported(f"it has {constant.size} values for {trace.channels(x)} channels")
-    return x, np.broadcast_to(constant.ravel(), trace.channels(x))
-
-
-def _with_constant(
-    trace: Trace, call: Call, kind: str, x: Tensor, constant: Array, constant_first: bool
-) -> Tensor:
-    x, values = _per_channel(trace, call, x, constant)
-    values = values.astype(np.float64)
-    if kind in ("maximum", "minimum"):
-        if (values != values[0]).any():
-            raise Unsupported("its bound differs between channels")
-        bounds = (shortest(values[0]), math.inf) if kind == "maximum" else (-math.inf, shortest(values[0]))
-        return _apply(trace, call, _clip(*bounds), x)
-    if kind == "divide" and constant_first:
-        raise Unsupported("it divides a constant by the image")
-    one, sign = np.ones_like(values), -1 if constant_first else 1
-    scale, shift = {
-        "add": (one, values),
-        "subtract": (sign * one, -sign * values),
-        "multiply": (values, np.zeros_like(values)),
-        "divide": (1 / values, np.zeros_like(values)),
-    }[kind]
-    before = trace.nodes[x.node]
-    if isinstance(norm := before.op, ops.GroupNorm):  # its weights follow it as a Mul and an Add
-        gamma, beta = (norm.gamma * scale).astype(np.float32), (norm.beta * scale + shift).astype(np.float32)
-        return _apply(trace, call, replace(norm, gamma=gamma, beta=beta), replace(x, node=before.inputs[0]))
-    return _apply(trace, call, ops.Affine(scale.astype(np.float32), shift.astype(np.float32)), x)
-
-
 def _prelu(trace: Trace, call: Call) -> Tensor:
-    x, slope = _per_channel(trace, call, call.tensor(), call.floats(1))
+    x, slope = per_channel(trace, call, call.tensor(), call.floats(1))
     if (slope == slope[0]).all():
-        return _apply(trace, call, ops.Activation("leaky_relu", shortest(slope[0])), x)
-    return _apply(trace, call, ops.PRelu(slope.astype(np.float32)), x)
+        return apply(trace, call, ops.Activation("leaky_relu", shortest(slope[0])), x)
+    return apply(trace, call, ops.PRelu(slope.astype(np.float32)), x)
 
 
 RULES: dict[str, Callable[[Trace, Call], Any]] = {

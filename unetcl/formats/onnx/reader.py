@@ -9,10 +9,12 @@ import onnx
 
 from unetcl.errors import ModelError, ShapeError
 from unetcl.formats.notices import inputs_notes
+from unetcl.formats.onnx import sampled
 from unetcl.formats.onnx.file import OnnxFile, text
 from unetcl.formats.onnx.inputs import MORE_PROBES, PROBES, Inputs, image_inputs, is_float, readings
+from unetcl.formats.onnx.spelled import fold_norms
 from unetcl.formats.onnx.trace import MAX_CHANNELS, Trace, readable
-from unetcl.formats.onnx.values import Call, Decision, Pending, Probe, Tensor, Unknown, Unsupported
+from unetcl.formats.onnx.values import Call, Decision, Pending, Probe, Tensor, Unknown, Unread, Unsupported
 from unetcl.formats.onnx.walk import Walk, standard_opset
 from unetcl.formats.recipe import Preprocessing, Recipe
 from unetcl.formats.source import Source
@@ -100,12 +102,13 @@ def _finish(walk: Walk, values: list[Any]) -> Source:
     outputs: dict[str, str] = {}  # the file's name for each node
     for declared, value in zip(walk.file.model.graph.output, values, strict=True):
         try:
+            value = sampled.resolve(trace, value)
             if isinstance(value, Decision):
                 notes.append(
                     f"The final {value.problem.label} is left out: the output is the scores before it."
                 )
                 value = value.source
-            if isinstance(value, Pending):
+            if isinstance(value, Pending | Unread):
                 raise value.problem
             if isinstance(value, Tensor) and (trace.extent(value.node) or len(values) == 1):
                 order = [letter for letter in "".join(trace.axes(value)) if letter in trace.spatial]
@@ -127,7 +130,7 @@ def _finish(walk: Walk, values: list[Any]) -> Source:
         raise ModelError(
             f"{walk.file.path.name} has no output that is an image, so it is no segmentation model."
         )
-    graph = drop_unused(Graph(tuple(trace.nodes.values()), tuple(outputs)))
+    graph = fold_norms(drop_unused(Graph(tuple(trace.nodes.values()), tuple(outputs))))
     # A step whose layer was merged into another, or needed no node of its own, is a layer itself.
     layers = set(graph.layers)
     nodes = [node if node.part_of in layers else replace(node, part_of=None) for node in graph]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from unetcl.formats.onnx.trace import Trace
+from unetcl.formats.onnx.pieces import pick
+from unetcl.formats.onnx.trace import MAX_CHANNELS, Trace
 from unetcl.formats.onnx.values import Call, Image, Padded, Probe, Tensor, Unsupported, Varying, shortest
 from unetcl.graph import ops
 from unetcl.graph.shape import Size
@@ -29,6 +30,9 @@ def _resize_op(trace: Trace, call: Call) -> ops.Resize:
         rule, rounding = "half_pixel", "round_prefer_ceil"  # floor(p + 0.5) either way
     if rule not in RULES_OF_RESIZE or rounding not in ROUNDINGS:
         raise Unsupported(f"its rule is {rule!r} with {rounding!r}")
+    if call.get("mode") == "cubic":
+        coefficient, inside = call.number("cubic_coeff_a", -0.75), bool(call.get("exclude_outside"))
+        return ops.CubicResize(scale=same, rule=rule, coefficient=coefficient, exclude_outside=inside)
     return ops.Resize(mode, same, rule, rounding)
 
 
@@ -58,7 +62,7 @@ def _resize(trace: Trace, call: Call) -> Tensor:
     sizes = trace.each(target)
     first = trace.probes[0]
     shrinks = any(np.less(sizes[p], trace.shapes[x.node][p][2:]).any() for p in trace.probes)
-    if shrinks and op.mode == "linear" and call.get("antialias"):
+    if shrinks and op.mode != "nearest" and call.get("antialias"):
         raise Unsupported("it shrinks with antialiasing")
     if shrinks and op.mode == "nearest" and call.opset < 11:
         raise Unsupported("runtimes disagree on shrinking before opset 11: export with a newer opset")
@@ -66,7 +70,7 @@ def _resize(trace: Trace, call: Call) -> Tensor:
         scale = tuple(map(shortest, scales(first)[spatial]))
         # Before opset 11, a fixed size could only be written as the scale that gives it.
         whole = np.allclose(np.multiply(x.dims[first], scales(first))[spatial], sizes[first], 1e-6)
-        usual = all((4 * factor).is_integer() for factor in scale) and not _is_pooled(trace, x.node)
+        usual = all((4 * factor).is_integer() for factor in scale) and x.node not in trace.pooled
         if usual or not (trace.fixed and whole):
             op = replace(op, scale=scale)
             if not trace.always(lambda p: op.output_shape(trace.shapes[x.node][p])[2:] == sizes[p]):
@@ -81,7 +85,7 @@ def resize_to(trace: Trace, call: Call, op: ops.Resize, node: str, sizes: dict[P
     scales = {tuple(np.divide(sizes[p], shapes[p].size).tolist()) for p in trace.probes}
     scale, like = next(iter(scales)), next(trace.sized(sizes), None)
     exact = len(scales) == 1 and all(s.is_integer() or s in (0.5, 0.25, 0.125, 0.0625) for s in scale)
-    if exact and not (like and _is_pooled(trace, node)):
+    if exact and not (like and node in trace.pooled):
         return trace.add(call, replace(op, scale=scale), node)
     if like:
         return trace.add(call, op, node, like)
@@ -90,25 +94,18 @@ def resize_to(trace: Trace, call: Call, op: ops.Resize, node: str, sizes: dict[P
     return trace.add(call, replace(op, size=sizes[trace.probes[0]]), node)
 
 
-def _is_pooled(trace: Trace, name: str) -> bool:
-    """Whether a tensor is 1×1 because of a global pool, and so at any input size."""
-    while not trace.extent(name) and (node := trace.nodes[name]).inputs:
-        if isinstance(node.op, ops.GlobalPool):
-            return True
-        name = node.inputs[0]
-    return False
-
-
 def _pad(trace: Trace, call: Call) -> Image:
     x = call.tensor()
     layout, axes = trace.layout(x), call.integers(3) or list(range(x.rank))
+    added: set[tuple[int, ...]] = set()  # the channels before and after, at each probe
 
     def amounts(probe: Probe) -> Any:
         full = np.zeros((2, x.rank), np.int64)
         full[:, axes] = np.reshape(call.integers(1, "pads", probe), (2, len(axes)))
         spatial = list(map(layout.index, trace.spatial))
-        if np.delete(full, spatial, 1).any():
-            raise Unsupported("it pads the batch or the channels")
+        if "n" in layout and full[:, 0].any():
+            raise Unsupported("it pads the batch")
+        added.add(tuple(full[:, layout.index("c")].tolist()) if "c" in layout else (0, 0))
         if call.get("mode", "constant") != "constant" and full.min() < 0 < full.max():
             raise Unsupported("it both crops and mirrors")
         if full.min() < -LARGEST_SIZE or full.max() > LARGEST_SIZE:
@@ -117,7 +114,22 @@ def _pad(trace: Trace, call: Call) -> Image:
 
     value = call.known(2, "value")
     fill = 0.0 if value is None or not value.size else shortest(value)
-    return pad_by(trace, call, x, trace.each(amounts), call.get("mode", "constant"), fill)
+    pads, mode = trace.each(amounts), call.get("mode", "constant")
+    if added != {(0, 0)}:
+        ends = added.pop()
+        if added or mode != "constant" or not 0 <= min(ends) <= max(ends) <= MAX_CHANNELS:
+            raise Unsupported("it pads the channels with other than a constant")
+        call_step = call.as_step(set(pads.values()) != {trace.no_pads})
+        x = trace.view(_pad_channels(trace, call_step, x, ends, fill), layout)
+    return pad_by(trace, call, x, pads, mode, fill)
+
+
+def _pad_channels(trace: Trace, call: Call, x: Tensor, added: Any, fill: float) -> str:
+    """Copies of the first channel make room, and are then overwritten."""
+    count = trace.channels(x)
+    node = pick(trace, call.as_step(), x.node, np.pad(np.arange(count), added))
+    kept = np.pad(np.ones(count, np.float32), added)
+    return trace.add(call, ops.Affine(kept, (1 - kept) * np.float32(fill)), node)
 
 
 def pad_by(
@@ -184,7 +196,7 @@ def settle(trace: Trace, call: Call) -> Call:
         runs = [probe for probe in trace.probes if fits(x.amounts[probe], probe)]
         for pads, count in Counter(x.amounts[probe] for probe in runs).most_common():
             if count > 2 and all(x.amounts[probe] == pads for probe in runs if fits(pads, probe)):
-                node = trace.add(call, ops.Pad(pads, x.mode, x.value), x.source.node, part=True)
+                node = trace.add(call.as_step(), ops.Pad(pads, x.mode, x.value), x.source.node)
                 inputs[index] = trace.view(node, trace.layout(x.source))
                 break
     return replace(call, inputs=inputs)

@@ -13,6 +13,7 @@ from unetcl.graph import Node, Shape, ops
 
 T = TypeVar("T")
 MAX_CHANNELS = 1 << 16
+SPLIT = "its input was reshaped in a way that splits the channels, rows or columns"
 
 
 def readable(name: str) -> str:
@@ -37,6 +38,7 @@ class Trace:
         self.no_pads: ops.Pads = (0,) * 2 * self.rank
         self.nodes = {name: Node(name, ops.Input.of(shape.channels, self.rank))}
         self.shapes = {name: inputs}
+        self.pooled: set[str] = set()  # the nodes whose size is the same for any input
         self.notes: list[str] = []  # for the user
         self._taken = {name.lower(): 1}
 
@@ -55,8 +57,8 @@ class Trace:
     def always(self, holds: Callable[[Probe], bool]) -> bool:
         return all(map(holds, self.probes))
 
-    def add(self, call: Call, op: ops.Op, *inputs: str, part: bool = False) -> str:
-        """Adds a node and returns its name. A `part` is a step towards the layer, and is not dumped."""
+    def add(self, call: Call, op: ops.Op, *inputs: str) -> str:
+        """Adds a node and returns its name."""
 
         def output_shape(probe: Probe) -> Shape:
             shape = op.output_shape(*(self.shapes[source][probe] for source in inputs))
@@ -76,8 +78,10 @@ class Trace:
             raise ModelError(
                 f"Layer {call.name!r} has weights that are NaN or infinite. Export an earlier checkpoint."
             )
-        name = self._unique(f"{call.name}.step" if part else call.name)
-        self.nodes[name] = Node(name, op, inputs, call.name if part else None)
+        name = self._unique(f"{call.name}.step" if call.is_step else call.name)
+        self.nodes[name] = Node(name, op, inputs, call.name if call.is_step else None)
+        if not op.step(0, *(int(source not in self.pooled) for source in inputs)):
+            self.pooled.add(name)
         self.shapes[name] = shapes
         return name
 
@@ -125,9 +129,7 @@ class Trace:
             axis, lengths = "", (1,) * len(wanted)
             while lengths != wanted:
                 if (letter := next(letters, None)) is None:
-                    raise Unsupported(
-                        "its input was reshaped in a way that splits the channels, rows or columns"
-                    )
+                    raise Unsupported(SPLIT)
                 axis += letter
                 index = self.letters.index(letter)
                 lengths = tuple(n * shape[index] for n, shape in zip(lengths, shapes, strict=True))

@@ -4,7 +4,7 @@ The model is traced at several input sizes at once, the probes. Only shapes flow
 its arithmetic on shapes is really computed, for each probe.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -79,6 +79,7 @@ class Stacked(Pending):
 
     axis: int
     others: list[Tensor]
+    joined: Tensor | None  # the same as one node's channels, if the new axis stands just before those
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,13 @@ class Unknown:
 
 
 @dataclass(frozen=True)
+class Unread:
+    """An output that no rule gives, such as a pool's indices. It is in the way only if it is used."""
+
+    problem: Unsupported
+
+
+@dataclass(frozen=True)
 class Call:
     """An ONNX node. An input that was left out is None."""
 
@@ -111,12 +119,23 @@ class Call:
     attributes: dict[str, Any]
     inputs: list[Any]
     outputs: int
+    is_step: bool = False  # what is added for it leads towards its layer, and is not dumped
+
+    def as_step(self, is_step: bool = True) -> "Call":
+        return replace(self, is_step=self.is_step or is_step)
+
+    @property
+    def is_training(self) -> bool:
+        """Of a batch norm. Before opset 14, only the outputs for its running statistics show it."""
+        return bool(self.get("training_mode", self.opset < 14 and self.outputs > 1))
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
 
     def tensor(self, index: int = 0) -> Tensor:
         value = self.inputs[index]
+        if isinstance(value, Stacked) and value.joined:
+            return value.joined
         if isinstance(value, Pending):
             raise value.problem
         if not isinstance(value, Tensor):

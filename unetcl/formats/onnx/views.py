@@ -7,8 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from unetcl.formats.onnx import constants
+from unetcl.formats.onnx import constants, shuffles
 from unetcl.formats.onnx.file import FLOAT_TYPES
+from unetcl.formats.onnx.pieces import Groups, order_of, pick, pieces_of
 from unetcl.formats.onnx.sizes import crop_by, resize_to, settle
 from unetcl.formats.onnx.trace import MAX_CHANNELS, Trace
 from unetcl.formats.onnx.values import (
@@ -23,6 +24,7 @@ from unetcl.formats.onnx.values import (
     Stacked,
     Tensor,
     Unsupported,
+    Varying,
 )
 from unetcl.graph import ops
 
@@ -40,6 +42,8 @@ def _reshape(trace: Trace, call: Call) -> Image:
     x = call.inputs[0]
     if isinstance(x, Decision):
         return replace(x, dims=_new_dims(trace, call))
+    if isinstance(x, shuffles.Interleaved):
+        return shuffles.merge(trace, call, x, _new_dims(trace, call))
     if isinstance(x, Curve):
         source = _reshape(trace, replace(call, inputs=[x.source, *call.inputs[1:]]))
         return replace(x, dims=source.dims, source=cast(Tensor, source))
@@ -71,14 +75,17 @@ def _transpose(trace: Trace, call: Call) -> Image:
     x = call.inputs[0]
     follows = isinstance(x, Curve | Padded) or (isinstance(x, Decision) and x.dims == x.source.dims)
     source = x.source if follows else call.tensor()
-    dims, axes = _new_dims(trace, call), trace.axes(source)
-    moved = trace.view(source.node, [axes[axis] for axis in call.get("perm") or reversed(range(x.rank))])
-    return replace(x, dims=dims, source=moved) if follows else replace(moved, curves=x.curves)
+    dims, permutation = _new_dims(trace, call), call.get("perm") or range(x.rank)[::-1]
+    if not follows and sum(map(len, pieces_of(trace, source))) > len(trace.order(source)):
+        return shuffles.transpose(trace, call, source, permutation, dims)
+    axes = trace.axes(source)
+    moved = trace.view(source.node, [axes[axis] for axis in permutation])
+    return replace(x, dims=dims, source=moved) if follows else replace(moved, curves=source.curves)
 
 
 def _unchanged(trace: Trace, call: Call) -> Any:
     x = call.inputs[0]
-    if call.op == "Dropout" and any(call.integers(2)):
+    if call.op == "Dropout" and any(call.integers(2)) and not np.array_equal(call.known(1), 0):
         raise Unsupported("it is in training mode: call model.eval() before exporting")
     if isinstance(x, Decision):
         return x
@@ -90,8 +97,16 @@ def _unchanged(trace: Trace, call: Call) -> Any:
     return x if isinstance(x, Image) else np.asarray(call.known(0), np.float32)
 
 
+def _is_empty(x: Any) -> bool:
+    """An encoder that lacks a level gives the decoder a tensor of no channels for it."""
+    return all(
+        isinstance(at, np.ndarray) and not at.size
+        for at in (x.at.values() if isinstance(x, Varying) else [x])
+    )
+
+
 def _concat(trace: Trace, call: Call) -> Image:
-    call = settle(trace, call)
+    call = settle(trace, replace(call, inputs=[x for x in call.inputs if not _is_empty(x)]))
     parts = [call.tensor(index) for index in range(len(call.inputs))]
     if len(parts) == 1:
         return parts[0]
@@ -103,7 +118,10 @@ def _concat(trace: Trace, call: Call) -> Image:
             raise Unsupported("its inputs differ in shape")
         dims = {p: (*first.dims[p][:axis], len(parts), *first.dims[p][axis + 1 :]) for p in trace.probes}
         problem = Unsupported("it stacks images, which only a sum, mean or maximum may follow", call.label)
-        return Stacked(dims, first, problem, axis, parts[1:])
+        joined = None
+        if "".join(trace.axes(first)[axis:]).startswith("c"):
+            joined = Tensor(dims, trace.add(call, ops.Concat(), *(x.node for x in parts)), first.order)
+        return Stacked(dims, first, problem, axis, parts[1:], joined)
     axes, *others = (trace.channel_axes(x, axis) for x in parts)
     if any(other != axes for other in others):
         trace.add(call, ops.Concat(), *(x.node for x in parts))  # sizes that differ are the likelier cause
@@ -112,16 +130,14 @@ def _concat(trace: Trace, call: Call) -> Image:
 
 
 def _pick(trace: Trace, call: Call, x: Tensor, axes: Sequence[str], indices: Sequence[int]) -> Tensor:
-    if list(indices) == list(range(trace.channels(x))):
-        return trace.view(x.node, axes)
     call = replace(call, name=trace.free_name(call.name))
-    return trace.view(trace.add(call, ops.Channels(tuple(indices)), x.node), axes)
+    return trace.view(pick(trace, call, x.node, np.array(indices, np.int64)), axes)
 
 
 def _slice(trace: Trace, call: Call) -> Image:
-    x = call.inputs[0] if isinstance(call.inputs[0], Padded) else call.tensor()
+    x: Any = call.inputs[0] if isinstance(call.inputs[0], Padded) else call.tensor()
     axes = trace.axes(x.source if isinstance(x, Padded) else x)
-    picks = set()
+    picks, steps = set(), dict.fromkeys(trace.spatial, 1)
 
     def amounts(probe: Probe) -> Any:
         crop = dict.fromkeys(trace.spatial, (0, 0))
@@ -133,10 +149,10 @@ def _slice(trace: Trace, call: Call) -> Image:
                 raise ValueError("nothing would be left")
             if letters == "c":
                 picks.add(taken)
-            elif letters in crop and taken.step == 1:
-                crop[letters] = -taken.start, taken.stop - length
+            elif letters in crop and taken.step > 0:
+                crop[letters], steps[letters] = (-taken.start, taken.stop - length), taken.step
             elif taken != range(length):
-                raise Unsupported("only channels, and runs of rows or columns, can be sliced")
+                raise Unsupported("only channels, and rows or columns in their own order, can be sliced")
         return tuple(ends[side] for side in (0, 1) for ends in crop.values())
 
     crops = trace.each(amounts)
@@ -144,21 +160,28 @@ def _slice(trace: Trace, call: Call) -> Image:
         raise Unsupported("its channels depend on the image's size")
     if picks and picks != {range(x.dims[trace.probes[0]][axes.index("c")])}:
         x = _pick(trace, call, call.tensor(), axes, picks.pop())
-    if set(crops.values()) == {trace.no_pads}:
+    call, skips = replace(call, name=trace.free_name(call.name)), max(steps.values()) > 1
+    if set(crops.values()) != {trace.no_pads}:
+        x = crop_by(trace, call.as_step(skips), x, crops)
+    if not skips:
         return x
-    return crop_by(trace, replace(call, name=trace.free_name(call.name)), x, crops)
+    x, every = replace(call, inputs=[x]).tensor(), ops.Pool("max", (1,) * trace.rank, tuple(steps.values()))
+    return trace.view(trace.add(call, every, x.node), trace.layout(x))
 
 
 def _gather(trace: Trace, call: Call) -> Tensor:
     x, indices, axis = call.tensor(), call.known(1), call.get("axis", 0)
-    axes = trace.axes(x)
+    axes, channels = Groups.of(trace, x)
     if indices.size == 1 and not axes[axis]:  # such as the only image of the batch
         return Tensor(_new_dims(trace, call), x.node, x.order)
     if indices.ndim > 1 or indices.size > MAX_CHANNELS:
         raise Unsupported("its indices are no list of channels")
-    channels = range(trace.channels(x))
-    picked = _pick(trace, call, x, trace.channel_axes(x, axis), [channels[i] for i in call.integers(1)])
-    return Tensor(_new_dims(trace, call), picked.node, picked.order)
+    if axes[axis] not in ("", "c"):
+        raise Unsupported(f"it works along axis {axis}, which is not the channels")
+    axes[axis] = "c"
+    return Tensor(
+        _new_dims(trace, call), pick(trace, call, x.node, channels.take(indices, axis)), order_of(axes)
+    )
 
 
 def _split(trace: Trace, call: Call) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Visits a model's nodes in order, through functions and branches, and collects all that is in the way."""
 
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import replace
@@ -10,30 +11,32 @@ import numpy as np
 import onnx
 
 from unetcl.errors import ShapeError
-from unetcl.formats.onnx import constants, layers, pointwise, sizes, views
+from unetcl.formats.notices import attention_error
+from unetcl.formats.onnx import (
+    constants,
+    layers,
+    norms,
+    pointwise,
+    reductions,
+    sampled,
+    shuffles,
+    sizes,
+    views,
+)
+from unetcl.formats.onnx.attributes import check_attributes
 from unetcl.formats.onnx.file import OnnxFile, text
 from unetcl.formats.onnx.trace import Trace, readable
-from unetcl.formats.onnx.values import Call, Image, Probe, Unknown, Unsupported, Varying
+from unetcl.formats.onnx.values import Call, Image, Probe, Unknown, Unread, Unsupported, Varying
 
-RULES = {**layers.RULES, **pointwise.RULES, **sizes.RULES, **views.RULES}
+RULES = {"GatherND": sampled.look_up} | {
+    op: rule
+    for module in (layers, norms, pointwise, reductions, shuffles, sizes, views)
+    for op, rule in module.RULES.items()
+}
+_PRODUCTS = re.compile(r"(.*\.)?(\w*MatMul|Einsum|Gemm|\w*Attention)")
 STANDARD = ("", "ai.onnx")
 MAX_NODES, MAX_DEPTH = 50_000, 32
 Scope = MutableMapping[str, Any]
-
-# The values that an attribute may have. These are checked even behind a node that could not be read.
-_RESIZE = {"mode": ("nearest", "linear", "bilinear"), "keep_aspect_ratio_policy": ("stretch",)}
-_POOL: dict[str, tuple[Any, ...]] = {"dilations": ([1, 1], [1, 1, 1])}
-_ALLOWED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "AveragePool": _POOL,
-    "BatchNormalization": {"training_mode": (0,), "spatial": (0, 1)},
-    "DepthToSpace": {"mode": ("DCR", "CRD")},
-    "Gelu": {"approximate": ("none", "tanh")},
-    "MaxPool": _POOL,
-    "Pad": {"mode": ("constant", "reflect", "edge")},
-    "Resize": _RESIZE,
-    "Swish": {"alpha": (1,)},
-    "Upsample": _RESIZE,
-}
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
@@ -116,9 +119,8 @@ class Walk:
                 branch = attributes["then_branch" if call.known(0).item() else "else_branch"]
                 return self.graph(branch, scope, prefix, given)
             results = self._call(call)
-            if any(node.output[len(results) :]) and op != "Dropout":
-                raise Unsupported("only its first output is supported")
-            return results
+            unread = Unread(Unsupported("only its first output is supported", label))
+            return results + [unread] * (len(node.output) - len(results))
         except Unsupported as problem:
             self.problems.setdefault(problem.label or label, problem.reason)
         except ShapeError:
@@ -143,6 +145,20 @@ class Walk:
         return self._nodes(function.node, function.output, scope, prefix, given)
 
     def _call(self, call: Call) -> list[Any]:
+        for unread in call.inputs:
+            if isinstance(unread, Unread):
+                raise unread.problem
+        if _PRODUCTS.fullmatch(call.op) and (
+            "Attention" in call.op or sum(_has_image([x]) for x in call.inputs[:2]) == 2
+        ):
+            raise attention_error(call.label)
+        if any(isinstance(x, sampled.Sampled) for x in call.inputs) and not any(
+            isinstance(x, Unknown) for x in call.inputs
+        ):
+            check_attributes(call)
+            if followed := sampled.follow(self.trace, call):
+                return [followed]
+            call = replace(call, inputs=[sampled.resolve(self.trace, x) for x in call.inputs])
         measures = call.op in ("Shape", "Size")
         on_image = _has_image(call.inputs) and not measures
         if call.op not in (RULES if on_image else constants.RULES):
@@ -151,13 +167,7 @@ class Walk:
             if on_image or call.op not in RULES:
                 raise Unsupported("this op is not supported")
             raise Unsupported("this op is supported on the image, but not on constants")
-        for attribute, allowed in _ALLOWED.get(call.op, {}).items():
-            if call.get(attribute, allowed[0]) not in allowed:
-                raise Unsupported(
-                    f"its {attribute} is {call.get(attribute)!r}, but must be one of {list(allowed)}"
-                )
-        if len(kernel := call.get("kernel_shape") or self.trace.spatial) != self.trace.rank:
-            raise Unsupported(f"it is {len(kernel)}-D, in a {self.trace.rank}-D network")
+        check_attributes(call)  # even behind a node that could not be read
         if any(isinstance(value, Unknown) for value in call.inputs):
             return [Unknown(on_image)] * call.outputs
         if not on_image:
