@@ -7,9 +7,10 @@ from tests.batch import zoo
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.errors import ModelError
-from unetcl.graph import ops
+from unetcl.graph import Window, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.graph.geometry import Geometry
+from unetcl.graph.placement import Place
 
 
 def test_zf_unet_has_a_stride_of_32_and_a_halo_of_192():
@@ -83,3 +84,44 @@ def test_an_absurd_stride_is_refused_at_once():
     net.conv(net.input, 1, stride=(65535, 1))
     with pytest.raises(ModelError, match="65535 times"):
         Geometry.of(net.graph())
+
+
+def anisotropic(rule):
+    """A volume's network that shrinks and reaches differently on each axis."""
+    net = RandomGraph(1, rank=3)
+    skip = net.conv(net.input, 2, (1, 3, 2))
+    x = net.conv(net.add(ops.Pool("max", (1, 2, 2), (1, 2, 2)), skip), 2, (3, 1, 3), stride=(2, 1, 2))
+    x = net.add(ops.CubicResize(scale=(2, 1, 2), rule=rule), net.add(ops.Pad((1, 0, 0, -1, 0, 0), "edge"), x))
+    net.conv(net.add(ops.Concat(), net.add(ops.PixelShuffle((1, 2, 2)), net.conv(x, 4, (2, 1, 1))), skip), 1)
+    return net.graph()
+
+
+def test_a_volumes_axes_each_have_their_own_stride():
+    geometry = Geometry.of(anisotropic("half_pixel"))
+    assert geometry.stride == geometry.smallest == (2, 2, 4)
+    assert geometry.fit(5, 6, 7) == (0, 0, 0, 1, 0, 1)
+
+
+@pytest.mark.parametrize("rule", ["half_pixel", "align_corners"])
+def test_a_block_of_a_volume_with_its_halo_gives_what_the_whole_does(rule):
+    geometry = Geometry.of(graph := anisotropic(rule))
+    axes = list(zip(geometry.stride, geometry.halo, strict=True))
+    size = tuple(2 * halo + 4 * stride for stride, halo in axes)
+    volume, engine = zoo.noise(1, *size, 1), NumpyEngine(graph)
+    block = Window.of((stride, 2 * halo + 2 * stride) for stride, halo in axes)
+    wanted = Window.of((halo + stride, halo + 2 * stride) for stride, halo in axes)
+    within = Window.of((halo, halo + stride) for stride, halo in axes)
+    found = engine.run(
+        volume[(slice(None), *block.slices)], RunSpec(window=within, place=Place(block.starts, size))
+    )
+    np.testing.assert_allclose(found, engine.run(volume, RunSpec(window=wanted)), atol=1e-5)
+
+
+def test_a_pyramid_of_adaptive_pools_takes_any_size_and_one_in_the_main_path_only_its_own():
+    net = RandomGraph(1)
+    pooled = net.add(ops.AdaptivePool("average", (3, 2)), net.input)
+    net.add(ops.Concat(), net.input, net.add(ops.Resize("nearest"), pooled, net.input))
+    pyramid = Geometry.of(net.graph(), (6, 4))
+    assert (pyramid.global_layer, pyramid.fixed_size) == (pooled, None)
+    net.add(ops.Concat(), net.input, net.add(ops.Resize("nearest"), pooled))
+    assert Geometry.of(net.graph(), (6, 4)).fixed_size == (6, 4)
