@@ -111,11 +111,6 @@ def with_activation(graph: Graph, activation: str = "auto") -> Graph:
     return choose_output(graph, activation).graph
 
 
-def channel_counts(graph: Graph) -> dict[str, int]:
-    """Every tensor's channels, which no input size changes."""
-    return graph.channels
-
-
 def _endings(graph: Graph) -> dict[str, str | None]:
     """For each tensor, the final activation that it has been through; None for a logit."""
     endings: dict[str, str | None] = {graph.input: None}

@@ -169,10 +169,9 @@ class Plan:
             assert self.importer
             return self.importer(name, layout)
         converted = self.allocate(name, layout)
-        program = Program.of("layers/convert.cl", **layout.defines)
-        self.launch_each(
-            program, "convert", layout.vectors(stored.shape), stored, *stored.layout, stored.shape, converted
-        )
+        source = {"FROM_LANES": stored.layout.lanes, "FROM_HALF": stored.layout.half}
+        program = Program.of("layers/convert.cl", **layout.defines, **source)
+        self.launch_each(program, "convert", layout.vectors(stored.shape), stored, stored.shape, converted)
         return converted
 
     def scaling(self, scaling: Scaling) -> Memory:
