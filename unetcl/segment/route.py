@@ -23,7 +23,7 @@ Progress = Callable[[float], None]  # hears of each share of the work that is do
 class Route:
     """Everything that can be settled before the pixels are seen. `Segmenter.route` makes and keeps them.
 
-    `run` does one run of the engine, and `say` takes a notice and its kind.
+    `run` does one run of the engine, alone or among others, and `say` takes a notice and its kind.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Route:
         recipe: Recipe,
         request: Request,
         pixels: tuple[tuple[int, ...], np.dtype, int],  # their shape and type, and the bytes held for them
-        run: Callable[[Array, RunSpec], Array],
+        run: Callable[[Array, RunSpec, bool], Array],
         say: Callable[[str, str], None],
     ) -> None:
         self.network, self.budget, self.recipe, self.request = network, budget, recipe, request
@@ -139,7 +139,7 @@ class Route:
         pixels = np.flip(prepared.read(_mirrored(tile.source, prepared.size, flip)), axes)
         window = None if tiling.alike else tile.window  # without one, the tiles share a plan
         spec = RunSpec(prepared.scale, prepared.shift, tile.pads, window, self._threshold, tile.place)
-        values = self._run(pixels, spec)
+        values = self._run(pixels, spec, not tiling.is_whole)
         return np.flip(crop(values, tile.window) if tile.window and not window else values, axes)
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unetcl.backends.engine import RunSpec
+from unetcl.backends.engine import Engine, RunSpec
 from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.formats.recipe import Recipe
 from unetcl.graph.shape import Array
@@ -113,8 +113,10 @@ class Segmenter:
         spec = RunSpec(prepared.scale, prepared.shift, self.network.geometry.fit(*prepared.size))
         return np.ascontiguousarray(spec.network_input(prepared.whole()))
 
-    def _run(self, pixels: Array, spec: RunSpec) -> Array:
+    def _run(self, pixels: Array, spec: RunSpec, among_others: bool = False) -> Array:
         try:
+            if among_others and isinstance(self.runner, Engine):  # its `run` is quickest, but takes turns
+                return self.runner.submit(pixels, spec).result()
             return self.runner.run(pixels, spec)
         except DeviceMemoryError as error:
             self.budget.refused(spec.input_shape(pixels.shape))
