@@ -18,11 +18,13 @@ def excess(op: ops.Op) -> str | None:
         sizes.append(("crop", op.crop, MOST_PADDING))
     elif isinstance(op, ops.Pad):
         sizes.append(("padding", op.pads, MOST_PIXELS))
+    elif isinstance(op, ops.AdaptivePool):
+        sizes.append(("size", op.size, MOST_PIXELS))
     elif isinstance(op, ops.PixelShuffle | ops.PixelUnshuffle):
         if min(op.factors, default=0) < 1:
             return "a factor below 1"
         sizes.append(("factor", op.factors, MOST_PADDING))
     for name, values, most in sizes:
-        if (largest := max(map(abs, values))) > most:
+        if (largest := max(map(abs, values), default=0)) > most:
             return f"a {name} of {largest:,} pixels, but {most:,} is the most that unetcl runs"
     return None

@@ -1,6 +1,6 @@
 """Pure functions from Graph to Graph. A tensor that keeps its name keeps its value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from operator import add, sub
@@ -21,6 +21,12 @@ def simplify(graph: Graph) -> Graph:
     return graph
 
 
+def _with(graph: Graph, nodes: Iterable[Node], outputs: tuple[str, ...] = ()) -> Graph:
+    """The very same graph if its nodes are, since checking a new one slows every start."""
+    kept = tuple(nodes)
+    return graph if kept == graph.nodes else replace(graph, nodes=kept, outputs=outputs or graph.outputs)
+
+
 def _rewritten(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
     """Each node as the first rewrite that applies gives it."""
 
@@ -28,7 +34,7 @@ def _rewritten(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
         offers = (rewrite(node, graph) for rewrite in rewrites)
         return next((offer for offer in offers if offer and not excess(offer.op)), node)
 
-    return replace(graph, nodes=tuple(map(best, graph)))
+    return _with(graph, map(best, graph))
 
 
 def drop_identities(graph: Graph) -> Graph:
@@ -40,8 +46,8 @@ def drop_identities(graph: Graph) -> Graph:
         if len(inputs) == 1 and _changes_nothing(node.op):
             real[node.name] = inputs[0]
         else:
-            nodes.append(replace(node, inputs=inputs))
-    return replace(graph, nodes=tuple(nodes), outputs=tuple(real.get(name, name) for name in graph.outputs))
+            nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
+    return _with(graph, nodes, tuple(real.get(name, name) for name in graph.outputs))
 
 
 def _changes_nothing(op: ops.Op) -> bool:
@@ -125,7 +131,7 @@ def project_before_upsampling(graph: Graph) -> Graph:
             nodes.append(Node(coarse, node.op, resize.inputs[:1], node.part_of or node.name))
             node = replace(node, op=resize.op, inputs=(coarse, *resize.inputs[1:]))
         nodes.append(node)
-    return drop_unused(replace(graph, nodes=tuple(nodes)))
+    return drop_unused(_with(graph, nodes))
 
 
 def _projects_an_upsample(node: Node, graph: Graph) -> bool:
@@ -149,4 +155,4 @@ def drop_unused(graph: Graph) -> Graph:
     for node in reversed(graph.nodes):
         if node.name in needed:
             needed.update(node.inputs)
-    return replace(graph, nodes=tuple(node for node in graph if node.name in needed))
+    return _with(graph, (node for node in graph if node.name in needed))

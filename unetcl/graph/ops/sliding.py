@@ -20,8 +20,24 @@ def _complete(op: Op, rank: int) -> None:
             raise ValueError(f"{name!r} cannot be {list(value)} for a window of {rank} axes")
 
 
-def _span(weights: Array, dilation: Size) -> Size:
-    return tuple((taps - 1) * apart + 1 for taps, apart in zip(weights.shape[2:], dilation, strict=True))
+class _Weighted(Op, abstract=True):
+    """What a convolution and a transposed one share."""
+
+    weights: Array
+    dilation: Size
+    groups: int
+
+    def __post_init__(self) -> None:
+        _complete(self, self.weights.ndim - 2)
+
+    @property
+    def span(self) -> Size:
+        axes = zip(self.weights.shape[2:], self.dilation, strict=True)
+        return tuple([(taps - 1) * apart + 1 for taps, apart in axes])
+
+    def output_channels(self, *channels: int) -> int:
+        expect_channels(channels, self.weights.shape[1] * self.groups)
+        return len(self.weights)
 
 
 class Sliding(Op, abstract=True):
@@ -75,7 +91,7 @@ class Sliding(Op, abstract=True):
 
 
 @dataclass(eq=False, repr=False)
-class Conv(Sliding):
+class Conv(_Weighted, Sliding):
     """Cross-correlation. weights: [out][in / groups][slices, in a volume][rows][columns]; bias: [out]."""
 
     weights: Array
@@ -85,23 +101,12 @@ class Conv(Sliding):
     dilation: Size = ()
     groups: int = 1
 
-    def __post_init__(self) -> None:
-        _complete(self, self.weights.ndim - 2)
-
-    @property
-    def span(self) -> Size:
-        return _span(self.weights, self.dilation)
-
-    def output_channels(self, *channels: int) -> int:
-        expect_channels(channels, self.weights.shape[1] * self.groups)
-        return len(self.weights)
-
     def output_size(self, *inputs: Shape) -> Size:
         return self._positions(inputs[0])
 
 
 @dataclass(eq=False, repr=False)
-class ConvTranspose(Op):
+class ConvTranspose(_Weighted):
     """out[y * stride + row * dilation - crop top] += in[y] * weights[row], and so for the other axes.
 
     weights: [out][in / groups][...], as for Conv. Output padding is subtracted from the crop after each
@@ -114,17 +119,6 @@ class ConvTranspose(Op):
     crop: Pads = ()
     dilation: Size = ()
     groups: int = 1
-
-    def __post_init__(self) -> None:
-        _complete(self, self.weights.ndim - 2)
-
-    @property
-    def span(self) -> Size:
-        return _span(self.weights, self.dilation)
-
-    def output_channels(self, *channels: int) -> int:
-        expect_channels(channels, self.weights.shape[1] * self.groups)
-        return len(self.weights)
 
     def output_size(self, *inputs: Shape) -> Size:
         expect_rank(inputs[0], len(self.stride))
