@@ -7,6 +7,9 @@ from click.testing import CliRunner
 
 from tests.formats.onnx_models import Net, normal
 from unetcl.cli import main
+from unetcl.formats.source import Source
+from unetcl.formats.store import write_store
+from unetcl.graph.builder import random_unet
 
 
 @pytest.fixture
@@ -46,3 +49,10 @@ def test_a_missing_model_is_a_clear_error(tmp_path):
     result = CliRunner().invoke(main, ["inspect", str(tmp_path / "absent.onnx")])
     assert result.exit_code == 2
     assert "does not exist" in result.stderr
+
+
+def test_a_volume_has_three_sides_throughout(tmp_path):
+    write_store(Source("deep", random_unet(4, 1, rank=3), "a test"), tmp_path / "model")
+    text = CliRunner().invoke(main, ["inspect", str(tmp_path / "model"), "--size", "5x6x8"]).stdout
+    assert "C×D×H×W" in text and "3×6×6×8, for an image of 5×6×8" in text
+    assert "Conv 3×3×3  " in text and "Pool max 2×2×2 stride 2" in text

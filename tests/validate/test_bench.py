@@ -78,3 +78,19 @@ def test_without_layers_only_the_named_devices_run(run):
 def test_a_size_that_cannot_fit_is_refused_before_anything_is_allocated(run):
     result = run("--device", "numpy", "--size", "99999x99999", "--batch", "9999")
     assert (result.exit_code, "smaller --size or --batch" in result.stderr) == (2, True)
+
+
+def test_a_volume_is_timed_by_layer_at_a_size_of_three_sides(device, tmp_path):
+    write_store(Source("deep", random_unet(4, 1, rank=3), "a test"), tmp_path / "model")
+    command = ["bench", "-w", str(tmp_path / "model"), "--device", device, "--runs", "1", "--size"]
+    report = json.loads(
+        CliRunner().invoke(main, [*command, "4x6x8", "--json"], catch_exceptions=False).stdout
+    )
+    first = next(row for row in report["devices"][1]["plain"]["layers"] if row["name"] == "conv_1")
+    assert (report["size"], first["op"], first["flop"]) == (
+        [4, 6, 8],
+        "conv_3x3x3",
+        2 * (4 * 6 * 8) * (27 * 3) * 4,
+    )
+    assert "4×4×4" in CliRunner().invoke(main, [*command, "4"], catch_exceptions=False).stdout
+    assert "takes DxHxW" in CliRunner().invoke(main, [*command, "6x8"]).stderr

@@ -3,6 +3,7 @@ import pytest
 
 from tests.validate.runs import GRAPH, change, compare, failed, infer, renamed, unetcl
 from unetcl.backends.numpy import NumpyEngine
+from unetcl.graph.builder import random_unet
 from unetcl.validate.dumps import write_dumps
 
 X = np.random.default_rng(0).standard_normal((1, 3, 6, 10), np.float32)
@@ -110,3 +111,21 @@ def test_comparing_nothing_is_an_error(ours, tmp_path):
     ]:
         result = unetcl("compare", *args)
         assert result.exit_code == 2 and words in result.stderr
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_volumes_are_compared_and_reported(tmp_path, channels_last):
+    graph, x = (
+        random_unet(2, 1, rank=3),
+        np.random.default_rng(0).standard_normal((1, 3, 4, 6, 10), np.float32),
+    )
+    write_dumps(NumpyEngine(graph), x, tmp_path / "ours")
+    (theirs := tmp_path / "theirs").mkdir()
+    for name, value in NumpyEngine(graph).layers(x):
+        np.save(theirs / f"{name}.npy", np.moveaxis(value, 1, -1)[0] if channels_last else value)
+    report = compare(tmp_path / "ours", theirs)
+    assert report["passed"] and report["masks"][0]["pixels"] == 4 * 6 * 10
+    change(tmp_path / "ours/004_conv_4.npy", (0, 1, 3, 2, 5), 99)
+    result = unetcl("compare", tmp_path / "ours", theirs, "--report", tmp_path / "report.html")
+    assert "at [0, 1, 3, 2, 5]" in result.stdout and "n,c,z,y,x" in result.stdout
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") > 2 * len(graph.layers)

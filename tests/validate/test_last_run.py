@@ -11,7 +11,7 @@ from tests.backends.opencl.helpers import offer, plant, toy_family
 from tests.validate.runs import GRAPH, change, compare, failed, infer, renamed, unetcl
 from unetcl.backends.opencl import trust
 from unetcl.backends.opencl.runtime.devices import select_device
-from unetcl.graph import Graph, Shape
+from unetcl.graph import Graph, Node, Shape, ops
 from unetcl.graph.builder import random_unet
 from unetcl.validate.dumps import dump_bytes
 
@@ -217,3 +217,23 @@ def test_masks_of_several_classes_from_logits_agree(device, classes):
     infer("--device", device, graph=Graph(graph.nodes[:-1], (graph.nodes[-2].name,)))
     report = compare("--no-torch")
     assert report["passed"] and report["masks"][-1]["pixels"] == 11 * 14
+
+
+def test_the_mask_of_a_model_with_two_outputs_is_that_of_the_head_asked_for(device):
+    graph = random_unet(4, 1, outputs=3)
+    other = Node("other", ops.Channels((1,)), (graph.nodes[-2].name,))
+    for flags in [], ["--head", "other"]:
+        infer("--device", device, *flags, graph=Graph((*graph.nodes, other), (*graph.outputs, "other")))
+        assert compare("--no-torch")["passed"]
+
+
+def test_a_volume_is_compared_isolated_and_reported(device):
+    infer(
+        "--device", device, "--device", "numpy", graph=random_unet(4, 1, outputs=2, rank=3), size=(6, 10, 12)
+    )
+    report = compare("--no-torch", "--report", "report.html")
+    assert report["passed"] and "slices 0 to 6" in report["notes"][0]
+    assert {mask["pixels"] for mask in report["masks"]} == {6 * 10 * 12}
+    assert compare("--no-torch", "--isolate")["passed"]
+    change(next(Path("results/image").glob("?pu/004_conv_4.npy")), (0, 2, 5, 7, 1), 99)
+    assert "at [0, 2, 5, 7, 1]" in compare("--no-torch")["verdict"]

@@ -15,7 +15,7 @@ COMMANDS = {
     "extract-weights": "Convert a model file to .npy files and a manifest.",
     "sample": "Draw a test image and its true mask.",
     "infer": "Segment images.",
-    "compare": "Check a run, or two dump folders, layer by layer.",
+    "compare": "Check a run, two dump folders or two outputs.",
     "devices": "List the OpenCL devices, and which would be used.",
     "inspect": "Show a model's layers, sizes and cost.",
     "selftest": "Check every kernel on a device against NumPy.",

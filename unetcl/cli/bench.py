@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from unetcl.cli.options import model_options, precision_option, size_option, threads_option
+from unetcl.cli.options import model_options, precision_option, size_for, size_option, threads_option
 from unetcl.cli.output import json_option, print_json, print_table, printable
 from unetcl.errors import DeviceMemoryError
 
@@ -31,7 +31,7 @@ Report = dict[str, Any]
 )
 @precision_option
 @threads_option
-@size_option(None, "The images' size.  [default: the model's own, else 224x224]")
+@size_option(None, "The images' size.  [default: the model's own, else 224x224 or 64x64x64]", volumes=True)
 @click.option("--batch", metavar="N", type=click.IntRange(1, 65536), default=1, help="Images in each run.")
 @click.option(
     "--runs",
@@ -51,7 +51,7 @@ def command(
     devices: tuple[str, ...],
     precision: "Precision",
     threads: int | None,
-    size: tuple[int, int] | None,
+    size: tuple[int, ...] | None,
     batch: int,
     runs: int,
     layers: bool,
@@ -76,16 +76,17 @@ def command(
     source = find_model(weights, read_options)
     for note in source.notes:
         log.warning("%s", printable(note))
-    work = bench.Workload.of(source, size, batch)
+    work = bench.Workload.of(source, size_for(source, size), batch)
     names = dict.fromkeys([*(["numpy"] if layers else []), *(devices or _default_devices())])
     opened = (open_engine(work.graph, name, precision, threads) for name in names)
     engines = {(engine.kind, getattr(engine, "device", None)): engine for engine in opened}.values()
     shape, free = work.shapes[work.graph.input], default_limit()
     for engine in engines:
         if not engine.fits(shape) or (engine.kind != "gpu" and engine.bytes_needed(shape) > free):
+            advice = ", or --no-layers to leave NumPy out" * (layers and engine.kind == "numpy")
             raise DeviceMemoryError(
-                f"A run on {shape} (N×C×H×W) is too large for {engine.description}. Use a smaller --size or "
-                f"--batch{', or --no-layers to leave NumPy out' * (layers and engine.kind == 'numpy')}."
+                f"A run on {shape} ({shape.axes}) is too large for {engine.description}. "
+                f"Use a smaller --size or --batch{advice}."
             )
 
     results, seen = [], Counter[str]()
@@ -102,14 +103,16 @@ def command(
             result |= {path: bench.tables(steps, work, numpy) for path, steps in paths.items()}
         results.append(result)
 
-    height, width = work.pixel_shape[1:3]
+    sides = work.pixel_shape[1:-1]
     count = work.flops(work.graph.layers[1:])
     if as_json:
-        facts = {"model": source.name, "size": [height, width], "batch": batch, "flop": count}
+        facts = {"model": source.name, "size": sides, "batch": batch, "flop": count}
         print_json({**facts, "devices": results})
         return
     click.echo(
-        printable(f"{source.name}, {height}×{width}, batch {batch}: {_number(count / 1e9)} GFLOP a run")
+        printable(
+            f"{source.name}, {'×'.join(map(str, sides))}, batch {batch}: {_number(count / 1e9)} GFLOP a run"
+        )
     )
     if layers:
         for rows in "layers", "ops":

@@ -20,7 +20,7 @@ def _limit(ctx: click.Context, param: click.Parameter, value: float | None) -> f
 
 
 @click.command("compare")
-@click.argument("folders", nargs=-1, metavar="[DIR [DIR]]", type=click.Path(path_type=Path))
+@click.argument("folders", nargs=-1, metavar="[DIR | A B]", type=click.Path(path_type=Path))
 @click.option(
     "--isolate",
     is_flag=True,
@@ -37,7 +37,8 @@ def _limit(ctx: click.Context, param: click.Parameter, value: float | None) -> f
     type=float,
     callback=_limit,
     metavar="E",
-    help="The largest error that passes. Default: 1e-4 in fp32 (1e-5 for an isolated layer), 1e-2 in fp16.",
+    help="The largest error that passes. Default: 1e-4 in fp32 (1e-5 for an isolated layer), 1e-2 in fp16, "
+    "or there what rounding explains.",
 )
 @click.option(
     "--mask-tolerance",
@@ -51,6 +52,9 @@ def _limit(ctx: click.Context, param: click.Parameter, value: float | None) -> f
 )
 @click.option("-w", "--weights", metavar="MODEL", help="The last run's model, if it has moved.")
 @click.option("--common", is_flag=True, help="Of two folders, compare only the layers that both have.")
+@click.option(
+    "--by-value", is_flag=True, help="Of two folders, pair the layers by their values instead of their names."
+)
 @json_option
 def command(
     folders: tuple[Path, ...],
@@ -61,13 +65,14 @@ def command(
     torch: bool | None,
     weights: str | None,
     common: bool,
+    by_value: bool,
     as_json: bool,
 ) -> None:
-    """Check a run, or two dump folders, layer by layer, and name the first layer that diverges.
+    """Check a run, two dump folders or two outputs, and name the first layer that diverges.
 
     With one DIR that `infer -o` wrote, by default results: its last run's devices against NumPy, each
-    other and PyTorch. With two dump folders: the first against the second, matched by layer name, NCHW
-    or NHWC. An error is max|a - b| / max|b|. The exit status is 1 unless the comparison passes.
+    other and PyTorch. With two dump folders or two .npy files: A against the reference B, with their
+    channels first or last. An error is max|a - b| / max|b|. The exit status is 1 unless it passes.
 
     \b
     Examples:
@@ -75,6 +80,8 @@ def command(
       unetcl compare --isolate
       unetcl compare --report report.html
       unetcl compare results/image/gpu keras_layers/
+      unetcl compare results/image/gpu torch_layers/ --by-value
+      unetcl compare results/image_prob.npy torch_output.npy
     """
     if len(folders) > 2:
         raise click.UsageError(f"Got {len(folders)} folders. Name one that infer wrote, or two dump folders.")
@@ -82,8 +89,13 @@ def command(
         raise click.UsageError(
             "--isolate, --torch and -w run the model, so they take one folder that infer wrote."
         )
-    if len(folders) < 2 and common:
-        raise click.UsageError("--common needs two dump folders.")
+    files = any(path.is_file() or path.suffix == ".npy" for path in folders if not path.is_dir())
+    if (common or by_value) and (files or len(folders) < 2):
+        raise click.UsageError(f"--{'common' if common else 'by-value'} needs two dump folders.")
+    if files and len(folders) < 2:
+        raise click.UsageError(
+            f"{folders[0]} is no folder that infer wrote. To compare an output, name a second."
+        )
     options: dict[str, Any] = {"tolerance": tolerance}
     if mask_tolerance is not None:
         options["mask_tolerance"] = mask_tolerance
@@ -93,10 +105,14 @@ def command(
         if not is_replaceable(report):
             raise InputError(f"{report} exists and is not a report of unetcl's. Choose another name.")
         options["observers"] = [(page := Report()).add_layer]
-    if len(folders) == 2:
+    if files:
+        from unetcl.validate.outputs import compare_outputs
+
+        result = compare_outputs(folders[0], folders[1], **options)
+    elif len(folders) == 2:
         from unetcl.validate.folders import compare_folders
 
-        result = compare_folders(folders[0], folders[1], common=common, **options)
+        result = compare_folders(folders[0], folders[1], common=common, by_value=by_value, **options)
     else:
         from unetcl.validate.last_run import compare_run
 
@@ -123,10 +139,12 @@ def _print(result: "Comparison", report: Path | None) -> None:
             )
         elif result.isolated:  # a fused kernel then has a tolerance of its own
             click.echo(printable(f"{side.label}: tolerance {side.tolerance:g}"))
-    click.echo()
-    _print_layers(result)
-    click.echo()
-    _print_summary(result)
+    if result.checks:
+        click.echo()
+        _print_layers(result)
+    if len(result.checks) > 1:
+        click.echo()
+        _print_summary(result)
     if result.mask_checks:
         click.echo()
         rows = [[check.side, check.against, f" {check}", _word(check.passed)] for check in result.mask_checks]
@@ -156,14 +174,19 @@ def _print_layers(result: "Comparison") -> None:
     detailed = [label for label in devices if label != "torch"] or devices
     headers, rows = ["Layer"], {name: [name] for name in result.shapes}
     for label, checks in result.columns.items():
-        headers += [label, "mean", "at n,c,y,x", ""] if label in detailed else [label]
+        headers += [label, "mean", f"at {result.axes}", ""] if label in detailed else [label]
         by_layer = {check.layer: check for check in checks}
         for name, row in rows.items():
             if (check := by_layer.get(name)) is None:
                 row.append("-")
             elif label in detailed:
                 mean = "-" if check.difference.problem else f"{check.difference.mean:.1e}"
-                row += [_figure(check), mean, _position(check), _word(check.passed)]
+                row += [
+                    _figure(check),
+                    mean,
+                    _position(check),
+                    "rounding" if check.rounded else _word(check.passed),
+                ]
             else:
                 row.append(_figure(check) + ("" if check.passed else " FAIL"))
     print_table(headers, rows.values())

@@ -5,24 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from unetcl.cli.options import file_options, size_option
+from unetcl.cli.options import file_options, size_for, size_option
 from unetcl.cli.output import json_option, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from unetcl.formats.source import ReadOptions, Source
     from unetcl.graph import Graph, Shape, ops
 
-DEFAULT_SIZE = (256, 256)
+DEFAULT_SIZES = {2: (256, 256), 3: (96, 96, 96)}
 KINDS = ("cpu", "gpu")
 
 
 @click.command()
 @click.argument("model", required=False)
-@size_option(None, "The image size to count for.  [default: the model's own, else 256x256]")
+@size_option(
+    None, "The image size to count for.  [default: the model's own, else 256x256 or 96x96x96]", volumes=True
+)
 @file_options
 @json_option
 def command(
-    model: str | None, size: tuple[int, int] | None, read_options: "ReadOptions", as_json: bool
+    model: str | None, size: tuple[int, ...] | None, read_options: "ReadOptions", as_json: bool
 ) -> None:
     """Show a model's layers, sizes and cost. It needs no OpenCL.
 
@@ -39,23 +41,24 @@ def command(
     from unetcl.formats.open import find_model
 
     source = find_model(model, read_options)
-    report = _report(source, size or source.trained_size or DEFAULT_SIZE)
+    report = _report(source, size_for(source, size) or DEFAULT_SIZES[source.graph.rank])
     if as_json:
         print_json(report)
     else:
         _print(source, report)
 
 
-def _report(source: "Source", size: tuple[int, int]) -> dict[str, Any]:
+def _report(source: "Source", size: tuple[int, ...]) -> dict[str, Any]:
+    from unetcl.backends.engine import RunSpec
     from unetcl.graph import Shape
     from unetcl.graph.cost import flops, parameters
     from unetcl.graph.geometry import Geometry
 
     graph = source.graph
     geometry = Geometry.of(graph, source.trained_size)
-    top, left, bottom, right = (0,) * 4 if size == source.trained_size else geometry.fit(*size)
-    height, width = geometry.fixed_size or (top + size[0] + bottom, left + size[1] + right)
-    shapes = graph.shapes(Shape(1, graph.input_channels, height, width))
+    pads = RunSpec() if size == source.trained_size else RunSpec(pads=geometry.fit(*size))
+    padded = pads.input_shape((1, *size, graph.input_channels))
+    shapes = graph.shapes(Shape(*padded[:2], *(geometry.fixed_size or padded.size)))
     kernels = {kind: _kernels(graph, shapes, kind) for kind in KINDS}
     parts: dict[str, list[Any]] = {}
     for node in graph:
@@ -95,13 +98,12 @@ def _kernels(graph: "Graph", shapes: "dict[str, Shape]", kind: str) -> dict[str,
     from unetcl.backends.opencl.planning.family import choose_families
     from unetcl.backends.opencl.planning.hardware import Hardware
     from unetcl.backends.opencl.planning.planner import Planner
-    from unetcl.graph.blocks import ConvBlock
 
     hardware = Hardware(kind)
     planner = Planner(graph, hardware, "fp32", choose_families(hardware, "fp32"))
     kernels = {node.name: "fused" for node in planner.simplified.nodes[1:]}
-    for step, _ in planner.steps(shapes):
-        kernels[step.name] = "tuned" if isinstance(step, ConvBlock) else "plain"
+    for step, family in planner.steps(shapes):
+        kernels[step.name] = "tuned" if family else "plain"
     return kernels
 
 
@@ -122,8 +124,8 @@ def _describe(op: "ops.Op") -> str:
     if isinstance(op, ops.Conv | ops.ConvTranspose | ops.Pool):
         words.append(_times(op.kernel if isinstance(op, ops.Pool) else op.weights.shape[2:]))
     for setting in "stride", "dilation":
-        if (pair := getattr(op, setting, (1, 1))) != (1, 1):
-            words.append(f"{setting} {pair[0] if pair[0] == pair[1] else _times(pair)}")
+        if (steps := getattr(op, setting, None)) and set(steps) != {1}:
+            words.append(f"{setting} {steps[0] if len(set(steps)) == 1 else _times(steps)}")
     if (groups := getattr(op, "groups", 1)) > 1:
         words.append(f"in {groups} groups")
     return " ".join(words)
@@ -137,7 +139,15 @@ def _print(source: "Source", report: dict[str, Any]) -> None:
     from unetcl.segment.preprocess import describe
 
     print_table(
-        ["Layer", "Op", "C×H×W", "Parameters", "MFLOPs", "CPU", "GPU"],
+        [
+            "Layer",
+            "Op",
+            "C×D×H×W" if source.graph.rank == 3 else "C×H×W",
+            "Parameters",
+            "MFLOPs",
+            "CPU",
+            "GPU",
+        ],
         (
             [
                 layer["name"],

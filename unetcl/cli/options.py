@@ -5,33 +5,48 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from unetcl.formats.source import Source
 
 Command = Callable[..., Any]
 METHODS = ("zf", "unit", "none", "zscore", "minmax", "percentile", "imagenet")
 
 
-def parse_size(text: str) -> tuple[int, int]:
-    """Height and width from "HxW", or from one number for a square."""
-    match = re.fullmatch(r"\s*(\d{1,9})\s*(?:[x×]\s*(\d{1,9})\s*)?", text, re.IGNORECASE)
-    size = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-    if not all(size):
-        raise click.BadParameter(f"{text!r} is not a size. Give height and width in pixels, such as 192x352.")
-    return size
+def parse_size(text: str, volumes: bool = False) -> tuple[int, ...]:
+    """From "HxW", or one number for a square. With `volumes` also "DxHxW", and one number stays one."""
+    sides = re.split(r"\s*[xX×]\s*", text.strip())
+    if len(sides) > 2 + volumes or not all(re.fullmatch(r"\d{1,9}", side) and int(side) for side in sides):
+        example = "192x352, or 64x96x96 for a volume" if volumes else "192x352"
+        raise click.BadParameter(
+            f"{text!r} is not a size. Give height and width in pixels, such as {example}."
+        )
+    return tuple(map(int, sides * (2 if len(sides) == 1 and not volumes else 1)))
 
 
-def size_option(default: str | None, description: str) -> Callable[[Command], Command]:
-    """--size HxW, passed as `size`: (height, width), or None."""
+def size_option(default: str | None, description: str, volumes: bool = False) -> Callable[[Command], Command]:
+    """--size, passed as `size`, or None. With `volumes`, `size_for` completes it once the model is known."""
     return click.option(
         "--size",
-        metavar="HxW",
+        metavar="HxW|DxHxW" if volumes else "HxW",
         default=default,
         show_default=True,
-        callback=lambda ctx, param, text: None if text is None else parse_size(text),
+        callback=lambda ctx, param, text: None if text is None else parse_size(text, volumes),
         help=description,
     )
+
+
+def size_for(source: "Source", given: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    """A side for each of the model's axes: from --size, or else the model's own, if it has any."""
+    rank = source.graph.rank
+    if given and len(given) not in (1, rank):
+        raise click.UsageError(
+            f"--size has {len(given)} numbers, but {source.name} takes {'DxHxW' if rank == 3 else 'HxW'}."
+        )
+    return given * (rank // len(given)) if given else source.recipe.patch or source.trained_size
 
 
 def _lambdas(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from unetcl.cli.options import model_options, precision_option, size_option
+from unetcl.cli.options import model_options, precision_option, size_for, size_option
 from unetcl.cli.output import json_option, print_json, print_table, printable
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ log = logging.getLogger("unetcl")
 @model_options
 @click.option("--device", default="gpu", show_default=True, help="gpu, PLATFORM:DEVICE or part of a name.")
 @precision_option
-@size_option(None, "The images' size.  [default: the model's own, else 224x224]")
+@size_option(None, "The images' size.  [default: the model's own, else 224x224 or 64x64x64]", volumes=True)
 @click.option("--batch", metavar="N", type=click.IntRange(1, 65536), default=1, help="Images in each run.")
 @click.option(
     "--seconds",
@@ -36,7 +36,7 @@ def command(
     read_options: "ReadOptions",
     device: str,
     precision: "Precision",
-    size: tuple[int, int] | None,
+    size: tuple[int, ...] | None,
     batch: int,
     seconds: float,
     as_json: bool,
@@ -63,7 +63,7 @@ def command(
     chosen, source = select_device(device), find_model(weights, read_options)
     for note in source.notes:
         log.warning("%s", printable(note))
-    tuner = Tuner(Workload.of(source, size, batch), chosen, precision)
+    tuner = Tuner(Workload.of(source, size_for(source, size), batch), chosen, precision)
     before, candidates, console = tuner.seconds(), tuner.candidates(), Console(stderr=True)
     search = tuner.search(candidates, seconds)
     trials = list(

@@ -1,5 +1,6 @@
 """Measures a graph on an engine: whole images, and each layer."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -22,22 +23,23 @@ if TYPE_CHECKING:
 
 PATIENCE = 5.0  # seconds after which a slow engine may stop short of the runs asked for
 _FEWEST_RUNS = 3
+_DEFAULT_SIZES = {2: (224, 224), 3: (64, 64, 64)}
 
 
 class Workload(NamedTuple):
     graph: Graph
-    pixel_shape: tuple[int, ...]  # N×H×W×C
+    pixel_shape: tuple[int, ...]  # N×H×W×C or N×D×H×W×C
     job: RunSpec
     shapes: dict[str, Shape]
 
     @classmethod
     def of(cls, source: Source, size: tuple[int, ...] | None, batch: int) -> "Workload":
-        """What `predict` would do with 8-bit images of this size: by default the trained one, or 224×224."""
+        """What `predict` would do with 8-bit images of this size: by default the trained one."""
         graph = with_activation(source.graph)
         graph = replace(graph, nodes=tuple(replace(node, part_of=None) for node in graph))  # time every node
         geometry, channels = Geometry.of(graph, source.trained_size), graph.input_channels
-        size = size or geometry.fixed_size or source.trained_size or (224, 224)
-        window = Window(0, 0, *geometry.output_size(*size))
+        size = size or geometry.fixed_size or source.trained_size or _DEFAULT_SIZES[graph.rank]
+        window = Window(*(0,) * graph.rank, *geometry.output_size(*size))
         job = RunSpec((1 / 256,) * channels, (-0.5,) * channels, geometry.fit(*size), window)
         pixel_shape = batch, *size, channels
         return cls(graph, pixel_shape, job, graph.shapes(job.input_shape(pixel_shape)))
@@ -70,14 +72,14 @@ def latency(
         engine.run(pixels, work.job)
         samples.append(clock() - start)
     median, p95 = np.percentile(samples[1:], [50, 95]).tolist()
-    batch, height, width, _ = work.pixel_shape
+    batch, *size, _ = work.pixel_shape
     return {
         "runs": len(samples) - 1,
         "first_ms": 1e3 * samples[0],
         "median_ms": 1e3 * median,
         "p95_ms": 1e3 * p95,
         "images_per_s": batch / median,
-        "megapixels_per_s": batch * height * width / median / 1e6,
+        "megapixels_per_s": batch * math.prod(size) / median / 1e6,
         "gflop_per_s": work.flops(work.graph.layers[1:]) / median / 1e9,
     }
 
@@ -102,7 +104,7 @@ def _op_name(node: Node) -> str:
             return f"{op.kind}_pool"
         case ops.Conv() | ops.ConvTranspose():
             kind = "conv" if isinstance(op, ops.Conv) else "conv_transpose"
-            return f"{'grouped_' * (op.groups > 1)}{kind}_{op.weights.shape[2]}x{op.weights.shape[3]}"
+            return f"{'grouped_' * (op.groups > 1)}{kind}_{'x'.join(map(str, op.weights.shape[2:]))}"
     return "".join(f"_{char.lower()}" if char.isupper() else char for char in type(op).__name__)[1:]
 
 

@@ -44,12 +44,12 @@ def tuned_tensors(engine: Engine, x: Array) -> Iterator[tuple[str, Array]]:
     for name, value in engine.tuned_tensors(x):
         if name == engine.graph.outputs[0]:
             with suppress(InputError):  # not finite, which the tensor at hand shows
-                value = engine.run(x.transpose(0, 2, 3, 1), RunSpec()).transpose(0, 3, 1, 2)
+                value = np.moveaxis(engine.run(np.moveaxis(x, 1, -1), RunSpec()), -1, 1)
         yield name, value
 
 
 def write_dumps(engine: Engine, x: Array, folder: Path) -> int:
-    """Fill an empty folder with the engine's tensors for an NCHW float32 input. Returns the bytes written."""
+    """Fill an empty folder with the engine's tensors for an NC[D]HW input. Returns the bytes written."""
     layers = engine.graph.layers
     files = {name: f"{number:03d}_{safe_name(name)}.npy" for number, name in enumerate(layers)}
     written: list[Path] = []

@@ -1,108 +1,28 @@
 """Compares the dumps of a folder's last `infer` with NumPy, with each other and with PyTorch."""
 
 import importlib.util
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from unetcl.backends import open_engine
 from unetcl.backends.engine import TOLERANCE
 from unetcl.backends.numpy import NumpyEngine, evaluate
-from unetcl.errors import DeviceError, InputError, ModelError
-from unetcl.formats.source import ReadOptions, Source
+from unetcl.errors import DeviceError, InputError
+from unetcl.formats.source import Source
 from unetcl.graph import Graph
 from unetcl.graph.geometry import Geometry
-from unetcl.graph.output import with_activation
-from unetcl.graph.shape import Array
+from unetcl.graph.output import choose_output
+from unetcl.graph.shape import Array, by_axis
 from unetcl.validate.compare import Comparison, MaskCheck, Observer, Side, Value, check_mask, decide
 from unetcl.validate.dumps import INDEX, Dumps, load_tensor
 from unetcl.validate.isolate import isolated_blocks, isolated_layers
 from unetcl.validate.measure import KERNEL_TOLERANCE, MASK_TOLERANCE, logits_of, peak_of
-
-RUN_VERSION = 1
-
-
-class RunDevice(NamedTuple):
-    label: str
-    selector: str
-    description: str
-    precision: Any
-
-
-class Run(NamedTuple):
-    """What run.json says."""
-
-    folder: Path  # holds input.npy, and a dump folder for each device
-    image: str
-    window: list[int] | None
-    devices: list[RunDevice]
-    model: str | None  # None for the demo
-    sha256: str
-    read_options: ReadOptions
-    options: dict[str, Any]
-
-
-def read_run(results: Path) -> Run:
-    path = results / "run.json"
-    if not path.is_file():
-        if (results / INDEX).exists() or any(results.glob("[0-9]*.npy")):
-            raise InputError(
-                f"{results} is one dump folder. Name a second, or the folder that holds run.json."
-            )
-        raise InputError(f"There is no {path}. Run `unetcl infer IMAGE` first, or name the folder it wrote.")
-    try:
-        record = json.loads(path.read_text(encoding="utf-8"))
-        if record["format_version"] > RUN_VERSION:
-            raise InputError(f"{path} was written by a newer unetcl. Upgrade unetcl to read it.")
-        if not (dumps := record["dumps"]):
-            raise InputError(f"The last run in {results} wrote no dumps. Run `unetcl infer IMAGE --dump`.")
-        entries, model = {entry["label"]: entry for entry in record["devices"]}, record["model"]
-        devices = [
-            RunDevice(*(str(entries[label][key]) for key in RunDevice._fields)) for label in dumps["devices"]
-        ]
-        if not devices or any(device.precision not in TOLERANCE for device in devices):
-            raise ValueError
-        return Run(
-            results / dumps["folder"],
-            Path(dumps["image"]).name,
-            dumps["window"] and [int(edge) for edge in dumps["window"]],
-            devices,
-            model["path"] and str(model["path"]),
-            model["sha256"],
-            ReadOptions(**model["read_options"]),
-            dict(record["options"]),
-        )
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{path} is damaged, or is not unetcl's. Run `unetcl infer IMAGE` again.") from None
-
-
-def _open_model(run: Run, weights: str | None) -> Source:
-    from unetcl.formats import demo
-    from unetcl.formats.open import open_model
-
-    path = weights or run.model
-    try:
-        source = (
-            open_model(Path(path), ReadOptions() if Path(path).is_dir() and weights else run.read_options)
-            if path
-            else demo.open_demo()
-        )
-    except ModelError as error:
-        if weights:
-            raise
-        raise ModelError(
-            f"The last run's model is needed. {error} If it has moved, name it with -w."
-        ) from None
-    if source.sha256 != run.sha256:
-        raise ModelError(
-            f"{path or 'The demo model'} is not the model that the last run used: its hash differs. "
-            "Run `unetcl infer` again, or name that model with -w."
-        )
-    return source
+from unetcl.validate.rounding import FACTOR, Rounding
+from unetcl.validate.run_file import Run, RunDevice, model_of, read_run
 
 
 def compare_run(
@@ -117,9 +37,9 @@ def compare_run(
 ) -> Comparison:
     """`torch` of None uses PyTorch where it is installed."""
     run = read_run(results)
-    source = _open_model(run, weights)
+    source = model_of(run, weights)
     graph, x = source.graph, load_tensor(run.folder / "input.npy")
-    if isinstance(x, str) or x.ndim != 4:
+    if isinstance(x, str) or x.ndim != graph.rank + 2:
         raise InputError(f"{run.folder / 'input.npy'} is missing or damaged. Run `unetcl infer` again.")
     x, oracle = np.array(x, np.float32), NumpyEngine(graph)
     result = Comparison(f"{run.image} through {source.name}", oracle.description, [], isolated=isolate)
@@ -128,14 +48,20 @@ def compare_run(
         x[0, ::-1] if source.recipe.preprocessing.channel_order == "bgr" and x.shape[1] == 3 else x[0]
     )
     if run.window:
-        result.notes.append("The dumps cover rows {0} to {2} and columns {1} to {3}.".format(*run.window))
+        spans = zip(("slices", "rows", "columns")[-graph.rank :], by_axis(tuple(run.window)), strict=False)
+        result.notes.append(f"The dumps cover {', '.join(f'{axis} {a} to {b}' for axis, (a, b) in spans)}.")
 
     reference: Iterator[tuple[str, Array]] = ((node.name, value) for node, value in oracle.tensors(x))
     kept = dict(reference) if isolate else {}
+    rounding = Rounding(graph, x) if tolerance is None else None
     sides = [
         side
         for device in run.devices
-        for side in (_isolated(graph, device, kept) if isolate else _stored(graph, device, run.folder))
+        for side in (
+            _isolated(graph, device, kept, rounding)
+            if isolate
+            else _stored(graph, device, run.folder, rounding)
+        )
     ]
     pairs = [
         (b, a)
@@ -158,11 +84,11 @@ def compare_run(
 
     result.check_layers(kept.items() or reference, logits_of(graph), pairs, [keep_outputs, *observers])
     if not isolate:
-        _check_masks(result, run, graph, outputs, x.shape[2:], mask_tolerance)
+        _check_masks(result, run, source, outputs, x.shape[2:], mask_tolerance, rounding)
     return result
 
 
-def _stored(graph: Graph, device: RunDevice, folder: Path) -> Iterator[Side]:
+def _stored(graph: Graph, device: RunDevice, folder: Path, rounding: Rounding | None) -> Iterator[Side]:
     folder /= device.label
     dumps = Dumps.open(folder) if folder.is_dir() else Dumps(folder, {})
 
@@ -174,30 +100,44 @@ def _stored(graph: Graph, device: RunDevice, folder: Path) -> Iterator[Side]:
             return f"missing {INDEX}" if name == graph.layers[-1] else None
         return load_tensor(dumps.tuned[name]) if name in dumps.tuned else None
 
-    side = Side(device.label, device.description, device.precision, TOLERANCE[device.precision], layer)
-    yield side
+    def side(label: str, get: Callable[[str], Value | None]) -> Side:
+        made = Side(
+            label, device.description, device.precision, TOLERANCE[device.precision], get, get is tuned
+        )
+        if not rounding or device.precision != "fp16":
+            return made
+
+        def stored(name: str) -> Array | None:
+            # The tuned path's output is that of a whole run, whose steps may not be those that were dumped.
+            value = None if made.tuned and name in graph.outputs else get(name)
+            return value if isinstance(value, np.ndarray) and value.shape == rounding.shapes[name] else None
+
+        return made._replace(rounding=lambda name: rounding.allowed_in_network(name, stored))
+
+    yield side(device.label, layer)
     if device.label not in ("numpy", "torch"):
-        yield side._replace(label=f"{device.label} tuned", get=tuned, tuned=True)
+        yield side(f"{device.label} tuned", tuned)
 
 
-def _isolated(graph: Graph, device: RunDevice, reference: Mapping[str, Array]) -> Iterator[Side]:
+def _isolated(
+    graph: Graph, device: RunDevice, reference: Mapping[str, Array], rounding: Rounding | None
+) -> Iterator[Side]:
     engine: Any = open_engine(graph, device.selector, device.precision)
     if engine.kind == "numpy" != device.label:
         raise DeviceError(f"--isolate runs on the last run's devices, and {device.description} is not here.")
+
+    def side(label: str, limit: float, get: Callable[[str], Value | None], stored: Collection[str]) -> Side:
+        made = Side(label, engine.description, engine.precision, limit, get, label != device.label)
+        if not rounding or engine.precision != "fp16":
+            return made
+        given = {name: reference[name] for name in stored}
+        return made._replace(rounding=lambda name: rounding.allowed_in_step(name, given.get))
+
     # In fp16 the reference's input is rounded first, and a layer may magnify that.
     limit = KERNEL_TOLERANCE["fp32"] if engine.precision == "fp32" else TOLERANCE["fp16"]
-    side = Side(device.label, engine.description, engine.precision, limit, isolated_layers(engine, reference))
-    yield side
+    yield side(device.label, limit, isolated_layers(engine, reference), graph.layers)
     if engine.kind in ("cpu", "gpu"):
-        get = isolated_blocks(engine, reference)
-        yield Side(
-            f"{device.label} tuned",
-            engine.description,
-            engine.precision,
-            TOLERANCE[engine.precision],
-            get,
-            True,
-        )
+        yield side(f"{device.label} tuned", TOLERANCE[engine.precision], *isolated_blocks(engine, reference))
 
 
 def _torch(
@@ -241,49 +181,80 @@ def _note_what_is_unchecked(result: Comparison, run: Run) -> None:
 def _check_masks(
     result: Comparison,
     run: Run,
-    graph: Graph,
+    source: Source,
     outputs: Mapping[str, Mapping[str, Value]],
     size: tuple[int, ...],
     tolerance: float,
+    rounding: Rounding | None,
 ) -> None:
     """The mask that each side's outputs give, and the masks that `infer` wrote, against NumPy's."""
-    threshold = run.options.get("threshold")
-    threshold = 0.5 if threshold is None else threshold
-    whole = with_activation(graph, run.options.get("activation") or "auto")
+    graph, option = source.graph, run.options.get
+    chosen = choose_output(
+        graph,
+        option("activation") or "auto",
+        option("heads") or (),
+        bool(option("multi_label")),
+        source.output_names,
+    )
+    threshold = 0.5 if option("threshold") is None or chosen.channels > 1 else run.options["threshold"]
 
-    def probabilities(label: str) -> Array | None:
-        values: dict[str, Any] = {name: found.get(label) for name, found in outputs.items()}
-        shapes = [getattr(value, "shape", None) for value in values.values()]
-        if len(values) < len(set(graph.outputs)) or shapes != [result.shapes[name] for name in values]:
+    def probabilities(found: Mapping[str, Value | None]) -> Array | None:
+        values: dict[str, Any] = dict(found)
+        if any(
+            getattr(values.get(name), "shape", None) != result.shapes.get(name, ()) for name in graph.outputs
+        ):
             return None
-        for node in whole.nodes[len(graph.nodes) :]:
+        for node in chosen.graph.nodes[len(graph.nodes) :]:
             values[node.name] = evaluate(node.op, *(values[name] for name in node.inputs))
-        return values[whole.outputs[0]][0]
+        return values[chosen.graph.outputs[0]][0, : chosen.mask_channels]
 
-    if (output := probabilities("reference")) is None:
+    def of_side(label: str) -> Array | None:
+        return probabilities({name: found.get(label) for name, found in outputs.items()})
+
+    if (output := of_side("reference")) is None:
         return
     expected, margin = decide(output, threshold)
-    ties = margin <= TOLERANCE["fp32"] * peak_of(output)
+
+    def check(
+        label: str, mask: Array, precision: str, against: str = "NumPy", wanted: Value | None = None
+    ) -> None:
+        """In fp16, as many more pixels may differ as its rounding explains."""
+        crop = tuple(map(slice, mask.shape))  # less the padding
+        ties = (margin <= TOLERANCE[precision] * peak_of(output))[crop] if wanted is None else None
+        made = check_mask(label, mask, against, expected[crop] if wanted is None else wanted, ties, tolerance)
+        if not (made.passed or made.problem) and precision == "fp16" and rounding:
+            drawn = [each for each in map(probabilities, rounding.outputs) if each is not None]
+            share = max(np.mean(decide(each, threshold)[0] != expected) for each in drawn)
+            unsure = 0 if wanted is None else np.mean(margin <= TOLERANCE["fp16"] * peak_of(output))
+            made = made._replace(tolerance=max(tolerance, float(FACTOR * share + unsure)))
+        result.mask_checks.append(made)
+
     result.masks["NumPy"] = expected
     for side in result.sides:
-        if (found := probabilities(side.label)) is not None:
-            mask = result.masks[side.label] = decide(found, threshold)[0]
-            result.mask_checks.append(check_mask(side.label, mask, "NumPy", expected, ties, tolerance))
-    written = {
-        f"{d.label}/mask.png": _read_mask(run.folder / d.label / "mask.png", len(output)) for d in run.devices
-    }
-    first, first_mask = next(iter(written.items()))
-    for label, stored in written.items():
+        if (found := of_side(side.label)) is not None:
+            result.masks[side.label] = decide(found, threshold)[0]
+            check(side.label, result.masks[side.label], side.precision)
+    file = "mask.png" if graph.rank == 2 else "mask.tif"
+    written = [(d, _read_mask(run.folder / d.label / file, len(output))) for d in run.devices]
+    first, first_mask = written[0]
+    for device, stored in written:
+        label = f"{device.label}/{file}"
         if isinstance(stored, str):
             result.mask_checks.append(MaskCheck(label, "NumPy", problem=stored))
-        elif run.window or expected.shape != size or any(Geometry.of(whole).fit(*stored.shape[:2])[:2]):
-            if label != first:  # the pixels are not those of the dumps, so only the devices can be compared
-                result.mask_checks.append(check_mask(label, stored, first, first_mask, None, tolerance))
-        else:
-            crop = np.s_[: stored.shape[0], : stored.shape[1]]  # less the padding
-            result.mask_checks.append(
-                check_mask(label, stored, "NumPy", expected[crop], ties[crop], tolerance)
-            )
+        elif not (
+            run.window or option("after") or expected.shape != size or _is_shifted(chosen.graph, stored)
+        ):
+            check(label, stored, device.precision)
+        elif (
+            device is not first
+        ):  # the pixels are not those of the dumps, so only the devices can be compared
+            precision = min(device.precision, first.precision)
+            check(label, stored, precision, f"{first.label}/{file}", first_mask)
+
+
+def _is_shifted(graph: Graph, mask: Array) -> bool:
+    """Whether the mask of an image of this size starts elsewhere than the network's output does."""
+    return any(Geometry.of(graph).fit(*mask.shape)[: graph.rank])
 
 
 def _read_mask(path: Path, classes: int) -> Value:
@@ -293,7 +264,8 @@ def _read_mask(path: Path, classes: int) -> Value:
         return "missing mask"
     try:
         with open_stored(path) as image:  # a palette's indices, not its colours
-            mask = image.read()[..., 0]
+            mask = np.stack([image.read(frame)[..., 0] for frame in range(image.frames)])
     except InputError:
         return "unreadable mask"
+    mask = mask if path.suffix == ".tif" else mask[0]
     return (mask > 0).astype(np.uint8) if classes == 1 else mask

@@ -17,6 +17,11 @@ def data_url(pixels: Array, suffix: str = ".png") -> str:
     return f"data:image/{'png' if suffix == '.png' else 'jpeg'};base64,{encoded}"
 
 
+def middle_slice(values: Array, flat: int) -> Array:
+    """Of a volume. An array of `flat` axes is an image already."""
+    return values if values.ndim == flat else values.take(values.shape[-3] // 2, -3)
+
+
 def shrink(plane: Array, size: int) -> Array:
     """By each cell's maximum, so that one wrong pixel stays in sight."""
     step = ceil_div(max(plane.shape), size)
@@ -68,12 +73,15 @@ def mask_picture(mask: Array) -> str:
     hues = (np.arange(256) * 47 % 180).astype(np.uint8)
     palette = cv2.cvtColor(np.stack([hues, hues * 0 + 170, hues * 0 + 235], -1)[None], cv2.COLOR_HSV2BGR)[0]
     palette[:2] = [[0], [255]]
-    return data_url(palette[shrink(mask, 640)])
+    return data_url(palette[shrink(mask, 640).astype(np.uint8)])
 
 
 def mask_difference(mask: Array, expected: Array) -> str:
     """The reference's mask in grey, with the changed pixels in red and three times as wide."""
-    pixels = np.repeat(np.where(shrink(expected, 640) > 0, 90, 20).astype(np.uint8)[..., None], 3, -1)
-    changed = shrink((mask != expected).astype(np.uint8), 640)
+    differing = (mask != expected).reshape(-1, *mask.shape[-2:]).any(0)  # in any slice of a volume
+    pixels = np.repeat(
+        np.where(shrink(middle_slice(expected, 2), 640) > 0, 90, 20).astype(np.uint8)[..., None], 3, -1
+    )
+    changed = shrink(differing.astype(np.uint8), 640)
     pixels[cv2.dilate(changed, np.ones((3, 3), np.uint8)) > 0] = 40, 40, 255
     return data_url(pixels)

@@ -33,7 +33,7 @@ def is_replaceable(path: Path) -> bool:
 
 class _Layer(NamedTuple):
     features: dict[int, str]  # by channel
-    gaps: dict[str, Array]  # for each side: the largest difference over the channels, shrunk
+    gaps: dict[str, Array]  # for each side: the largest difference over the channels and slices, shrunk
 
 
 class Report:
@@ -43,19 +43,23 @@ class Report:
         self._layers: dict[str, _Layer] = {}
 
     def add_layer(self, name: str, expected: Value, found: Mapping[str, Value]) -> None:
-        if isinstance(expected, str) or expected.ndim != 4 or not expected.size:
+        if isinstance(expected, str) or expected.ndim not in (4, 5) or not expected.size:
             return
         with np.errstate(all="ignore"):
-            liveliest = np.argsort(-expected[0].std((1, 2), np.float32), kind="stable")[:_CHANNELS_SHOWN]
+            planes = pictures.middle_slice(expected[0], 3)
+            liveliest = np.argsort(-planes.std((1, 2), np.float32), kind="stable")[:_CHANNELS_SHOWN]
             gaps = {
                 label: pictures.shrink(
-                    np.abs(np.subtract(value, expected, dtype=np.float32)).max((0, 1)), pictures.MAP_SIZE
+                    np.abs(np.subtract(value, expected, dtype=np.float32)).max(
+                        tuple(range(expected.ndim - 2))
+                    ),
+                    pictures.MAP_SIZE,
                 )
                 for label, value in found.items()
                 if not isinstance(value, str) and value.shape == expected.shape
             }
             peak = max(float(np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max()), FLOOR)
-            features = {int(c): pictures.feature_map(expected[0, c]) for c in sorted(liveliest)}
+            features = {int(c): pictures.feature_map(planes[c]) for c in sorted(liveliest)}
             self._layers[name] = _Layer(features, {label: gap / peak for label, gap in gaps.items()})
 
     def write(self, result: Comparison, path: Path) -> None:
@@ -84,7 +88,8 @@ class Report:
         yield (
             "<h2>Layers</h2><p class=\"hint\">The reference's liveliest channels, then each pixel's largest "
             f'error: <img class="scale" alt="colour scale" src="{pictures.data_url(scale)}"> from a '
-            "ten-thousandth of the tolerance up to it, and red beyond.</p>"
+            "ten-thousandth of the tolerance up to it, and red beyond. A volume shows its middle slice, "
+            "and the errors of all slices.</p>"
         )
         for name, anchor in anchors.items():
             yield from self._section(name, anchor, result)
@@ -102,7 +107,15 @@ class Report:
                     heat = pictures.heat_colours(layer.gaps[check.side], check.tolerance)
                     figures.append(_figure(pictures.data_url(heat), f"error of {check.side}"))
             yield f'<div class="pictures">{"".join(figures)}</div>'
-        headers = "Compared", "Largest error", "Mean error", "At n, c, y, x", "Found", "Expected", "Tolerance"
+        headers = (
+            "Compared",
+            "Largest error",
+            "Mean error",
+            f"At {result.axes.replace(',', ', ')}",
+            "Found",
+            "Expected",
+            "Tolerance",
+        )
         yield _table(headers, ((_cells(check), check.passed) for check in checks)) + "</section>"
 
 
@@ -146,9 +159,13 @@ def _summary(result: Comparison) -> str:
 
 def _masks(result: Comparison) -> Iterator[str]:
     yield "<h2>Image and masks</h2>"
-    figures = [] if result.image is None else [_figure(pictures.input_picture(result.image), "input")]
+    figures = (
+        []
+        if result.image is None
+        else [_figure(pictures.input_picture(pictures.middle_slice(result.image, 3)), "input")]
+    )
     for number, (label, mask) in enumerate(result.masks.items()):
-        figures.append(_figure(pictures.mask_picture(mask), f"mask of {label}"))
+        figures.append(_figure(pictures.mask_picture(pictures.middle_slice(mask, 2)), f"mask of {label}"))
         if number:
             expected = next(iter(result.masks.values()))
             caption = f"{label}: {np.count_nonzero(mask != expected)} pixels differ"
