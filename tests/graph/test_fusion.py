@@ -170,3 +170,11 @@ def test_only_plain_doubling_is_fused(op):
     resized = net.add(op, net.input)
     net.conv(resized, 2)
     assert fused(net.graph())[-1].inputs == (resized,)
+
+
+def test_a_residual_is_read_after_the_batch_norm_that_a_later_convolution_folds():
+    net = RandomGraph(2)
+    first, second = net.conv(net.input, 2), net.conv(net.input, 2)
+    net.add(ops.Binary("add"), first, normed := net.batch_norm(second))
+    shortcut, summing = fused(net.graph())
+    assert (shortcut.output, summing.residual, summing.residual_prologue) == (normed, normed, None)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from unetcl.graph import ops
-from unetcl.graph.blocks import ConvBlock, Depth, MapBlock, Nonlinearity, Scaling, Step, is_dense
+from unetcl.graph.blocks import ConvBlock, Depth, MapBlock, Nonlinearity, Operand, Scaling, Step, is_dense
 from unetcl.graph.graph import Graph, Node
 from unetcl.graph.operands import Operands, as_affine
 from unetcl.graph.shape import Shape
@@ -67,6 +67,7 @@ def _flat(node: Node, source: Shape, shape: Shape) -> dict[str, object]:
 class _Fuser:
     def __init__(self, graph: Graph, shapes: dict[str, Shape]) -> None:
         self.graph, self.shapes = graph, shapes
+        self.order = {node.name: index for index, node in enumerate(graph)}
         self.taken: set[str] = set()
         self.operands = Operands(graph, shapes, self.taken)
 
@@ -76,13 +77,21 @@ class _Fuser:
         tails = [tail(blocks[-1]) for tail in (self._with_scaling, self._with_head, self._with_pool)]
         readings = self.operands.readings(node.inputs[0])
         for block in [*filter(None, tails), *blocks[::-1]]:
-            residual = block.residual and self.operands.operand(block.residual, False, True)
+            residual = block.residual and self._lazy_residual(block.residual, node)
             for sources in readings:
-                if residual and residual.prologue:
+                if residual:
                     yield replace(
                         block, sources=sources, residual=residual.name, residual_prologue=residual.prologue
                     )
                 yield replace(block, sources=sources)
+
+    def _lazy_residual(self, name: str, conv: Node) -> Operand | None:
+        """The residual with a prologue, unless a later convolution may yet fuse those nodes."""
+        residual = self.operands.operand(name, False, True)
+        if not residual.prologue:
+            return None
+        is_settled = residual.prologue.scaling or self.order[residual.name] < self.order[conv.name]
+        return residual if is_settled else None
 
     def map_blocks(self, last: Node, scalings: Sequence[Scaling]) -> Iterator[MapBlock]:
         """Every block that ends with this node, the largest first."""
