@@ -1,8 +1,9 @@
 // Direct 3×3 convolution, for layers with too few inputs to repay Winograd's transforms, or no room for its weights.
 // A work-group computes GROUP_HEIGHT × GROUP_WIDTH pixels of one slab of outputs, and a work-item 8 pixels of
 // ITEM_QUADS quads. The group stages a quad of inputs at a time in local memory, while the next is on its way.
-// weights: [slab][input][tap][SLAB], with each source padded to whole quads.
-#include "portable/block.cl"
+// weights: [slab][input][tap][SLAB]. The inputs are in the order of Progress, in so many whole quads.
+#include "portable/epilogue.cl"
+#include "portable/operands.cl"
 
 // Rows of pixels of a work-group.
 #ifndef GROUP_HEIGHT
@@ -48,33 +49,37 @@ INLINE void add_input(float4 sums[8][ITEM_QUADS], const local float2 *pixels, co
         }
 }
 
-kernel GROUP_OF(ITEMS) void conv_direct(int first_group, SOURCE_ARGUMENTS, const global float4 *restrict weights,
-                                        Grid grid, EPILOGUE_ARGUMENTS) {
+kernel GROUP_OF(ITEMS) void conv_direct(int first_group, OPERAND_ARGUMENTS, const global float4 *restrict weights,
+                                        int quads, Grid grid, EPILOGUE_ARGUMENTS) {
     local float2 pixels[4][HALO / 2];
-    local float4 taps[CHUNK_WEIGHTS];
-    const uint item = own_item(), across = item % ITEMS_ACROSS;
+    local float4 taps[MAX(CHUNK_WEIGHTS, SCALED * 4 * ITEMS * ITEM_QUADS)];  // at the end, the tallies
+    const Depth depth = DEPTH;
+    const uint item = own_item(), across = item % ITEMS_ACROSS, cell = first_group + get_group_id(0);
     const int left = item / ITEMS_ACROSS % (GROUP_WIDTH / ITEM_WIDTH) * ITEM_WIDTH;
     const int top = item / ITEMS_ACROSS / (GROUP_WIDTH / ITEM_WIDTH) * ITEM_HEIGHT;
-    const Place corner = cell_of(grid, to.batch, first_group + get_group_id(0), GROUP_HEIGHT, GROUP_WIDTH);
-    const int first_quads = CEIL_DIV(first.channels, 4), quads = first_quads + CEIL_DIV(second.channels, 4);
+    const Place corner = cell_of(grid, to.batch, cell, GROUP_HEIGHT, GROUP_WIDTH);
+    const uint sample = (uint)corner.image / depth.outputs;
     weights += (size_t)corner.block * quads * CHUNK_WEIGHTS;
 
+    Progress progress = {0, 0, 0};
+    Prologue prologue;
+    int at_pixel[PIXEL_LOADS];
     RawQuad next_pixels[PIXEL_LOADS];
     float4 sums[8][ITEM_QUADS], next_weights[WEIGHT_LOADS];
     UNROLL for (int i = 0; i < 8; i++)
         UNROLL for (int q = 0; q < ITEM_QUADS; q++) sums[i][q] = 0.0f;
     int staged = 0;  // inputs in local memory
     ROLLED for (int chunk = 0;; chunk++) {
-        const bool in_first = chunk < first_quads;
-        const Source s = either(in_first, first, second);
-        const int quad = in_first ? chunk : chunk - first_quads;
+        const Operand source = OPERAND(progress.operand);
         if (chunk < quads) {
-            const global RawQuad *data = (const global RawQuad *)(in_first ? first_data : second_data);
+            const int image = image_at(depth, corner.image, progress.tap);
             UNROLL for (int i = 0; i < PIXEL_LOADS; i++) {
                 const int at = MIN(item + i * ITEMS, HALO - 1);
                 const int y = corner.y - 1 + at / HALO_WIDTH, x = corner.x - 1 + at % HALO_WIDTH;
-                next_pixels[i] = read_quad(data + quad_index(s.pixels, quad, 0), pixel_at(s, corner.image, y, x));
+                at_pixel[i] = pixel_at(source.extent, image, y, x);
+                next_pixels[i] = read_quad(plane_of(source, progress.piece), at_pixel[i]);
             }
+            prologue = prologue_at(source.prologue, source.extent.channels, sample, 4 * progress.piece, false);
             UNROLL for (int i = 0; i < WEIGHT_LOADS; i++)
                 next_weights[i] = weights[chunk * CHUNK_WEIGHTS + MIN(item + i * ITEMS, CHUNK_WEIGHTS - 1)];
         }
@@ -84,33 +89,46 @@ kernel GROUP_OF(ITEMS) void conv_direct(int first_group, SOURCE_ARGUMENTS, const
         barrier(CLK_LOCAL_MEM_FENCE);
         UNROLL for (int i = 0; i < PIXEL_LOADS; i++) {
             const uint at = item + i * ITEMS;
-            const float4 x = widen(next_pixels[i]);
+            const float4 x = prepared(widen(next_pixels[i]), prologue, at_pixel[i] >= 0);
             UNROLL for (int input = 0; input < 4; input++)
                 if (at < HALO) ((local float *)pixels[input])[at] = component(x, input);
         }
         UNROLL for (int i = 0; i < WEIGHT_LOADS; i++)
             if (item + i * ITEMS < CHUNK_WEIGHTS) taps[item + i * ITEMS] = next_weights[i];
-        staged = MIN(s.channels - 4 * quad, 4);
+        staged = MIN(source.extent.channels - 4 * progress.piece, 4);
+        advance(&progress, CEIL_DIV(source.extent.channels, 4), depth);
         barrier(CLK_LOCAL_MEM_FENCE);
     }
 
     const Epilogue e = EPILOGUE;
     const Shape small = halved(to);
     const int y = corner.y + top, x = corner.x + left;
+#if SCALED
+    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
     UNROLL for (int q = 0; q < ITEM_QUADS; q++) {
         const int quad = corner.block * (SLAB / 4) + q * ITEMS_ACROSS + across;
         if (quad >= quads_of(to)) continue;
-        const Terms t = terms_of_quad(e, quad);
+        const Terms t = terms_at(e, sample, 4 * quad, false);
+        QuadTally tally = NO_QUAD_TALLY;
         const size_t at = quad_index(pixels_of(to), quad, index_of(to, 0, corner.image, y, x));
         UNROLL for (int i = 0; i < 8; i++) {
             const int down = i / ITEM_WIDTH, right = i % ITEM_WIDTH;
             if (!inside(to, y + down, x + right)) continue;
-            sums[i][q] = write_quad(e, t, at + 2 * (down * to.width + right), sums[i][q]);
+            sums[i][q] = write_quad(e, t, at + 2 * (down * to.width + right), sums[i][q], &tally);
             if (!pooled || down % 2 == 0 || right % 2 == 0) continue;
             const float4 above = larger_quad(sums[i - ITEM_WIDTH - 1][q], sums[i - ITEM_WIDTH][q]);
             const float4 best = larger_quad(above, larger_quad(sums[i - 1][q], sums[i][q]));
             const size_t pixel = index_of(small, 0, corner.image, (y + down) / 2, (x + right) / 2);
             store_quad(pooled, quad_index(pixels_of(small), quad, pixel), best);
         }
+        if (SCALED && partials)
+            share_tally(taps + item / ITEMS_ACROSS * SLAB + q * ITEMS_ACROSS + across, SLAB / 4, &tally);
     }
+#if SCALED
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (partials && item < SLAB)
+        write_partial(e, sample, corner.block * SLAB + item % (SLAB / 4) * 4 + item / (SLAB / 4), cell % parts,
+                      merged_partials(taps + item, ITEMS / ITEMS_ACROSS, SLAB));
+#endif
 }

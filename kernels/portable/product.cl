@@ -1,7 +1,7 @@
 // A tiled matrix product, for kernels that supply the rows. A row is a pixel or a tile, with all its inputs.
 // A work-group computes GROUP_ROWS rows of GROUP_OUTPUTS outputs. It multiplies a chunk of inputs from local
 // memory while the next is on its way into registers. weights: [slab][input][SLAB].
-#include "portable/block.cl"
+#include "portable/quads.cl"
 
 // Rows of a work-group.
 #ifndef GROUP_ROWS
@@ -38,6 +38,9 @@
 #define ROW_STRIDE (GROUP_ROWS + 8 / CHUNK_QUADS)  // spreads the stores over the banks
 #if GROUP_ROWS % (2 * ITEM_ROWS) || GROUP_OUTPUTS % SLAB || CHUNK_WEIGHTS % ITEMS || ITEMS % CHUNK_QUADS
 #error "The work-items must divide the group's rows and a chunk's weights evenly"
+#endif
+#if ITEMS_DOWN < 4 || 4 * ITEMS > BUFFERS * CHUNK_QUADS * (GROUP_ROWS + GROUP_OUTPUTS)
+#error "Statistics need four work-items for each quad, and room for all tallies in the chunks"
 #endif
 
 typedef struct { float4 rows[CHUNK_QUADS * ROW_STRIDE], weights[CHUNK_WEIGHTS]; } Chunk;

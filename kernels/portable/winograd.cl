@@ -1,6 +1,7 @@
 // Winograd's F(TILE×TILE, 3×3). An input tile of SPAN×SPAN pixels is spread into as many points. Each point is
 // multiplied by its own matrix of weights, and the products are collected into TILE×TILE outputs.
-#include "portable/block.cl"
+#include "portable/epilogue.cl"
+#include "portable/operands.cl"
 
 // Outputs along a tile's side. 4 takes a quarter of the direct multiplications, with 4 times the weights;
 // 2 takes 4/9, with 16/9 times the weights.
@@ -61,7 +62,7 @@ INLINE float4 collect_row(const float4 *columns, int row) {
 }
 
 // The epilogue for two rows of a tile in one channel, in place. `p` is their corner; `e.out` may be null.
-INLINE void write_rows(Epilogue e, Terms t, int channel, Place p, float4 *rows) {
+INLINE void write_rows(Epilogue e, Terms t, int channel, Place p, float4 *rows, Tally *tally) {
     if (channel >= 4 * quads_of(e.to) || p.y >= e.to.height || p.x >= e.to.width) return;
     const size_t corner = value_index(e.to, channel, index_of(e.to, 0, p.image, p.y, p.x));
     const int columns = e.to.width - p.x;
@@ -71,11 +72,12 @@ INLINE void write_rows(Epilogue e, Terms t, int channel, Place p, float4 *rows) 
         if (e.residual) {
             float r[4] = {0.0f, 0.0f, 0.0f, 0.0f};
             UNROLL for (int i = 0; i < TILE; i++) if (i < columns) r[i] = load_value(e.residual + at, i * LANES);
-            rows[row] += (float4)(r[0], r[1], r[2], r[3]);
+            rows[row] += prepared((float4)(r[0], r[1], r[2], r[3]), t.residual, true);
         }
         rows[row] = finish(e.activation, t, rows[row]);
         UNROLL for (int i = 0; i < TILE; i++)
             if (e.out && i < columns) store_value(e.out + at, i * LANES, component(rows[row], i));
+        UNROLL for (int i = 0; i < TILE * SCALED; i++) if (i < columns) add_values(tally, 1.0f, component(rows[row], i));
     }
     if (e.pooled) {
         const Shape small = halved(e.to);

@@ -14,6 +14,7 @@ from unetcl.graph.shape import Array
 from unetcl.validate.cases import Case
 from unetcl.validate.fusion_cases import EVEN, LEAKY, ODD, RELU, fusion_cases
 from unetcl.validate.op_cases import ACTIVATIONS, label
+from unetcl.validate.volume_cases import volume_cases
 
 POOL = ops.Pool("max", (2, 2), (2, 2))
 
@@ -22,6 +23,7 @@ def block_cases(full: bool = False) -> Iterator[Case]:
     yield from _blocks(full)
     yield from _settings(full)
     yield from fusion_cases(full)
+    yield from volume_cases(full)
     yield from _networks()
     yield from _overflows()
     if full:
@@ -57,7 +59,7 @@ def block(
         if index in upsampled:
             source = net.add(ops.Resize("nearest"), net.add(POOL, source))
         sources.append(source)
-    shortcut = net.conv(net.input, outputs) if residual else None
+    shortcut = net.relu(net.conv(net.input, outputs)) if residual else None  # bare, it would fuse the sum
     x = net.add(ops.Concat(), *sources) if len(sources) > 1 else sources[0] if sources else net.input
     subject = (net.conv_transpose if transposed else net.conv)(x, outputs, **options)
     x = subject if norm_after else net.batch_norm(subject)

@@ -161,7 +161,7 @@ def combined(net: RandomGraph, kind: Any, activation: Nonlinear) -> str:
     return subject
 
 
-def _case(group: str, shape: Shape, build: Callable[..., str], **options: Any) -> Case:
+def case_of(group: str, shape: Shape, build: Callable[..., str], **options: Any) -> Case:
     shown = {key: getattr(value, "kind", getattr(value, "mode", value)) for key, value in options.items()}
     return Case(f"{group} {build.__name__} {label(**shown)} of {shape}", shape, partial(build, **options))
 
@@ -175,50 +175,50 @@ def fusion_cases(full: bool = False) -> Iterator[Case]:
 
 def _norms(full: bool) -> Iterator[Case]:
     for inputs, outputs in (32, 64), (9, 21):
-        case = partial(_case, "norm", ODD, normed, inputs=inputs, outputs=outputs)
+        case = partial(case_of, "norm", ODD, normed, inputs=inputs, outputs=outputs)
         yield case()
         yield case(stride=(2, 2), padding=(1, 1, 1, 1))
         yield case(kernel=(1, 1), activation="prelu")
         yield case(transposed=True, activation=None)
         yield replace(case(mean=100), fp16=False)
-    yield _case("norm", ODD, normed, inputs=24, outputs=36, norm_groups=3, groups=3, dilation=(2, 1))
-    yield _case("norm", ODD, normed, inputs=19, outputs=19, groups=19, norm_groups=1)
-    yield _case("norm", Shape(3, 3, 3, 4), normed, inputs=128, outputs=96)
-    yield _case("norm", Shape(1, 1, 70, 50), normed, inputs=16, outputs=16, classes=14)
+    yield case_of("norm", ODD, normed, inputs=24, outputs=36, norm_groups=3, groups=3, dilation=(2, 1))
+    yield case_of("norm", ODD, normed, inputs=19, outputs=19, groups=19, norm_groups=1)
+    yield case_of("norm", Shape(3, 3, 3, 4), normed, inputs=128, outputs=96)
+    yield case_of("norm", Shape(1, 1, 70, 50), normed, inputs=16, outputs=16, classes=14)
     for width in 32, 10:
-        yield _case("norm", EVEN, skipped, width=width)
-        yield _case("norm", EVEN, skipped, width=width, nearest=True)
-        yield _case("norm", EVEN, preactivated, width=width, groups=2)
-        yield _case("norm", ODD, residual_unit, width=width)
-        yield _case("norm", EVEN, normed_sum, width=width)
+        yield case_of("norm", EVEN, skipped, width=width)
+        yield case_of("norm", EVEN, skipped, width=width, nearest=True)
+        yield case_of("norm", EVEN, preactivated, width=width, groups=2)
+        yield case_of("norm", ODD, residual_unit, width=width)
+        yield case_of("norm", EVEN, normed_sum, width=width)
     job = RunSpec(window=Window(2, 5, 9, 16), threshold=0.5)
-    yield replace(_case("norm", ODD, normed, classes=5), job=job)
-    yield replace(_case("kernels", EVEN, skipped, width=24, nearest=True), settings="each kernel")
+    yield replace(case_of("norm", ODD, normed, classes=5), job=job)
+    yield replace(case_of("kernels", EVEN, skipped, width=24, nearest=True), settings="each kernel")
     if full:
-        yield replace(_case("tilings", Shape(2, 3, 18, 38), skipped, width=40), settings="all")
+        yield replace(case_of("tilings", Shape(2, 3, 18, 38), skipped, width=40), settings="all")
 
 
 def _gates() -> Iterator[Case]:
-    yield _case("gate", ODD, inverted, width=96)
-    yield _case("gate", Shape(3, 3, 21, 38), inverted, width=20, kernel=(5, 5), stride=(2, 2))
-    yield _case("gate", EVEN, attended, width=32)
-    yield _case("gate", EVEN, attended, width=13)
+    yield case_of("gate", ODD, inverted, width=96)
+    yield case_of("gate", Shape(3, 3, 21, 38), inverted, width=20, kernel=(5, 5), stride=(2, 2))
+    yield case_of("gate", EVEN, attended, width=32)
+    yield case_of("gate", EVEN, attended, width=13)
 
 
 def _maps(full: bool) -> Iterator[Case]:
-    yield _case("map", ODD, dense, inputs=(32, 16, 16))
-    yield _case("map", ODD, dense, inputs=(5, 8, 3, 12, 7), activation="prelu", kernel=(1, 1))
+    yield case_of("map", ODD, dense, inputs=(32, 16, 16))
+    yield case_of("map", ODD, dense, inputs=(5, 8, 3, 12, 7), activation="prelu", kernel=(1, 1))
     pools = ops.Pool("max", (3, 3), (2, 2), (1, 1, 1, 1)), ops.Pool("average", (2, 3), (1, 2), (0, 1, 1, 1))
     resizes = ops.Resize("linear", rule="align_corners"), ops.Resize("nearest", (3.0, 1.5))
     for op in *pools, *resizes:
-        yield _case("map", ODD, resampled, op=op)
-        yield _case("map", ODD, resampled, op=op, norm=True)
+        yield case_of("map", ODD, resampled, op=op)
+        yield case_of("map", ODD, resampled, op=op, norm=True)
     for kind in "add", "subtract", "multiply", "divide", "maximum", "minimum":
-        yield _case("map", ODD, combined, kind=kind, activation="prelu")
+        yield case_of("map", ODD, combined, kind=kind, activation="prelu")
     for activation in ACTIVATIONS:  # each may cost several builds
         if activation.kind == "elu" or (full and activation.kind not in ("sqrt", "exp")):
-            yield _case("map", ODD, combined, kind="add", activation=activation)
-            yield _case("norm", ODD, normed, inputs=12, outputs=27, activation=activation)
+            yield case_of("map", ODD, combined, kind="add", activation=activation)
+            yield case_of("norm", ODD, normed, inputs=12, outputs=27, activation=activation)
 
 
 def _overflows() -> Iterator[Case]:

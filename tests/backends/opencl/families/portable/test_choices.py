@@ -7,9 +7,8 @@ import pytest
 
 from tests.backends.opencl.families.portable.blocks import LARGE_GPU, SMALL_GPU, block_of, plan_of
 from unetcl.backends.engine import RunSpec
-from unetcl.backends.opencl.families.portable import PortableFamily
-from unetcl.backends.opencl.families.portable import capacity as limits
-from unetcl.backends.opencl.families.portable.tilings import Choice, Method
+from unetcl.backends.opencl.families.portable import PortableFamily, capacity
+from unetcl.backends.opencl.families.portable.groups import Choice, Method
 from unetcl.backends.opencl.planning import settings
 from unetcl.backends.opencl.planning.plan import Constant, Memory
 from unetcl.graph import Shape, Window
@@ -60,11 +59,14 @@ def test_long_sums_are_split_only_where_the_device_would_stand_idle():
         ({"kernel": (7, 7), "stride": (2, 2)}, True),
         ({"transposed": True}, True),
         ({"groups": 32}, True),
-        ({"inputs": (8, 8, 8)}, False),
+        ({"inputs": (8,) * 6}, True),
+        ({"inputs": (8,) * 7}, False),
+        ({"outputs": 32, "head": 16}, False),
         ({"outputs": 33, "head": 1}, False),
         ({"kernel": (1, 1), "pool": True}, False),
-        ({"groups": 2}, False),
-        ({"outputs": 64, "groups": 32}, False),
+        ({"groups": 2}, True),
+        ({"outputs": 64, "groups": 32}, True),
+        ({"inputs": (16, 16), "groups": 2}, False),
     ],
 )
 def test_accepts_exactly_the_blocks_that_it_has_variants_for(options, accepted):
@@ -106,8 +108,8 @@ def test_every_variant_is_within_the_devices_groups_and_local_memory(network, it
     assert all(prod(launch.group) <= items for launch in plan_of(network, hardware, SIZES[0]).launches)
     for options in {"pool": True}, {"stride": (2, 2)}, {"groups": 32}:
         variants = PortableFamily(hardware, "fp32").variants(block_of(**options))
-        tilings = [Choice.of(variant).tiling for variant in variants]
-        assert tilings and all(t.items <= items and t.local_bytes <= local_bytes for t in tilings)
+        groups = [Choice.of(variant).group for variant in variants]
+        assert groups and all(each.items <= items and each.local_bytes <= local_bytes for each in groups)
 
 
 def test_scratch_is_bounded_whatever_the_image(network):
@@ -123,7 +125,7 @@ def test_long_layers_are_cut_into_short_launches(network):
     counts = Counter(launch.layer for launch in plan.launches if launch.kernel in kernels)
     for layer, count in counts.items():
         fewest_products = network[layer].op.weights.size * prod(plan.shapes[layer][2:]) / 4
-        assert fewest_products / count <= limits.launch_products(SMALL_GPU)
+        assert fewest_products / count <= capacity.launch_products(SMALL_GPU)
     assert len(counts) == 22
 
 

@@ -1,13 +1,12 @@
-"""Every tiling against NumPy. The self-test runs many more blocks, but only as the rule would."""
+"""Every shape of work-group against NumPy. The self-test runs more blocks, but only as the rule would."""
 
 from functools import partial
 
 import pytest
 
 from unetcl.backends.engine import RunSpec
-from unetcl.backends.opencl.families.portable import capacity as limits
-from unetcl.backends.opencl.families.portable import rule
-from unetcl.backends.opencl.families.portable.tilings import TILINGS, Choice, Method
+from unetcl.backends.opencl.families.portable import capacity, rule
+from unetcl.backends.opencl.families.portable.groups import GROUP_SHAPES, Choice, Method
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.graph import Shape, Window, ops
 from unetcl.validate.block_cases import block, unet
@@ -18,12 +17,12 @@ LEAKY = ops.Activation("leaky_relu", 0.3)
 CHOICES = [
     Choice(
         method,
-        tiling,
+        group,
         tile=2 if method == Method.STAGED and index % 2 else 4,
         splits=(1, 2, 16, 4)[index] if method == Method.GENERAL else 1,
     )
-    for method, tilings in TILINGS.items()
-    for index, tiling in enumerate(tilings)
+    for method, groups in GROUP_SHAPES.items()
+    for index, group in enumerate(groups)
 ]
 
 
@@ -55,8 +54,8 @@ CASES = dict.fromkeys(Method, SAME_3X3) | {
 
 
 @pytest.mark.parametrize("cut", [False, True], ids=["whole", "cut into launches"])
-@pytest.mark.parametrize("choice", CHOICES, ids=lambda c: f"{c.method.name}{tuple(c.tiling)}")
-def test_tiling_agrees_with_numpy(device, choice, cut, monkeypatch):
+@pytest.mark.parametrize("choice", CHOICES, ids=lambda c: f"{c.method.name}{tuple(c.group)}")
+def test_choice_agrees_with_numpy(device, choice, cut, monkeypatch):
     usual, used = rule.choices, []
 
     def forced(block, hardware):
@@ -65,10 +64,10 @@ def test_tiling_agrees_with_numpy(device, choice, cut, monkeypatch):
 
     monkeypatch.setattr(rule, "choices", forced)
     if cut:
-        monkeypatch.setattr(limits, "launch_products", lambda hardware: 400_000)
+        monkeypatch.setattr(capacity, "launch_products", lambda hardware: 400_000)
     outcomes = [
         run_case(each, select_device(device), Suite(("portable",), "fp32")) for each in CASES[choice.method]
     ]
     assert [(outcome.taken, outcome.failure) for outcome in outcomes] == [(True, None)] * len(outcomes)
     if not any(used):
-        pytest.skip("the device is too small for this tiling")
+        pytest.skip("the device is too small for this work-group")

@@ -1,18 +1,21 @@
 """The portable GPU family: convolutions in plain OpenCL C 1.2, within the limits of every vendor's GPUs."""
 
+from typing import get_args
+
 from unetcl.backends.opencl.families.portable import rule
+from unetcl.backends.opencl.families.portable.groups import Choice
 from unetcl.backends.opencl.families.portable.launches import Launcher
-from unetcl.backends.opencl.families.portable.tilings import Choice
 from unetcl.backends.opencl.planning.family import Family
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.backends.opencl.planning.settings import Setting
 from unetcl.graph import Graph
-from unetcl.graph.blocks import ConvBlock
+from unetcl.graph.blocks import ConvBlock, Feature
 
 
 class PortableFamily(Family):
     name = "portable"
+    features = frozenset(get_args(Feature))
 
     @property
     def _layout(self) -> Layout:

@@ -2,6 +2,7 @@
 
 from unetcl.backends.opencl.planning.hardware import Hardware
 
+MOST_OPERANDS = 6  # as in operands.cl
 # For each compute unit in one launch. The slowest integrated GPUs need about a quarter of a second for
 # these, well inside a display watchdog's two.
 _LAUNCH_PRODUCTS = 1 << 29

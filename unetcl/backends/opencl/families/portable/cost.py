@@ -7,9 +7,16 @@ The same things count on other GPUs: multiplications, padding, traffic, and work
 from math import hypot, prod
 from typing import NamedTuple
 
-from unetcl.backends.opencl.families.portable import packing
-from unetcl.backends.opencl.families.portable.packing import SLAB
-from unetcl.backends.opencl.families.portable.tilings import TILINGS, Choice, Direct, Fused, Method, Product
+from unetcl.backends.opencl.families.portable import inputs
+from unetcl.backends.opencl.families.portable.groups import (
+    GROUP_SHAPES,
+    Choice,
+    Direct,
+    Fused,
+    Method,
+    Product,
+)
+from unetcl.backends.opencl.families.portable.inputs import SLAB
 from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import ceil_div
 
@@ -35,9 +42,9 @@ class _Work(NamedTuple):
 def cycles(block: ConvBlock, choice: Choice, compute_units: int) -> float:
     if (work := _work(block, choice)) is None:  # depthwise, which has no rival
         return 0
-    inputs, rate = work.inputs + OVERHEAD[choice.method], BYTES_PER_CYCLE * compute_units
-    group = inputs * work.products / MULTIPLIERS / TILINGS[choice.method][choice.tiling]
-    alone = inputs * (work.wait + work.products / choice.tiling.items)  # a group with a unit to itself
+    summed, rate = work.inputs + OVERHEAD[choice.method], BYTES_PER_CYCLE * compute_units
+    group = summed * work.products / MULTIPLIERS / GROUP_SHAPES[choice.method][choice.group]
+    alone = summed * (work.wait + work.products / choice.group.items)  # a group with a unit to itself
     main = hypot(ceil_div(work.groups, compute_units) * group, alone, work.traffic / rate)
     return main + (1 + work.other_launches) * LAUNCH + work.other_traffic / rate
 
@@ -45,37 +52,39 @@ def cycles(block: ConvBlock, choice: Choice, compute_units: int) -> float:
 def _work(block: ConvBlock, choice: Choice) -> _Work | None:
     batch, outputs, height, width = block.shape
     tensors = 4 * (prod(block.shape) + sum(prod(source.shape) for source in block.sources))
-    weights = 4 * block.conv.weights.size
+    taps = inputs.depth_of(block).taps
+    weights = 4 * taps * block.conv.weights.size
 
     def cells(rows: int, columns: int) -> int:
         return batch * ceil_div(height, rows) * ceil_div(width, columns)
 
     def live_inputs(multiple: int, tile: int) -> float:
-        dead = 1 - ((tile + 1) / (tile + 2)) ** 2
-        upsampled = packing.padded_inputs(block, multiple, upsampled_only=True)
-        return packing.padded_inputs(block, multiple) - dead * upsampled
+        channels, upsampled = inputs.summed(block, multiple)
+        return channels - (1 - ((tile + 1) / (tile + 2)) ** 2) * upsampled
 
-    match choice.tiling:
+    match choice.group:
         case Direct(rows, columns, _):
             groups = cells(rows, columns) * ceil_div(outputs, SLAB)
             products = 9 * rows * columns * SLAB
-            return _Work(groups, block.input_shape.channels, products, CHUNK_WAIT / 4, tensors + weights)
-        case Fused() as tiling:
-            groups, wait = cells(16, 16) * ceil_div(outputs, SLAB), FUSED_WAIT * tiling.item_quads / 8
-            return _Work(groups, live_inputs(8, 4), 16 * 36 * SLAB, wait, tensors + 4 * weights)
-        case Product(rows, columns) as tiling if choice.method == Method.STAGED:
+            return _Work(groups, inputs.summed(block, 1)[0], products, CHUNK_WAIT / 4, tensors + weights)
+        case Fused(columns, quads):
+            groups, wait = cells(16, 16) * ceil_div(outputs, columns), FUSED_WAIT * quads / 8
+            return _Work(groups, live_inputs(8, 4), 16 * 36 * columns, wait, tensors + 4 * weights)
+        case Product(rows, columns) as group if choice.method == Method.STAGED:
             tiles, points = cells(choice.tile, choice.tile), (choice.tile + 2) ** 2
             groups = points * ceil_div(tiles, rows) * ceil_div(outputs, columns)
-            inputs, wait = live_inputs(SLAB, choice.tile), CHUNK_WAIT / (4 * tiling.chunk_quads)
-            scratch = int(4 * points * tiles * (inputs + ceil_div(outputs, SLAB) * SLAB))
-            traffic = scratch + int(4 * points * inputs * outputs)
-            return _Work(groups, inputs, rows * columns, wait, traffic, 2, scratch + tensors)
-        case Product(rows, columns) as tiling:
-            grid_rows, grid_columns, phases = packing.general_grid(block)
-            parts = choice.splits * prod(phases)
-            groups = parts * ceil_div(batch * grid_rows * grid_columns, rows) * ceil_div(outputs, columns)
-            inputs = 4 * int(packing.general_bounds(block)[-1]) / parts
+            summed, wait = live_inputs(SLAB, choice.tile), CHUNK_WAIT / (4 * group.chunk_quads)
+            scratch = int(4 * points * tiles * (summed + ceil_div(outputs, SLAB) * SLAB))
+            traffic = scratch + int(4 * points * summed * outputs)
+            return _Work(groups, summed, rows * columns, wait, traffic, 2, scratch + tensors)
+        case Product(rows, columns) as group:
+            passes, chunk = inputs.passes(block, choice.joined), 4 * group.chunk_quads
+            parts, channels = choice.splits * len(passes), sum(inputs.widths(block, 4))
+            groups = parts * prod(inputs.product_groups(block, group, choice.joined))
+            summed = sum(ceil_div(len(each) * channels, chunk) * chunk for each in passes) / parts
             partial = 4 * choice.splits * prod(block.shape) if choice.splits > 1 else 0
-            wait, traffic = CHUNK_WAIT / (4 * tiling.chunk_quads), tensors + weights + partial
-            return _Work(groups, inputs, rows * columns, wait, traffic, int(partial > 0), partial)
+            traffic = tensors + weights + partial
+            return _Work(
+                groups, summed, rows * columns, CHUNK_WAIT / chunk, traffic, int(partial > 0), partial
+            )
     return None

@@ -4,27 +4,18 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from unetcl.backends.opencl.families.portable import capacity as limits
-from unetcl.backends.opencl.families.portable import packing
-from unetcl.backends.opencl.families.portable.packing import SLAB
-from unetcl.backends.opencl.families.portable.tilings import Choice, Depthwise, Direct, Fused, Method, Product
+from unetcl.backends.opencl.families.portable import capacity, inputs, packing
+from unetcl.backends.opencl.families.portable.groups import Choice, Depthwise, Direct, Fused, Method, Product
+from unetcl.backends.opencl.families.portable.inputs import SLAB, Grouping
+from unetcl.backends.opencl.planning import terms
 from unetcl.backends.opencl.planning.layout import PLANAR, Layout
-from unetcl.backends.opencl.planning.plain import activation_argument
 from unetcl.backends.opencl.planning.plan import Constant, Memory, Plan, Program
+from unetcl.backends.opencl.planning.statistics import Partials, merge_scaling
 from unetcl.graph import Window, ops
-from unetcl.graph.blocks import ConvBlock
+from unetcl.graph.blocks import ConvBlock, Prologue
 from unetcl.graph.shape import Array, ceil_div
 
-_TRANSFORM_ITEMS = 64
-
-
-def _activation(op: ops.Activation | None) -> tuple[int, Array]:
-    """The CURVE macro and the kernels' argument. Those that are only a slope share one program."""
-    if op and op.kind not in ("relu", "leaky_relu"):
-        argument = activation_argument(op)
-        return argument.item()[0], argument
-    slope = 1.0 if op is None else 0.0 if op.kind == "relu" else op.alpha
-    return 0, activation_argument(ops.Activation("leaky_relu", slope))
+_SMALL_GROUP = 64  # work-items, in the transforms and in add_splits
 
 
 class Launcher:
@@ -32,146 +23,171 @@ class Launcher:
 
     def __init__(self, block: ConvBlock, choice: Choice, plan: Plan, layout: Layout) -> None:
         self.block, self.choice, self.plan, self.layout = block, choice, plan, layout
-        self.macros = {name.upper(): value for name, value in choice.tiling._asdict().items()}
+        self.depth = inputs.depth_of(block)
+        self.samples = block.shape.batch // self.depth.outputs
         self.window = plan.windows.get(block.output) or Window.whole(block.shape)
-        self.sources: list[Any] = []  # SOURCE_ARGUMENTS in block.cl
-        for source, _ in packing.ordered_sources(block):
-            tensor, (batch, channels, height, width) = plan.input(source.name, layout), source.shape
-            self.sources += (
-                tensor,
-                (channels, source.upsampled, batch * height * width, height, width, *tensor.window),
-            )
-        if len(block.sources) == 1:
-            self.sources += self.sources[0], (0,) * len(self.sources[1])
-        self.curve, activation = _activation(block.activation)
-        self.epilogue = (  # EPILOGUE_ARGUMENTS
-            self._constant(packing.epilogue_terms),
-            activation,
-            plan.input(block.residual, layout) if block.residual else None,
-            None if block.head else plan.output(block.output, layout),
-            plan.output(block.pool, layout) if block.pool else None,
-            block.shape,
-        )
+        self.partials: Partials | None = None
+        self.group_macros = {name.upper(): value for name, value in choice.group._asdict().items()}
+        self.operand_macros = {
+            "OPERANDS": 2 if len(block.sources) <= 2 else capacity.MOST_OPERANDS,
+            "VOLUMES": bool(block.depth),
+        }
+        self.operands = self._operand_arguments()
 
     def emit(self) -> None:
-        match self.choice.tiling:
-            case Product() as tiling if self.choice.method == Method.STAGED:
-                self._staged(tiling)
-            case Product() as tiling:
-                self._general(tiling)
-            case Direct() as tiling:
-                self._direct(tiling)
-            case Fused() as tiling:
-                self._fused(tiling)
-            case Depthwise() as tiling:
-                self._depthwise(tiling)
+        match self.choice.group:
+            case Product() as group if self.choice.method == Method.STAGED:
+                self._staged(group)
+            case Product() as group:
+                self._general(group)
+            case Direct() as group:
+                self._direct(group)
+            case Fused() as group:
+                self._fused(group)
+            case Depthwise() as group:
+                self._depthwise(group)
+        if self.block.scaling and self.partials:
+            merge_scaling(self.block.scaling, self.partials, self.plan)
+
+    def _prologue_tables(self, prologue: Prologue | None, channels: int) -> tuple[Any, ...]:
+        scaling = self.plan.scaling(prologue.scaling) if prologue and prologue.scaling else None
+        return scaling, terms.prologue_terms(prologue, channels)
+
+    def _operand_arguments(self) -> list[Any]:
+        """OPERAND_ARGUMENTS in operands.cl."""
+        args: list[Any] = []
+        for source, _ in inputs.ordered_operands(self.block):
+            tensor = self.plan.input(source.name, self.layout)
+            batch, channels, height, width = source.shape
+            extent = channels, source.upsampled, batch * height * width, height, width, *tensor.window
+            args += tensor, *self._prologue_tables(source.prologue, channels), extent
+        absent = [None, None, None, (0,) * len(extent)]
+        args += absent * (self.operand_macros["OPERANDS"] - len(self.block.sources))
+        return [*args, self.depth, Grouping.of(self.block)]
+
+    def _epilogue(self, parts: int) -> tuple[Any, ...]:
+        """EPILOGUE_ARGUMENTS in epilogue.cl, for a kernel that tallies a sample in so many parts."""
+        block, plan = self.block, self.plan
+        if block.scaling:
+            self.partials = Partials.of(self.samples, block.shape.channels, parts)
+        return (
+            self._constant(packing.epilogue_terms),
+            terms.activation_argument(block.activation),
+            plan.input(block.residual, self.layout) if block.residual else None,
+            *self._prologue_tables(block.residual_prologue, block.shape.channels),
+            None if block.head else plan.output(block.output, self.layout),
+            plan.output(block.pool, self.layout) if block.pool else None,
+            self.partials.memory if self.partials else None,
+            self.depth.outputs,
+            parts,
+            block.shape,
+        )
 
     def _constant(self, pack: Callable[..., Array], *options: int) -> Constant:
         return packing.constant(self.block, pack, *options)
 
     def _program(self, name: str, **macros: int) -> Program:
-        return Program.of(f"portable/{name}.cl", **self.layout.defines, CURVE=self.curve, **macros)
+        curve, scaled = terms.curve_of(self.block.activation), inputs.is_scaled(self.block)
+        return Program.of(f"portable/{name}.cl", **self.layout.defines, CURVE=curve, SCALED=scaled, **macros)
 
     def _grid(self, height: int, width: int) -> tuple[tuple[int, ...], int]:
-        """The Grid of such cells that covers the output's window, and its cells in the whole batch."""
+        """The Grid of such cells that covers the output's window, and its cells in a sample."""
         top, left = self.window.top // 4 * 4, self.window.left // 4 * 4  # tiles lie as in the whole image
         rows, columns = ceil_div(self.window.bottom - top, height), ceil_div(self.window.right - left, width)
-        return (top, left, rows, columns), self.block.shape.batch * rows * columns
+        return (top, left, rows, columns), self.depth.outputs * rows * columns
 
-    def _launch_groups(self, file: str, kernel: str, groups: int, products: int, *args: Any) -> None:
+    def _launch_groups(
+        self, file: str, kernel: str, groups: int, products: int, *args: Any, **macros: int
+    ) -> None:
         """Work-groups of so many products each, in as many launches as keep each one short."""
-        program, items = self._program(file, **self.macros), self.choice.tiling.items
-        step = _even_step(groups, limits.launch_products(self.plan.hardware) // max(products, 1))
+        program = self._program(file, **self.group_macros, **self.operand_macros, **macros)
+        step = _even_step(groups, capacity.launch_products(self.plan.hardware) // max(products, 1))
+        items = self.choice.group.items
         for first in range(0, groups, step):
-            count = min(step, groups - first)
-            self.plan.launch(
-                program, kernel, count * items, items, first, *self.sources, *args, *self.epilogue
-            )
+            size = min(step, groups - first) * items
+            self.plan.launch(program, kernel, size, items, first, *self.operands, *args)
 
-    def _direct(self, tiling: Direct) -> None:
-        grid, cells = self._grid(tiling.group_height, tiling.group_width)
-        groups = cells * ceil_div(self.block.shape.channels, SLAB)
-        products = tiling.group_height * tiling.group_width * SLAB * 9 * packing.padded_inputs(self.block, 4)
-        self._launch_groups(
-            "direct", "conv_direct", groups, products, self._constant(packing.direct_weights), grid
-        )
+    def _direct(self, group: Direct) -> None:
+        grid, cells = self._grid(group.group_height, group.group_width)
+        groups = self.samples * cells * ceil_div(self.block.shape.channels, SLAB)
+        channels, _ = inputs.summed(self.block, 4)
+        products = group.group_height * group.group_width * SLAB * 9 * channels
+        args = self._constant(packing.direct_weights), channels // 4, grid, *self._epilogue(cells)
+        self._launch_groups("direct", "conv_direct", groups, products, *args)
 
-    def _fused(self, tiling: Fused) -> None:
+    def _fused(self, group: Fused) -> None:
         grid, cells = self._grid(16, 16)
-        groups = cells * ceil_div(self.block.shape.channels, SLAB)
-        products = 16 * 36 * SLAB * packing.padded_inputs(self.block, 8)
-        weights = self._constant(packing.fused_weights, tiling.item_quads)
+        groups = self.samples * cells * ceil_div(self.block.shape.channels, group.group_outputs)
+        channels, upsampled = inputs.summed(self.block, 8)
+        weights = self._constant(packing.fused_weights, group.group_outputs, group.item_quads)
         head_args: tuple[Any, ...] = None, 0, None
         if head := self.block.head:
             logits = self.plan.output(head.output, PLANAR)
             head_args = packing.constant(head, packing.head_weights), head.shape.channels, logits
-        self._launch_groups("winograd_fused", "winograd_fused", groups, products, weights, grid, *head_args)
+        args = weights, channels // 8, upsampled // 8, grid, *head_args, *self._epilogue(cells)
+        products = 16 * 36 * group.group_outputs * channels
+        self._launch_groups("winograd_fused", "winograd_fused", groups, products, *args)
 
-    def _staged(self, tiling: Product) -> None:
+    def _staged(self, group: Product) -> None:
         block, plan, tile = self.block, self.plan, self.choice.tile
-        grid, total = self._grid(tile, tile)
+        grid, cells = self._grid(tile, tile)
         points, slabs = (tile + 2) ** 2, ceil_div(block.shape.channels, SLAB)
-        inputs, upsampled = (
-            packing.padded_inputs(block, SLAB),
-            packing.padded_inputs(block, SLAB, upsampled_only=True),
-        )
+        channels, upsampled = inputs.summed(block, SLAB)
         most = min(
-            limits.scratch_bytes(plan.hardware) // (4 * points * (inputs + slabs * SLAB)),
-            limits.launch_products(plan.hardware) // (points * inputs * slabs * SLAB),
+            capacity.scratch_bytes(plan.hardware) // (4 * points * (channels + slabs * SLAB)),
+            capacity.launch_products(plan.hardware) // (points * channels * slabs * SLAB),
         )
-        step = _even_step(total, most)
-        spread, products = Memory(4 * points * inputs * step), Memory(4 * points * slabs * SLAB * step)
-        weights = self._constant(packing.staged_weights, tile)
-        transforms = self._program("winograd_transforms", TILE=tile)
-        product = Program.of("portable/winograd_product.cl", **Layout(8).defines, **self.macros)
-        group = min(_TRANSFORM_ITEMS, plan.hardware.max_group_size), 1
+        step = _even_step(total := self.samples * cells, most)
+        spread, products = Memory(4 * points * channels * step), Memory(4 * points * slabs * SLAB * step)
+        weights, epilogue = self._constant(packing.staged_weights, tile), self._epilogue(cells)
+        transforms = self._program("winograd_transforms", TILE=tile, **self.operand_macros)
+        product = Program.of("portable/winograd_product.cl", **Layout(8).defines, **self.group_macros)
+        across, blocks = ceil_div(slabs * SLAB, group.group_outputs), self.layout.blocks(block.shape.channels)
         for first in range(0, total, step):
             tiles = min(step, total - first)
-            args = *self.sources, block.shape.batch, grid, first, tiles, spread
-            plan.launch(transforms, "winograd_spread", (8 * tiles, inputs // 8), group, *args)
-            size = (
-                ceil_div(slabs * SLAB, tiling.group_outputs) * tiling.items,
-                ceil_div(tiles, tiling.group_rows),
-                points,
-            )
-            args = spread, tiles, inputs, upsampled, (tile + 1) ** 2, weights, slabs, products
-            plan.launch(product, "winograd_product", size, (tiling.items, 1, 1), *args)
-            args = products, grid, first, tiles, *self.epilogue
-            plan.launch(
-                transforms,
-                "winograd_collect",
-                (8 * tiles, self.layout.blocks(block.shape.channels)),
-                group,
-                *args,
-            )
+            args = *self.operands, block.shape.batch, grid, first, tiles, spread
+            plan.launch(transforms, "winograd_spread", (8 * tiles, channels // 8), (_SMALL_GROUP, 1), *args)
+            size = across * group.items, ceil_div(tiles, group.group_rows), points
+            args = spread, tiles, channels, upsampled, (tile + 1) ** 2, weights, slabs, products
+            plan.launch(product, "winograd_product", size, (group.items, 1, 1), *args)
+            args = products, grid, first, tiles, *epilogue
+            plan.launch(transforms, "winograd_collect", (8 * tiles, blocks), (_SMALL_GROUP, 1), *args)
 
-    def _general(self, tiling: Product) -> None:
-        block, splits = self.block, self.choice.splits
-        rows, columns, phases = packing.general_grid(block)
-        reading = (*block.conv.stride, *block.pads[:2]) if isinstance(block.conv, ops.Conv) else (1, 1, 0, 0)
-        slices = ceil_div(block.shape.channels, tiling.group_outputs)
-        groups = (
-            ceil_div(block.shape.batch * rows * columns, tiling.group_rows) * splits * prod(phases) * slices
-        )
-        steps = int(packing.general_bounds(block)[-1])
-        products = tiling.group_rows * tiling.group_outputs * 4 * steps // (splits * prod(phases))
-        partial = Memory(splits * Layout(8).nbytes(block.shape)) if splits > 1 else None
-        tables = map(self._constant, (packing.general_weights, packing.general_steps, packing.general_bounds))
-        geometry = rows, columns, *reading, *phases
-        self._launch_groups("general", "conv_general", groups, products, *tables, geometry, splits, partial)
-        if partial:
-            program, quads = self._program("general", **self.macros), 2 * self.layout.vectors(block.shape)
-            self.plan.launch_each(program, "add_splits", quads, partial, splits, *self.epilogue)
+    def _general(self, group: Product) -> None:
+        block, depth, splits, joined = self.block, self.depth, self.choice.splits, self.choice.joined
+        grid, phases = inputs.phase_grid(block), inputs.phases(block)
+        reading: tuple[int, ...] = 1, 1, 1, 0, 0, 0
+        if isinstance(block.conv, ops.Conv):
+            reading = depth.stride, *block.conv.stride, depth.pad, *block.pads[:2]
+        bounds = packing.general_bounds(block, joined)
+        passes, steps = len(bounds) - 1, int(bounds[-1, 0])
+        groups = splits * passes * prod(inputs.product_groups(block, group, joined))
+        products = group.group_rows * group.group_outputs * 4 * steps // (splits * passes)
+        split_sums = Memory(splits * Layout(8).nbytes(block.shape)) if splits > 1 else None
+        parts = ceil_div(prod(grid), group.group_rows) * prod(phases)
+        if split_sums:
+            parts = ceil_div(depth.outputs * prod(block.shape.size), _SMALL_GROUP // 2)
+        packers = packing.general_weights, packing.general_steps, packing.general_bounds
+        tables = [self._constant(pack, joined) for pack in packers]
+        geometry, epilogue = (*grid, *reading, *phases, passes), self._epilogue(parts)
+        args = *tables, steps, geometry, splits, split_sums, *epilogue
+        self._launch_groups("general", "conv_general", groups, products, *args)
+        if split_sums:
+            size = self.layout.blocks(block.shape.channels) * self.samples * parts * _SMALL_GROUP
+            program = self._program("add_splits")
+            self.plan.launch(program, "add_splits", size, _SMALL_GROUP, split_sums, splits, *epilogue)
 
-    def _depthwise(self, tiling: Depthwise) -> None:
-        block = self.block
-        strips = block.shape._replace(height=ceil_div(block.shape.height, tiling.item_rows))
-        groups = ceil_div(2 * self.layout.vectors(strips), tiling.items)
+    def _depthwise(self, group: Depthwise) -> None:
+        block, conv = self.block, self.block.conv
+        strips = self.depth.outputs * ceil_div(block.shape.height, group.item_rows) * block.shape.width
+        parts = ceil_div(2 * strips, group.items)
+        groups = self.layout.blocks(block.shape.channels) * self.samples * parts
         # Each product waits for a load of its own, and takes as long as 16 in the other kernels.
-        products = 16 * tiling.items * tiling.item_rows * 4 * prod(block.kernel)
-        sliding = *block.kernel, *block.conv.stride, *block.conv.dilation, *block.pads[:2]
-        weights = self._constant(packing.depthwise_weights)
-        self._launch_groups("depthwise", "conv_depthwise", groups, products, weights, sliding)
+        products = 16 * group.items * group.item_rows * 4 * self.depth.taps * prod(block.kernel)
+        sliding = *block.kernel, *conv.stride, *conv.dilation, *block.pads[:2]
+        args = self._constant(packing.depthwise_weights), sliding, *self._epilogue(parts)
+        rows = {"KERNEL_ROWS": block.kernel[0], "STRIDE_Y": conv.stride[0], "DILATION_Y": conv.dilation[0]}
+        self._launch_groups("depthwise", "conv_depthwise", groups, products, *args, **rows)
 
 
 def _even_step(total: int, most: int) -> int:

@@ -1,52 +1,72 @@
 """The ways in which a device can compute a block, the likeliest to be fastest first."""
 
 from collections.abc import Iterator
+from itertools import product
+from math import prod
 
-from unetcl.backends.opencl.families.portable import capacity as limits
-from unetcl.backends.opencl.families.portable import cost, packing
-from unetcl.backends.opencl.families.portable.packing import SLAB
-from unetcl.backends.opencl.families.portable.tilings import TILINGS, Choice, Method
+from unetcl.backends.opencl.families.portable import capacity, cost, inputs
+from unetcl.backends.opencl.families.portable.groups import GROUP_SHAPES, Choice, Fused, Method, Product
+from unetcl.backends.opencl.families.portable.inputs import SLAB
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
+from unetcl.backends.opencl.planning.terms import curve_of
 from unetcl.graph import ops
-from unetcl.graph.blocks import ConvBlock
+from unetcl.graph.blocks import ConvBlock, Prologue
 from unetcl.graph.shape import ceil_div
 
-# (tile, splits), for the methods that have more than one.
-_FORMS = {Method.STAGED: [(4, 1), (2, 1)], Method.GENERAL: [(4, splits) for splits in (1, 2, 4, 8, 16)]}
+_SPLITS = 1, 2, 4, 8, 16, 32
+_MOST_DEPTHWISE_ROWS = 15  # of the kernel: the rows that they meet stay in registers
+
+
+def _is_cheap(prologue: Prologue | None) -> bool:
+    """Kernels load each value many times, so a curved activation is better done in a pass of its own."""
+    return not prologue or not (curve_of(prologue.activation) or (prologue.scaling and prologue.affine))
 
 
 def _methods(block: ConvBlock) -> list[Method]:
-    conv, plain_end = block.conv, not (block.pool or block.head)
-    if len(block.sources) > 2:
+    conv, grouped = block.conv, block.conv.groups > 1
+    prologues = block.residual_prologue, *(source.prologue for source in block.sources)
+    if len(block.sources) > (1 if grouped else capacity.MOST_OPERANDS) or not all(map(_is_cheap, prologues)):
         return []
-    if conv.groups > 1:
-        depthwise = (
-            isinstance(conv, ops.Conv) and conv.groups == block.shape.channels == block.input_shape.channels
-        )
-        return [Method.DEPTHWISE] if depthwise and plain_end and len(block.sources) == 1 else []
-    if not block.is_same_3x3:
-        return [Method.GENERAL] if plain_end else []
-    if block.head:
-        return [Method.FUSED] if block.shape.channels <= SLAB else []
-    return [Method.DIRECT, Method.FUSED, Method.STAGED, *[Method.GENERAL] * plain_end]
+    slides = isinstance(conv, ops.Conv) and block.kernel[0] <= _MOST_DEPTHWISE_ROWS
+    if grouped and slides and conv.groups == block.shape.channels == block.input_shape.channels:
+        return [] if block.pool or block.head else [Method.DEPTHWISE]
+    same_3x3 = slides and (block.kernel, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1))
+    methods = [Method.FUSED, *[Method.DIRECT, Method.STAGED] * (not grouped)]
+    methods *= same_3x3 and block.pads == (1, 1, 1, 1)
+    if block.head:  # One that fills whole blocks is likely an inner layer, whose output should not be planar.
+        return methods[:1] if block.head.shape.channels % 8 else []
+    return methods if block.pool else [*methods, Method.GENERAL]
 
 
-def _has_room(block: ConvBlock, hardware: Hardware, method: Method, tile: int, splits: int) -> bool:
-    """Whether the device can hold the packed weights and the scratch."""
-    column = 4 * ceil_div(block.shape.channels, SLAB) * SLAB  # bytes of one input's weights
-    if method in (Method.FUSED, Method.STAGED):
-        inputs = packing.padded_inputs(block, SLAB) + 8  # the fused kernel reads ahead
-        return (tile + 2) ** 2 * inputs * column <= limits.winograd_weight_bytes(hardware)
-    return splits == 1 or splits * Layout(8).nbytes(block.shape) <= limits.scratch_bytes(hardware)
+def _forms(block: ConvBlock, method: Method, hardware: Hardware) -> list[tuple[int, ...]]:
+    """(tile, splits, joined), where the device has room for the packed weights and the scratch."""
+    if method == Method.GENERAL:
+        most = capacity.scratch_bytes(hardware) // Layout(8).nbytes(block.shape)
+        joins = (0, 1) if prod(inputs.phases(block)) > 1 and block.conv.groups == 1 else (0,)
+        return list(product([4], [splits for splits in _SPLITS if splits <= max(most, 1)], joins))
+    if method not in (Method.FUSED, Method.STAGED):
+        return [(4, 1, 0)]
+    channels = inputs.summed(block, SLAB)[0] + 8  # the fused kernel reads ahead
+    point_bytes = 4 * channels * ceil_div(block.shape.channels, SLAB) * SLAB
+    tiles = (4, 2) if method == Method.STAGED else (4,)
+    return [
+        (n, 1, 0) for n in tiles if (n + 2) ** 2 * point_bytes <= capacity.winograd_weight_bytes(hardware)
+    ]
 
 
 def possible(block: ConvBlock, hardware: Hardware) -> Iterator[Choice]:
     for method in _methods(block):
-        forms = [form for form in _FORMS.get(method, [(4, 1)]) if _has_room(block, hardware, method, *form)]
-        for tiling in TILINGS[method]:
-            if tiling.items <= hardware.max_group_size and tiling.local_bytes <= hardware.local_bytes:
-                yield from (Choice(method, tiling, *form) for form in forms)
+        forms = _forms(block, method, hardware)
+        for group in GROUP_SHAPES[method]:
+            if group.items > hardware.max_group_size or group.local_bytes > hardware.local_bytes:
+                continue
+            whole = isinstance(group, Fused) and (block.head or group.group_outputs < SLAB)
+            if isinstance(group, Fused) and whole and block.shape.channels > group.group_outputs:
+                continue
+            if isinstance(group, Product) and block.conv.groups > 1 and group.group_outputs > SLAB:
+                continue
+            yield from (Choice(method, group, *form) for form in forms)
 
 
 def choices(block: ConvBlock, hardware: Hardware) -> list[Choice]:

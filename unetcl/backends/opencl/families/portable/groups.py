@@ -42,16 +42,19 @@ class Direct(NamedTuple):
 
     @property
     def local_bytes(self) -> int:
-        return 16 * ((self.group_height + 2) * (self.group_width + 2) + 9 * 32)
+        halo, tallies = (self.group_height + 2) * (self.group_width + 2), 4 * self.items * self.item_quads
+        return 16 * (halo + max(9 * 32, tallies))
 
 
 class Fused(NamedTuple):
+    group_outputs: int
     item_quads: int
     ahead: int
+    order: int
 
     @property
     def items(self) -> int:
-        return 256 // self.item_quads
+        return 8 * self.group_outputs // self.item_quads
 
     @property
     def local_bytes(self) -> int:
@@ -64,14 +67,14 @@ class Depthwise(NamedTuple):
 
     @property
     def local_bytes(self) -> int:
-        return 0
+        return 64 * (self.items + 1)
 
 
-Tiling = Product | Direct | Fused | Depthwise
+GroupShape = Product | Direct | Fused | Depthwise
 
-# Each tiling's pace: the share of a compute unit's multiplications that it keeps busy once under way.
-# Every tiling that a network uses is one more program to build, so there are few.
-TILINGS: dict[Method, dict[Tiling, float]] = {
+# Each shape's pace: the share of a compute unit's multiplications that it keeps busy once under way.
+# Every shape that a network uses is one more program to build, so there are few.
+GROUP_SHAPES: dict[Method, dict[GroupShape, float]] = {
     Method.GENERAL: {
         Product(128, 64, 8, 2, 4, 2): 0.66,
         Product(128, 32, 8, 1, 4, 1): 0.59,
@@ -79,7 +82,7 @@ TILINGS: dict[Method, dict[Tiling, float]] = {
         Product(32, 32, 4, 1, 8, 1): 0.43,
     },
     Method.DIRECT: {Direct(8, 16, 1): 0.7, Direct(8, 16, 2): 0.69},
-    Method.FUSED: {Fused(2, 2): 0.52, Fused(1, 8): 0.4},
+    Method.FUSED: {Fused(32, 2, 2, 0): 0.52, Fused(32, 1, 8, 0): 0.4, Fused(16, 1, 4, 0): 0.3},
     Method.STAGED: {
         Product(112, 64, 7, 2, 4, 1): 0.69,
         Product(64, 64, 8, 1, 4, 2): 0.65,
@@ -94,18 +97,19 @@ class Choice(NamedTuple):
     """One way to compute a block."""
 
     method: Method
-    tiling: Tiling
+    group: GroupShape
     tile: int = 4  # outputs along the side of a Winograd tile
     splits: int = 1  # work-groups that share each sum of the general kernel
+    joined: int = 0  # whether that kernel computes all phases of a transposed convolution in one pass
 
     @property
     def setting(self) -> dict[str, int]:
-        return {"method": int(self.method), **self.tiling._asdict(), "tile": self.tile, "splits": self.splits}
+        form = {"tile": self.tile, "splits": self.splits, "joined": self.joined}
+        return {"method": int(self.method), **self.group._asdict(), **form}
 
     @classmethod
     def of(cls, setting: dict[str, int]) -> "Choice":
         method = Method(setting["method"])
-        kind = type(next(iter(TILINGS[method])))
-        return cls(
-            method, kind(*(setting[name] for name in kind._fields)), setting["tile"], setting["splits"]
-        )
+        kind = type(next(iter(GROUP_SHAPES[method])))
+        group = kind(*(setting[name] for name in kind._fields))
+        return cls(method, group, setting["tile"], setting["splits"], setting["joined"])
