@@ -3,6 +3,8 @@
 import copy
 import json
 import math
+import pickle
+import pickletools
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any
 import h5py
 import numpy as np
 import onnx
+import yaml
 
 INTEGERS = [0, 1, -1, 2, 3, 4, -2, 7, 255, 65535, 2**20, 2**31 - 1, -(2**31), 2**40, 2**63 - 1]
 FLOATS = [0.0, -1.0, 0.5, 3.0, 1e-30, 1e9, 1e38, math.inf, math.nan]
@@ -63,6 +66,32 @@ def _mutated_json(text: str | bytes, rng: Random) -> str:
 
 def mutate_json(path: Path, rng: Random) -> None:
     path.write_text(_mutated_json(path.read_bytes(), rng))
+
+
+def mutate_yaml(path: Path, rng: Random) -> None:
+    text = json.dumps(yaml.safe_load(path.read_bytes()), default=str)
+    path.write_text(yaml.safe_dump(json.loads(_mutated_json(text, rng))))
+
+
+def mutate_checkpoint(path: Path, rng: Random) -> None:
+    """Mostly its pickle, under a checksum that still matches; half the time only the numbers in that."""
+    if not zipfile.is_zipfile(path) or rng.random() < 0.2:
+        return mutate_bytes(path, rng)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    name = next(name for name in members if name.endswith("data.pkl"))
+    data = bytearray(members[name])
+    if rng.random() < 0.5:
+        numbers = [at for opcode, _, at in pickletools.genops(members[name]) if opcode.name == "BININT1"]
+        for at in sorted(rng.sample(numbers, rng.choice([1, 2, 8])), reverse=True):
+            data[at : at + 2] = pickle.dumps(rng.choice(INTEGERS), 2)[2:-1]
+    else:
+        path.write_bytes(data)
+        mutate_bytes(path, rng)
+        data = bytearray(path.read_bytes())
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, content in (members | {name: bytes(data)}).items():
+            archive.writestr(member, content)
 
 
 def mutate_hdf5(path: Path, rng: Random) -> None:

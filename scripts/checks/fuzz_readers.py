@@ -43,8 +43,10 @@ from unetcl.formats.store import MANIFEST, write_store
 from unetcl.graph.cost import flops
 from unetcl.graph.geometry import Geometry
 from unetcl.graph.output import with_activation
+from unetcl.model import Model
 
-READERS = ("keras", "onnx", "manifest")
+READERS = ("keras", "onnx", "manifest", "checkpoint", "plans", "package")
+DATA = Path(__file__).resolve().parents[2] / "tests" / "data"
 LARGE = ("smp", "efficientnet", "mobilenet", "resnet")  # fixtures that would only slow the search
 CPU_SECONDS, WALL_SECONDS = 20, 300
 ARCHITECTURE = "architecture.json"
@@ -68,11 +70,27 @@ def write_originals(root: Path) -> dict[str, list[Path]]:
             path, apart = folder("onnx", name) / "model", "dynamo_static" in name
             onnx.save(onnx_fixtures.load(name)[0], path, save_as_external_data=apart, location="data")
             write_store(open_model(path, cache=False), folder("manifest", name) / "model")
+    for path in sorted(DATA.glob("nnunet/*/model")):
+        for reader in "checkpoint", "plans":
+            shutil.copytree(path, folder(reader, path.parent.name) / "model")
+    shutil.copytree(DATA / "nnunet/plain/model", legacy := folder("checkpoint", "legacy") / "model")
+    shutil.copy(DATA / "nnunet/plain/legacy.pth", legacy / "fold_0" / "checkpoint_final.pth")
+    for path in sorted(DATA.glob("bioimageio/*.zip")):
+        shutil.copy(path, folder("package", path.name) / "model")
+        shutil.unpack_archive(path, folder("package", path.stem) / "model")
     return {reader: sorted((root / reader).iterdir()) for reader in READERS}
 
 
 def damage(case: Path, reader: str, rng: Random) -> None:
-    if reader == "manifest":
+    if reader == "checkpoint":
+        return mutations.mutate_checkpoint(rng.choice(sorted(case.rglob("*.pth"))), rng)
+    if reader == "package":
+        description = next(case.rglob("*.yaml"), None)
+        mutate = mutations.mutate_yaml if description and rng.random() < 0.8 else mutations.mutate_bytes
+        return mutate(description or case / "model", rng)
+    if reader == "plans":
+        path = rng.choice(sorted(case.glob("model/*.json")))
+    elif reader == "manifest":
         path = (
             case / "model" / MANIFEST if rng.random() < 0.95 else rng.choice(sorted(case.glob("model/*.npy")))
         )
@@ -92,10 +110,17 @@ def use(source: Source) -> None:
     """What a command does with a model that has opened."""
     graph = with_activation(source.graph)
     geometry = Geometry.of(graph, source.trained_size)
-    pixels = (1, 9, 14, graph.input_channels)
-    shapes = graph.shapes((job := RunSpec(pads=geometry.fit(9, 14))).input_shape(pixels))
+    size = (5, 9, 14)[-graph.rank :]
+    pixels = (1, *size, graph.input_channels)
+    shapes = graph.shapes((job := RunSpec(pads=geometry.fit(*size))).input_shape(pixels))
     if max(map(math.prod, shapes.values())) < 1e6 and sum(flops(node, shapes) for node in graph) < 1e8:
         NumpyEngine(graph).run(np.ones(pixels, np.float32), job)
+        if (recipe := source.recipe).axes and math.prod(
+            recipe.patch or ()
+        ) < 1e4:  # a folder's or a package's
+            spacing = (recipe.spacing or (1,))[-1]
+            noise = np.random.default_rng(0).random(pixels)
+            Model(source, device="numpy", max_memory="1G").predict(noise, spacing=spacing, tta=False)
 
 
 def serve(pipe: Connection, megabytes: int, log: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from unetcl.errors import InputError, ModelError
 from unetcl.formats import demo, memo, store
+from unetcl.formats.bioimageio.package import find_package
 from unetcl.formats.cached import cached
 from unetcl.formats.detect import SAVED_MODEL, detect
 from unetcl.formats.nnunet import find_folder, read_nnunet
@@ -74,7 +75,19 @@ def _open(path: Path, options: ReadOptions, cache: bool) -> Source:
         raise InputError(
             f"--folds chooses among an nnU-Net folder's checkpoints, but {path} is no such folder."
         )
+    if not (path.is_dir() and store.peek(path)) and (package := find_package(path)):
+        return _open_package(package, options, cache)
     return _open_folder(path, options, cache) if path.is_dir() else _open_file(path, options, cache)
+
+
+def _open_package(path: Path, options: ReadOptions, cache: bool) -> Source:
+    from unetcl.formats.bioimageio import package_files, read_package
+
+    def read_weights(file: Path, kind: str, shapes: list[tuple[int, ...]]) -> Source:
+        return _open_file(file, options, False)
+
+    files = package_files(path)
+    return _converted(path, lambda: files, lambda: read_package(path, read_weights), repr(options), cache)
 
 
 def _refuse_options(model: str, options: ReadOptions) -> None:

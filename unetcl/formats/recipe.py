@@ -68,7 +68,7 @@ class Recipe:
     # After the network
     heads: tuple[str, ...] = ()  # outputs, by name or number; none leaves the choice to unetcl
     activation: Literal["auto", "sigmoid", "softmax", "none"] = "auto"
-    after: tuple[Step, ...] = ()
+    after: tuple[Step, ...] = ()  # its channels count through all the outputs
     multi_label: bool = False  # each channel is a mask of its own
     regions: tuple[int, ...] = ()  # the label that each channel writes, later ones over earlier
     threshold: float | None = None  # None is 0.5 for one channel, and the likeliest class for several

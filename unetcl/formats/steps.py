@@ -5,8 +5,8 @@ Class and field names are part of the stored manifest: add to them, never rename
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
 
@@ -37,6 +37,15 @@ class _Step:
 
     def apply(self, x: Array, measure: Measure) -> Array:
         raise NotImplementedError
+
+    def moved(self, by: int) -> Self:
+        """For an output whose channels start so much later."""
+        own = {
+            name: replace(value, channels=(value.channels[0] + by, value.channels[1] + by))
+            for name, value in vars(self).items()
+            if isinstance(value, Statistic) and not value.of_input
+        }
+        return replace(self, channels=(self.channels[0] + by, self.channels[1] + by), **own)
 
     @property
     def statistics(self) -> list[Statistic]:

@@ -1,7 +1,9 @@
 """A model made ready to give masks, and what it needs of a device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 from unetcl.backends.engine import Precision, RunSpec
@@ -26,14 +28,13 @@ class Network:
     def of(cls, source: Source) -> "Network":
         recipe, names = source.recipe, source.output_names
         output = choose_output(source.graph, recipe.activation, recipe.heads, recipe.multi_label, names)
-        network = cls(
-            source, output.graph, Geometry.of(output.graph, source.trained_size), output, recipe.after
-        )
+        geometry = Geometry.of(output.graph, source.trained_size)
+        network = cls(source, output.graph, geometry, output, tuple(_steps_after(source, output)))
         return network._ending_on_logits() if network.patch or network.resamples else network
 
     def for_masks(self) -> "Network":
         """Without the outputs that no mask needs, so that the device can decide."""
-        if self.mask_channels == self.classes or self.recipe.after:  # whose steps count channels
+        if self.mask_channels == self.classes:
             return self
         heads = tuple(head.name for head in self.output.heads[: self.output.deciding])
         return Network.of(replace(self.source, recipe=replace(self.recipe, heads=heads)))
@@ -52,7 +53,7 @@ class Network:
     def takes_sigmoids_for_classes(self) -> bool:
         heads, recipe = self.output.heads[: self.output.deciding], self.recipe
         sigmoids = all(head.activation in ("sigmoid", "hard_sigmoid") for head in heads)
-        sigmoids = sigmoids or any(isinstance(step, Sigmoid) for step in recipe.after)
+        sigmoids = sigmoids or any(isinstance(step, Sigmoid) and not step.channels[0] for step in self.after)
         return sigmoids and self.mask_channels > 1 and not (recipe.multi_label or recipe.regions)
 
     def _ending_on_logits(self) -> "Network":
@@ -120,6 +121,16 @@ class Network:
     @property
     def trained_size(self) -> Size | None:
         return self.source.trained_size or self.geometry.fixed_size
+
+
+def _steps_after(source: Source, output: Output) -> Iterator[Step]:
+    """The recipe's steps for the outputs that were chosen, at their channels there."""
+    graph = source.graph
+    ends = pairwise([0, *accumulate(graph.channels[name] for name in graph.outputs)])
+    spans = dict(zip(source.output_names or graph.outputs, ends, strict=True))
+    for head in output.heads:
+        steps = (step for step in source.recipe.after if step.channels == spans[head.name])
+        yield from (step.moved(head.channels.start - step.channels[0]) for step in steps)
 
 
 class Runner(Protocol):
