@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 import tifffile
 import yaml
+from click.testing import CliRunner
 
 import unetcl
 from tests.batch import zoo
 from tests.batch.commands import infer, scratch  # noqa: F401
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
+from unetcl.cli import main
 from unetcl.errors import ModelError
 from unetcl.formats.open import open_model
 from unetcl.formats.store import read_store, write_store
-from unetcl.validate.package_test import check_package, verdict
+from unetcl.validate.package_test import check_package
 
 DATA = Path(__file__).parents[1] / "data" / "bioimageio"
 NAMES = sorted(path.stem for path in DATA.glob("*.zip") if path.stem != "torchscript")
@@ -108,13 +110,16 @@ def test_format_0_3_and_a_zip_with_a_top_folder_and_a_url_are_read():
     assert check_package(open_model(Path(shutil.make_archive("a", "zip", ".", "package"))))["match"]
 
 
-def test_a_wrong_step_does_not_match_and_a_missing_tensor_is_said():
+def test_inspect_says_whether_the_test_tensors_match():
+    def inspect(path):
+        result = CliRunner().invoke(main, ["inspect", str(path)], catch_exceptions=False)
+        return result.exit_code, result.stdout.splitlines()[-1].removeprefix("Test tensors").strip()[:19]
+
+    assert inspect(DATA / "range_softmax.zip") == (0, "out0 matches: 0 of ")
     folder = unpacked(change=lambda d: d["inputs"][0]["preprocessing"].append({"id": "sigmoid"}))
-    assert "DOES NOT MATCH" in verdict(check_package(open_model(folder)))[0]
+    assert inspect(folder) == (1, "out0 DOES NOT MATCH")
     (folder / "out0.npy").unlink()
-    assert verdict(check_package(open_model(folder))) == [
-        "not run. The package lacks the test tensor of 'out0'."
-    ]
+    assert inspect(folder) == (0, "not run. The packag")
 
 
 def weights(**fields):

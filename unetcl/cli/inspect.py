@@ -28,9 +28,11 @@ def command(
 ) -> None:
     """Show a model's layers, sizes and cost. It needs no OpenCL.
 
-    MODEL is a model file or an extracted folder; without it, the one that infer would use. The last two
+    MODEL is anything that infer's -w takes; without it, the one that infer would use. The last two
     columns say how a layer runs on a typical CPU and GPU in fp32: by a tuned kernel, fused into another
     layer's tuned kernel, by its plain kernel, or not at all (-).
+
+    A bioimage.io package's test tensors are run too, and the exit status is 1 if they do not match.
 
     \b
     Examples:
@@ -42,14 +44,22 @@ def command(
 
     source = find_model(model, read_options)
     report = _report(source, size_for(source, size) or DEFAULT_SIZES[source.graph.rank])
+    if source.recipe.layout:
+        from unetcl.validate.package_test import check_package
+
+        report["test"] = check_package(source)
     if as_json:
         print_json(report)
     else:
         _print(source, report)
+    if (report.get("test") or {}).get("match") is False:
+        raise SystemExit(1)
 
 
 def _report(source: "Source", size: tuple[int, ...]) -> dict[str, Any]:
     from unetcl.backends.engine import RunSpec
+    from unetcl.formats.recipe import changed_fields
+    from unetcl.formats.typed_json import plain_fields
     from unetcl.graph import Shape
     from unetcl.graph.cost import flops, parameters
     from unetcl.graph.geometry import Geometry
@@ -79,6 +89,7 @@ def _report(source: "Source", size: tuple[int, ...]) -> dict[str, Any]:
         "format": source.format,
         "sha256": source.sha256,
         "preprocessing": asdict(source.recipe.preprocessing),
+        "recipe": plain_fields(changed_fields(source.recipe)),
         "trained_size": source.trained_size,
         "size": size,
         "input": shapes[graph.input],
@@ -136,7 +147,9 @@ def _times(numbers: Any) -> str:
 
 
 def _print(source: "Source", report: dict[str, Any]) -> None:
-    from unetcl.segment.preprocess import describe
+    from unetcl.segment.describe import describe_scaling, describe_steps
+    from unetcl.segment.network import Network
+    from unetcl.validate.package_test import verdict
 
     print_table(
         [
@@ -162,11 +175,13 @@ def _print(source: "Source", report: dict[str, Any]) -> None:
     )
     padded = "" if report["input"][2:] == report["size"] else f", for an image of {_times(report['size'])}"
     field = report["receptive_field"]
+    network = Network.of(source)
     lines = [
         ("Model", f"{source.name} ({source.format})"),
         ("Input", _times(report["input"][1:]) + padded),
         *(("Output", f"{_times(shape[1:])} from {name}") for name, shape in report["outputs"].items()),
-        ("Preprocessing", describe(source.recipe.preprocessing, source.graph.input_channels)),
+        ("Preprocessing", describe_scaling(network)),
+        *(("Recipe", steps) for steps in [describe_steps(network)] if steps),
         ("Parameters", f"{report['parameters']:,}"),
         ("GFLOPs", f"{report['flops'] / 1e9:,.3f}, with a multiply-add as two"),
         ("Stride", _times(report["stride"])),
@@ -175,6 +190,7 @@ def _print(source: "Source", report: dict[str, Any]) -> None:
             _times(field) if field else f"depends on the whole image, from {report['global_layer']} on",
         ),
         *(("Note", note) for note in source.notes),
+        *(("Test tensors", line) for line in (verdict(report["test"]) if report.get("test") else ())),
     ]
     click.echo()
     for title, text in lines:
