@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import unetcl
 from tests.batch import zoo
 from tests.batch.commands import counts, infer, listing, read, report, scratch, use_model  # noqa: F401
+from unetcl.cli import main
 from unetcl.graph import ops
 from unetcl.graph.builder import RandomGraph
 
@@ -48,6 +50,13 @@ def test_a_head_is_chosen_by_name_or_number(three_heads, head):
     np.testing.assert_array_equal(read("results/a_mask.png") > 0, ON[..., 1])
     assert np.load("results/a_prob.npy").shape == (12, 16, 1)
     assert "2 or 'blue'" in infer("a.npy", "--head", "grey", status=2).stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--head", 2], ["--head", 2, "--head", 0, "--multi-label"]])
+def test_compare_follows_the_heads(three_heads, flags):
+    infer("a.npy", *flags)
+    output = CliRunner().invoke(main, ["compare", "--no-torch"]).stdout
+    assert "NOT CHECKED" in output and "FAIL" not in output, output
 
 
 def test_another_head_redoes_a_folder(three_heads):

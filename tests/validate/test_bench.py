@@ -1,6 +1,5 @@
 import itertools
 import json
-from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -19,7 +18,7 @@ FIRST_CONV_FLOP = 2 * (2 * 16 * 24) * (3 * 3 * 3) * 8
 def timed(seconds, runs):
     """The figures for an engine whose runs take these times."""
     times = itertools.chain.from_iterable((0, duration) for duration in seconds)
-    return bench.latency(SimpleNamespace(run=lambda *args: None), WORK, runs, clock=lambda: next(times))
+    return bench.latency(lambda pixels: None, WORK, runs, clock=lambda: next(times))
 
 
 def test_latency_leaves_the_first_run_out_of_the_statistics():

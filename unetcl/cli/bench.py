@@ -96,7 +96,7 @@ def command(
         label = engine.kind + (f"-{seen[engine.kind]}" if seen[engine.kind] > 1 else "")
         click.echo(f"Timing {label}...", err=True)
         result: Report = {"label": label, "description": engine.description, "precision": engine.precision}
-        result["latency"] = bench.latency(engine, work, runs)
+        result["latency"] = bench.latency(work.predictor(engine), work, runs)
         if layers:
             paths = bench.profile(engine, work, runs)
             numpy = numpy or paths["plain"]  # NumPy comes first

@@ -5,44 +5,60 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from unetcl.backends.engine import Engine, HostEngine, RunSpec
+from unetcl.formats.recipe import Preprocessing, Recipe
 from unetcl.formats.source import Source
 from unetcl.graph import Graph, Node, Shape, Window, ops
 from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.cost import flops
-from unetcl.graph.geometry import Geometry
-from unetcl.graph.output import with_activation
 from unetcl.graph.shape import Array
+from unetcl.segment.budget import Budget
+from unetcl.segment.network import Network
+from unetcl.segment.pixels import Request
+from unetcl.segment.segmenter import Segmenter
 
 if TYPE_CHECKING:
     from unetcl.backends.opencl.engine import OpenCLEngine
 
 PATIENCE = 5.0  # seconds after which a slow engine may stop short of the runs asked for
 _FEWEST_RUNS = 3
+_RECIPE = Recipe(Preprocessing("zf"))  # the network alone, scaled on the device
 _DEFAULT_SIZES = {2: (224, 224), 3: (64, 64, 64)}
 
 
 class Workload(NamedTuple):
-    graph: Graph
+    network: Network
     pixel_shape: tuple[int, ...]  # N×H×W×C or N×D×H×W×C
-    job: RunSpec
+    job: RunSpec  # for timing the layers
     shapes: dict[str, Shape]
 
     @classmethod
     def of(cls, source: Source, size: tuple[int, ...] | None, batch: int) -> "Workload":
         """What `predict` would do with 8-bit images of this size: by default the trained one."""
-        graph = with_activation(source.graph)
-        graph = replace(graph, nodes=tuple(replace(node, part_of=None) for node in graph))  # time every node
-        geometry, channels = Geometry.of(graph, source.trained_size), graph.input_channels
-        size = size or geometry.fixed_size or source.trained_size or _DEFAULT_SIZES[graph.rank]
-        window = Window(*(0,) * graph.rank, *geometry.output_size(*size))
+        network = Network.of(replace(source, recipe=_RECIPE))
+        geometry, channels = network.geometry, source.graph.input_channels
+        size = size or geometry.fixed_size or source.trained_size or _DEFAULT_SIZES[geometry.rank]
+        if network.patch:  # one window, whose operations are the ones that are counted
+            network = Network.of(replace(source, recipe=replace(_RECIPE, patch=size)))
+        nodes = tuple(replace(node, part_of=None) for node in network.graph)  # time every node
+        network = replace(network, graph=replace(network.graph, nodes=nodes))
+        window = Window(*(0,) * geometry.rank, *geometry.output_size(*size))
         job = RunSpec((1 / 256,) * channels, (-0.5,) * channels, geometry.fit(*size), window)
         pixel_shape = batch, *size, channels
-        return cls(graph, pixel_shape, job, graph.shapes(job.input_shape(pixel_shape)))
+        return cls(network, pixel_shape, job, network.graph.shapes(job.input_shape(pixel_shape)))
+
+    @property
+    def graph(self) -> Graph:
+        return self.network.graph
+
+    def predictor(self, engine: Engine) -> Callable[[Array], Array]:
+        segmenter = Segmenter(self.network, engine, Budget(self.network, engine, None))
+        return partial(segmenter.run, request=Request(mask=False, probabilities=True))
 
     def pixels(self) -> Array:
         return np.random.default_rng(0).integers(0, 256, self.pixel_shape, np.uint8)
@@ -62,14 +78,17 @@ class Step(NamedTuple):
 
 
 def latency(
-    engine: Engine, work: Workload, runs: int, clock: Callable[[], float] = time.perf_counter
+    predict: Callable[[Array], Array],
+    work: Workload,
+    runs: int,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Any]:
     """From pixels in host memory to probabilities in host memory. The first run, which builds, is apart."""
     pixels = work.pixels()
     samples: list[float] = []
     while len(samples) <= runs and (len(samples) <= _FEWEST_RUNS or sum(samples[1:]) < PATIENCE):
         start = clock()
-        engine.run(pixels, work.job)
+        predict(pixels)
         samples.append(clock() - start)
     median, p95 = np.percentile(samples[1:], [50, 95]).tolist()
     batch, *size, _ = work.pixel_shape
