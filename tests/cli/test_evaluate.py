@@ -1,11 +1,12 @@
 import json
 
+import nibabel
 import numpy as np
 import pytest
 import tifffile
 from click.testing import CliRunner
 
-from tests.images.files import Pillow, noise
+from tests.images.files import Pillow, noise, save_map
 from unetcl.cli import main
 
 PREDICTED, TRUE = np.zeros((2, 16, 24), np.uint8)
@@ -161,3 +162,125 @@ def test_what_cannot_be_scored_is_an_error(tmp_path, name, values, words):
     save(tmp_path / "t" / name, values)
     result = run(tmp_path / "p", tmp_path / "t")
     assert (result.exit_code, words in result.stderr) == (2, True), result.output
+
+
+def dice(*args):
+    return {each["class"]: each["pooled"]["dice"] for each in report(*args)["classes"]}
+
+
+def painted(*colours):
+    return np.uint8(colours)[TRUE]
+
+
+@pytest.mark.parametrize(
+    ("values", "palette", "options", "notice"),
+    [
+        (TRUE, [255, 255, 255, 0, 0, 0], {}, "palette"),
+        (1 - TRUE, [0, 0, 0, 0, 0, 0], {"transparency": 1}, ""),
+        (painted((0, 0, 0, 0), (0, 0, 0, 255)), None, {}, ""),
+        (painted((0, 0), (0, 255)), None, {}, ""),
+        (painted((255, 255, 255, 0), (255, 0, 0, 255)), None, {}, ""),
+        (painted((0, 0, 0, 0), (255, 255, 255, 0)), None, {}, ""),
+        (painted((68, 1, 84, 255), (253, 231, 36, 255)), None, {}, ""),
+        (painted((255, 255, 255), (0, 0, 200)), None, {}, ""),
+        (painted((0, 0, 127), (127, 0, 0)), None, {}, "commonest"),
+    ],
+)
+def test_a_perfect_prediction_scores_one_against_painted_labels(tmp_path, values, palette, options, notice):
+    files = save(tmp_path / "p.png", TRUE * 255), save(tmp_path / "t.png", values, palette, **options)
+    assert dice(*files) == {1: 1}
+    said = run(*files).stderr
+    assert notice in said if notice else not said
+
+
+def test_an_empty_plot_is_an_empty_mask(tmp_path):
+    purple = painted((68, 1, 84), (68, 1, 84))
+    assert dice(save(tmp_path / "p.png", 0 * TRUE), save(tmp_path / "t.png", purple)) == {1: None}
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("t.png", TRUE * np.arange(1, 25, dtype=np.uint16)),
+        ("t.png", TRUE * 128),
+        ("t.npy", TRUE * np.arange(70000, 70024)),
+        ("t.png", TRUE[..., None] * (noise(16, 24, 3) | 1)),
+    ],
+)
+def test_binary_merges_instances_and_is_suggested(tmp_path, name, values):
+    files = save(tmp_path / "p.png", TRUE * 255), save(tmp_path / name, values)
+    for pair in files, files[::-1]:
+        assert "--binary" in run(*pair).stderr
+        assert dice(*pair, "--binary") == {1: 1}
+
+
+def test_inverted_labels_are_named(tmp_path):
+    result = run(save(tmp_path / "p.png", TRUE * 255), save(tmp_path / "t.png", 255 - TRUE * 255))
+    assert "inverse" in result.stderr
+
+
+def test_negative_labels_can_be_ignored(tmp_path):
+    true = TRUE.astype(int)
+    true[:, :2] = -1
+    files = save(tmp_path / "p.png", PREDICTED), save(tmp_path / "t.npy", true)
+    assert "--ignore -1" in run(*files).stderr
+    assert dice(*files, "--ignore", -1) == {1: 96 / 128}
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("mark", ["value", "nan", "mask"])
+def test_no_data_on_either_side_is_not_scored(tmp_path, side, mark):
+    files, valid = [tmp_path / "p.tif", tmp_path / "t.tif"], np.indices(TRUE.shape)[1] >= 2
+    for number, values in enumerate([PREDICTED, TRUE]):
+        if number != side:
+            save_map(files[number], values)
+        elif mark == "mask":
+            save_map(files[number], values, valid)
+        else:
+            filler = np.uint8(255) if mark == "value" else np.float32("nan")
+            save_map(files[number], np.where(valid, values, filler), nodata=float(filler))
+    assert dice(*files) == {1: 96 / 128}
+
+
+@pytest.mark.parametrize(
+    ("image", "truth"),
+    [
+        ("case_00{}_0000", "case_00{}"),
+        ("2{}_training", "2{}_manual1"),
+        ("Image_0{}L", "Image_0{}L_1stHO"),
+        ("im000{}", "im000{}.ah"),
+        ("aachen_{}_19_leftImg8bit", "aachen_{}_19_gtFine_labelIds"),
+        ("10{}_sat", "10{}_mask"),
+        ("0001TP_{}", "0001TP_{}_L"),
+        ("volume-{}", "segmentation-{}"),
+        ("img000{}", "label000{}"),
+        ("case_{}/imaging", "case_{}/segmentation"),
+        ("t00{}", "man_seg00{}"),
+        ("scan {} dapi", "outline_0{}_final"),
+    ],
+)
+def test_the_names_of_common_data_sets_are_paired(tmp_path, image, truth):
+    expected = {(f"p/{image.format(n)}_mask.png", f"t/{truth.format(n)}.png") for n in (1, 2, 3)}
+    for name in sum(expected, ()):
+        save(tmp_path / name, TRUE)
+    assert pairs(report(tmp_path / "p", tmp_path / "t"), tmp_path) == expected
+
+
+def test_volumes_are_scored_whole_in_any_orientation(tmp_path):
+    predicted, true = noise(5, 6, 7) % 3, noise(5, 6, 7, seed=1) % 3
+    both = {
+        n: 2 * ((predicted == n) & (true == n)).sum() / ((predicted == n).sum() + (true == n).sum())
+        for n in (1, 2)
+    }
+    for folder in "pt":
+        (tmp_path / folder).mkdir()
+    affine = np.diag([0.5, 0.7, 2.0, 1])
+    nibabel.Nifti1Image(predicted, affine).to_filename(ours := tmp_path / "p/a_mask.nii.gz")
+    labels = nibabel.Nifti1Image(true.astype("f4"), affine)
+    for turn in [[0, 1], [1, 1], [2, 1]], [[0, -1], [1, 1], [2, 1]], [[2, 1], [0, -1], [1, -1]]:
+        labels.as_reoriented(np.array(turn)).to_filename(tmp_path / "t/a.nii.gz")
+        assert dice(tmp_path / "p", tmp_path / "t") == pytest.approx(both)
+    assert dice(ours, save(tmp_path / "t.npy", true.T)) == pytest.approx(both)
+    assert "z, y, x" in run(ours, save(tmp_path / "t.npy", true)).stderr
+    nibabel.Nifti1Image(true, np.eye(4)).to_filename(tmp_path / "t.nii")
+    assert "different affines" in run(ours, tmp_path / "t.nii").stderr

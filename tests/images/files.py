@@ -98,3 +98,17 @@ def as_shown(path, mode="RGB"):
 
 def save_geotiff(path, pixels, **options):
     tifffile.imwrite(path, pixels, extratags=[(*tag, True) for tag in GEOTAGS], **options)
+
+
+def save_map(path, bands, valid=None, **profile):
+    """H×W or bands×H×W, written by GDAL with pixels of 10 m in UTM zone 33."""
+    import rasterio
+
+    bands = bands.reshape(-1, *bands.shape[-2:])
+    shape = dict(zip(("count", "height", "width"), bands.shape, strict=True))
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 5e5, 0, -10, 4e6)}
+    with rasterio.open(path, "w", dtype=bands.dtype, **shape, **place | profile) as file:
+        file.write(bands)
+        if valid is not None:
+            file.write_mask(valid)
+    return path

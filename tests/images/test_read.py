@@ -198,11 +198,11 @@ def test_a_png_its_mask_and_its_overlay_load_no_heavy_library(tmp_path):
     script = """
 import sys, pathlib
 from unetcl.segment import preprocess
-from unetcl.images import overlay, postprocess, read, write
+from unetcl.images import overlay, read, write
 path = pathlib.Path(sys.argv[1])
 pixels = read.open_image(path, 3).read()
 write.write_mask(path, pixels[..., 0], 1)
-overlay.write_overlay(path, pixels, "rgb", pixels[..., 0], 1)
+overlay.write_overlay(path, pixels, "rgb", pixels[..., 0])
 print({"cv2", "tifffile", "nibabel", "rasterio", "zarr"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.png"], text=True) == "set()\n"

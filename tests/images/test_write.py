@@ -1,4 +1,3 @@
-import csv
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +10,8 @@ from hypothesis import strategies as st
 
 from tests.images.files import GEOTAGS, Pillow, noise, save_geotiff
 from unetcl.images.overlay import write_overlay
-from unetcl.images.postprocess import objects_writer, remove_small
-from unetcl.images.raster import Metadata
 from unetcl.images.read import open_image
 from unetcl.images.write import (
-    mask_png,
     mask_suffix,
     mask_writer,
     probability_writer,
@@ -54,7 +50,7 @@ def test_several_classes_have_exact_numbers_and_visible_colours(tmp_path, name, 
 
 
 @given(
-    size=st.sampled_from([(1, 1), (300, 70), (513, 256), (260, 4100), (4100, 200)]),
+    size=st.sampled_from([(1, 1), (300, 70), (513, 256), (260, 4100), (4100, 200), (2100, 2000)]),
     tile=st.sampled_from([96, 256, 300]),
     name=st.sampled_from(["a.png", "a.tif"]),
     shuffle=st.booleans(),
@@ -82,16 +78,6 @@ def test_pieces_in_any_order_make_the_whole(tmp_path_factory, size, tile, name, 
     with Pillow.open(folder / name) as image:
         assert np.array_equal(image, mask)
     assert np.array_equal(np.load(folder / "a.npy"), values)
-
-
-@pytest.mark.parametrize("classes", [1, 5])
-def test_a_mask_made_in_memory_is_the_same_picture(tmp_path, classes):
-    mask, metadata = noise(300, 70) % max(classes, 2), Metadata(pixel_size=(2.0, 3.0))
-    write_mask(tmp_path / "a.png", mask, classes, metadata)
-    (tmp_path / "b.png").write_bytes(mask_png(mask, classes, metadata))
-    with Pillow.open(tmp_path / "a.png") as expected, Pillow.open(tmp_path / "b.png") as found:
-        assert np.array_equal(found, expected) and found.getpalette() == expected.getpalette()
-        assert found.info["dpi"] == expected.info["dpi"]
 
 
 def test_a_stack_of_probabilities(tmp_path):
@@ -190,7 +176,7 @@ def test_a_plain_stack_is_one_grey_page_a_frame(tmp_path, frames):
 def test_overlay_tints_and_outlines_the_mask_only(tmp_path):
     rgb, mask = noise(300, 20, 3), np.zeros((300, 20), np.uint8)
     mask[250:260, 5:15] = 1
-    write_overlay(tmp_path / "a.png", rgb[..., ::-1], "bgr", mask, 1)
+    write_overlay(tmp_path / "a.png", rgb[..., ::-1], "bgr", mask)
     with Pillow.open(tmp_path / "a.png") as image:
         shown = np.array(image)
     assert np.array_equal(shown[mask == 0], rgb[mask == 0])
@@ -202,47 +188,6 @@ def test_overlay_tints_and_outlines_the_mask_only(tmp_path):
 def test_overlay_stretches_deep_data(tmp_path, bands):
     pixels = noise(20, 30, bands, dtype=np.float32) * 16
     pixels[0, 0] = np.nan
-    write_overlay(tmp_path / "a.png", pixels, "rgb", np.zeros((20, 30), np.uint8), 3)
+    write_overlay(tmp_path / "a.png", pixels, "rgb", np.zeros((20, 30), np.uint8))
     with Pillow.open(tmp_path / "a.png") as image:
         np.testing.assert_allclose(np.array(image)[1:, :, 0], pixels[1:, :, 0] / 16, atol=3)
-
-
-OBJECTS = np.uint8([[1, 0, 0, 2, 2], [0, 1, 0, 2, 2], [0, 0, 0, 0, 1], [2, 0, 0, 0, 0]])
-
-
-def test_small_objects_go_class_by_class_and_frame_by_frame():
-    kept = OBJECTS.copy()
-    kept[2:] = 0
-    assert np.array_equal(remove_small(np.stack([OBJECTS] * 2), 2), [kept] * 2)
-    assert np.array_equal(remove_small(OBJECTS, 1), OBJECTS)
-    assert not remove_small(OBJECTS, 5).any()
-
-
-def test_objects_table(tmp_path):
-    with objects_writer(tmp_path / "a.csv", "a.png") as write:
-        write(0 * OBJECTS, 0, None)
-        write(OBJECTS, 1, None)
-    assert (tmp_path / "a.csv").read_text().splitlines() == [
-        "image,frame,object,class,area,centroid_x,centroid_y,left,top,width,height",
-        "a.png,1,1,1,2,0.50,0.50,0,0,2,2",
-        "a.png,1,2,1,1,4.00,2.00,4,2,1,1",
-        "a.png,1,3,2,4,3.50,0.50,3,0,2,2",
-        "a.png,1,4,2,1,0.00,3.00,0,3,1,1",
-    ]
-
-
-@pytest.mark.parametrize(
-    ("name", "cell"),
-    [
-        ("=1+1.png", "'=1+1.png"),
-        ("-a.png", "'-a.png"),
-        (" @a", "' @a"),
-        ('a,"b"\n', 'a,"b"\n'),
-        ("細胞.png", "細胞.png"),
-    ],
-)
-def test_names_stay_text(tmp_path, name, cell):
-    with objects_writer(tmp_path / "a.csv", name) as write:
-        write(OBJECTS, 0, None)
-    with open(tmp_path / "a.csv", encoding="utf-8-sig", newline="") as file:
-        assert {row["image"] for row in csv.DictReader(file)} == {cell}

@@ -18,7 +18,7 @@ from unetcl.batch.cases import case_of, renamed
 from unetcl.batch.record import STATE, Record
 from unetcl.batch.results import DUMP_LIST, RUN
 from unetcl.errors import InputError
-from unetcl.images.read import is_image_name
+from unetcl.images.read import is_image_name, is_store
 from unetcl.segment.network import Network
 
 log = logging.getLogger("unetcl")
@@ -45,7 +45,11 @@ def find_inputs(paths: Sequence[str], recursive: bool = False) -> Inputs:
             "spaces, such as --mean 0.485,0.456,0.406."
         )
     search = _Search(recursive)
-    if len(paths) == 1 and os.path.isfile(paths[0]):
+    paths = [
+        os.path.abspath(path) if path.endswith((".", "/", os.sep)) and is_store(path) else path
+        for path in paths
+    ]
+    if len(paths) == 1 and _is_image(paths[0]):
         return Inputs([search.found(paths[0], os.path.basename(paths[0]))], {}, True)
     images: dict[str, Found] = {}
     for path in paths:
@@ -87,7 +91,7 @@ class _Search:
 
     def find(self, argument: str) -> list[Found]:
         path = Path(argument)
-        if os.path.isfile(argument):
+        if _is_image(argument):
             return [] if self._is_own(*os.path.split(argument)) else [self.found(argument, path.name)]
         if os.path.isdir(argument):
             found = list(self._images_in(argument, ""))
@@ -119,7 +123,7 @@ class _Search:
 
     def _matched(self, match: str, fixed_parts: int) -> Iterator[Found]:
         relative = "/".join(part for part in Path(match).parts[fixed_parts:] if part != "..")
-        if os.path.isdir(match):
+        if os.path.isdir(match) and not is_store(match):
             yield from self._images_in(match, f"{relative}/") if self.recursive else ()
         elif self._wanted(*os.path.split(match)):
             yield self.found(match, relative)
@@ -143,14 +147,17 @@ class _Search:
             self.problems[folder] = f"{folder} cannot be read: {error.strerror}."
             return
         entries = [entry for entry in entries if not entry.name.startswith(".")]
-        yield folder, relative, [entry for entry in entries if not _is(entry.is_dir)]
-        for name in [entry.name for entry in entries if _is(entry.is_dir)] if deep else ():
+        below = {entry.name for entry in entries if _is(entry.is_dir) and not is_store(entry.path)}
+        yield folder, relative, [entry for entry in entries if entry.name not in below]
+        for name in sorted(below) if deep else ():
             yield from self._walk(os.path.join(folder, name), f"{relative}{name}/", deep, above | {real})
 
     def _wanted(self, folder: str, name: str, known_file: bool = False) -> bool:
         if self._is_own(folder, name):
             return False
         if is_image_name(name) and (known_file or not _is_pipe(os.path.join(folder, name))):
+            return True
+        if not known_file and is_store(os.path.join(folder, name)):
             return True
         self.others.add(f"*{suffix}" if (suffix := os.path.splitext(name)[1]) else name)
         return False
@@ -178,6 +185,11 @@ class _Search:
             with suppress(OSError, InputError):
                 return {RUN, *Record(folder).written}
         return set()
+
+
+def _is_image(path: str) -> bool:
+    """A file, or a Zarr folder."""
+    return os.path.isfile(path) or (bool(path) and is_store(path))
 
 
 def _is_pipe(path: str) -> bool:

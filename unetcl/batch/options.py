@@ -21,17 +21,31 @@ class Options:
     scheduler: str | None = None
     max_memory: int | None = None
     recursive: bool = False
-    channels: tuple[int, ...] | None = None
+    channels: tuple[int | str, ...] | None = None
+    level: int | None = None
+    format: str | None = None
     tile: int | None = None
     min_size: int = 0
     probabilities: bool = False
     objects: bool = False
+    instances: bool = False
+    split: bool = False
+    polygons: bool = False
     overlay: bool | None = None
     dump: bool | None = None
 
     @property
     def request(self) -> Request:
         return Request(True, self.probabilities, self.tile)
+
+    @property
+    def lists_objects(self) -> bool:
+        """The other files of objects refer to their table."""
+        return self.objects or self.instances or self.split or self.polygons
+
+    @property
+    def finds_objects(self) -> bool:
+        return self.lists_objects or self.min_size > 1
 
     @property
     def device_choice(self) -> DeviceChoice:
@@ -41,9 +55,10 @@ class Options:
 # These leave every result as it is, within the precision's tolerance.
 _NEUTRAL = {"devices", "threads", "scheduler", "max_memory", "recursive", "dump"}
 # These add a file, and leave the others as they are.
-_ADDING = {"probabilities", "objects", "overlay"}
+_ADDING = {"probabilities", "objects", "instances", "polygons", "overlay"}
 # Records of release 0.1.0 hashed these whatever their value. Others count where they are not the default.
-_ALWAYS = {"precision", "channels", "activation", "threshold", "tile", "tta", "resize", "min_size", *_ADDING}
+_ALWAYS = {"precision", "channels", "activation", "threshold", "tile", "tta", "resize", "min_size"}
+_ALWAYS |= {"probabilities", "objects", "overlay"}
 
 
 class Settings(NamedTuple):

@@ -12,6 +12,8 @@ from unetcl.batch.record import stamp_of
 from unetcl.errors import InputError
 from unetcl.graph import Window
 from unetcl.graph.shape import Array
+from unetcl.images.canvas import UNFINISHED_BYTES
+from unetcl.images.chunks import KEPT_BYTES
 from unetcl.images.overlay import overlay_step
 from unetcl.images.read import open_image
 from unetcl.segment.pixels import Pixels
@@ -21,6 +23,8 @@ from unetcl.segment.sweep import Sweep
 from unetcl.segment.tiling import crop
 
 _SMALL = 1 << 22  # values in an image that is read at once
+_ROWS_KEPT = 3072  # of decoded tiles: a row of the largest windows, with their margins
+_OBJECT_PIXELS, _OBJECT_BYTES = 1 << 20, 64  # objects are found in so many at once, with so much for each
 
 
 class Picture:
@@ -47,6 +51,7 @@ class Picture:
             options.channels,
             volume=self._volumes,
             layout=recipe.layout,
+            level=options.level,
             spacing=slide_spacing,
         )
         self._spacing: tuple[float, ...] | None
@@ -54,9 +59,14 @@ class Picture:
         if recipe.channel_files:
             self._as_nnunet_reads_it()
         self.size = self.image.height, self.image.width
+        # Of the volumes that objects and the overlay span. To a 2-D network, a TIFF's frames stand alone.
+        volumes = self._volumes or recipe.axes or self.image.metadata.dialect in ("nifti", "zarr")
+        self.depth = self.image.depth if volumes else 1
         self._pixels: Array | None = None
         if self.image.frames == 1 and self.size[0] * self.size[1] * self.channels <= _SMALL:
             with self.image:
+                if options.lists_objects:  # their intensities are read later
+                    self.image.load()
                 self._pixels = self.image.read()
         self.held = self._bytes_held()
 
@@ -124,38 +134,43 @@ class Picture:
     def route(self) -> Route | Sweep:
         return self.segmenter.route_of(self.pixels, self.options.request)
 
-    def thinned(self) -> Array:
-        """The first frame at the overlay's resolution, with the channels that it shows."""
-        step = overlay_step(*self.size)
-        if self._pixels is not None:
-            return self._pixels[::step, ::step, :3]
-        shape = *(len(range(0, side, step)) for side in self.size), min(self.channels, 3)
-        thin = np.empty(shape, self.image.dtype)
-        for window in self.image.windows():
-            paste_thinned(thin, self.image.read(0, window)[..., :3], window, step)
-        return thin
+    def read(self, frame: int, window: Window) -> Array:
+        return self.image.read(frame, window) if self._pixels is None else self._pixels[window.slices]
+
+    def valid(self, frame: int, window: Window) -> Array:
+        """Where an image that marks no-data has data."""
+        if self._pixels is None:
+            return self.image.valid(frame, window)
+        return np.logical_not(np.isnan(self._pixels[window.slices]).all(-1))
 
     def _bytes_held(self) -> int:
         """About what the image and its results take while it is worked on, the tiles aside."""
-        options, raster, classes = self.options, self.image.raster, self.segmenter.network.classes
-        pixels, depth = self.size[0] * self.size[1], self.image.dtype.itemsize
-        stored = raster.size("C") * raster.dtype.itemsize
-        each = 7 if options.min_size > 1 or options.objects else 0
+        options, image, classes = self.options, self.image, self.segmenter.network.classes
+        pixels, depth = self.size[0] * self.size[1], image.dtype.itemsize
+        stored = image.raster.size("C") * image.raster.dtype.itemsize
         if self.in_memory:
-            each += stored + 8 * self.channels + 1 + 4 * classes * options.probabilities
+            held = pixels * (stored + 8 * self.channels + 1 + 4 * classes * options.probabilities)
+        else:
+            held = image.held + min(pixels * image.frames // 4, UNFINISHED_BYTES) + self._kept_bytes(stored)
+        if options.finds_objects:
+            held += min(pixels * self.depth, _OBJECT_PIXELS) * _OBJECT_BYTES
         if self.segmenter.network.recipe.resize:
-            each += max((depth + 4) * self.channels, 4 * classes + 16)
+            held += pixels * max((depth + 4) * self.channels, 4 * classes + 16)
         shown = pixels // overlay_step(*self.size) ** 2 if options.overlay else 0
-        return self.image.held * (not self.in_memory) + pixels * each + shown * (3 * depth + 5)
+        return held + shown * (3 * depth + 5)
+
+    def _kept_bytes(self, stored: int) -> int:
+        """Has the reader keep decoded tiles. Only a GPU is so quick that decoding some twice would show."""
+        image, budget = self.image, self.segmenter.budget
+        if not image.raster.keep:
+            return 0
+        row = min(self.size[0], _ROWS_KEPT) * self.size[1] * stored
+        wanted = row if budget.runner.kind in ("gpu", "cluster") else 0
+        image.keep(kept := min(max(wanted, KEPT_BYTES), budget.image_bytes // 2))
+        return min(kept, image.frames * self.size[0] * self.size[1] * stored)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.image.close()
-
-
-def paste_thinned(thin: Array, values: Array, window: Window, step: int) -> None:
-    """Put a window's values into an array that holds every `step`-th row and column."""
-    part = values[-window.top % step :: step, -window.left % step :: step]
-    thin[-(-window.top // step) :, -(-window.left // step) :][: part.shape[0], : part.shape[1]] = part

@@ -6,6 +6,7 @@ files are put in place. A line that a kill or a full disk cut short is ignored.
 
 import json
 import os
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from unetcl.batch.staging import Signature
 from unetcl.errors import InputError
 from unetcl.files import replacing, write_all
+from unetcl.images.detect import companions
 
 FORMAT_VERSION = 1
 STATE = ".unetcl"  # the hidden folder, in a results folder, that holds the record
@@ -31,7 +33,16 @@ class Entry(NamedTuple):
 
 
 def stamp_of(*paths: str | Path) -> str:
-    return ":".join(f"{one.st_size}:{one.st_mtime_ns}:{one.st_ctime_ns}" for one in map(os.stat, paths))
+    """Changes with an image's files, and with those that they draw on."""
+    stamp = ":".join(map(_status, paths))
+    if others := sorted(other for path in paths for other in companions(path)):
+        stamp += f":{zlib.crc32(' '.join(map(_status, others)).encode())}"
+    return stamp
+
+
+def _status(path: str | Path) -> str:
+    status = os.stat(path)
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 class Record:

@@ -15,10 +15,14 @@ from unetcl.errors import InputError
 @click.argument("predictions", type=click.Path(exists=True, path_type=Path))
 @click.argument("truth", type=click.Path(exists=True, path_type=Path))
 @click.option(
-    "--ignore", type=click.IntRange(1, 65535), metavar="N", help="Leave out pixels whose true value is N."
+    "--ignore",
+    type=click.IntRange(-(2**31), 2**32),
+    metavar="N",
+    help="Leave out pixels whose true value is N.",
 )
+@click.option("--binary", is_flag=True, help="Take all but the background for one class, on both sides.")
 @json_option
-def command(predictions: Path, truth: Path, ignore: int | None, as_json: bool) -> None:
+def command(predictions: Path, truth: Path, ignore: int | None, binary: bool, as_json: bool) -> None:
     """Score masks against the truth: Dice, IoU, precision and recall, by image and class.
 
     PREDICTIONS and TRUTH are files or folders. a_mask.png is matched with a.png, a_truth.png, a_gt.tif and
@@ -30,8 +34,9 @@ def command(predictions: Path, truth: Path, ignore: int | None, as_json: bool) -
       unetcl evaluate results/image_mask.png image_truth.png
       unetcl evaluate results/ labels/
       unetcl evaluate results/ labels/ --ignore 255 --json
+      unetcl evaluate results/scan_mask.nii.gz organs.nii.gz --binary
     """
-    report = _evaluate(predictions, truth, ignore)
+    report = _evaluate(predictions, truth, ignore, binary)
     if as_json:
         print_json(report)
     else:
@@ -40,7 +45,7 @@ def command(predictions: Path, truth: Path, ignore: int | None, as_json: bool) -
         raise SystemExit(1 if report["images"] else 2)
 
 
-def _evaluate(predictions: Path, truth: Path, ignore: int | None) -> dict[str, Any]:
+def _evaluate(predictions: Path, truth: Path, ignore: int | None, binary: bool) -> dict[str, Any]:
     from unetcl.images.pairing import pair_files
     from unetcl.images.scores import Counts, count_files, summarise
 
@@ -54,7 +59,7 @@ def _evaluate(predictions: Path, truth: Path, ignore: int | None) -> dict[str, A
     images, failed, by_class = [], [], defaultdict(list)
     for ours, theirs in pairing.pairs:
         try:
-            counts = count_files(ours, theirs, ignore)
+            counts = count_files(ours, theirs, ignore, binary)
         except InputError as error:
             if len(pairing.pairs) == 1:
                 raise
@@ -79,17 +84,19 @@ def _evaluate(predictions: Path, truth: Path, ignore: int | None) -> dict[str, A
 
 
 def _note_unknown_classes(by_class: dict[int, list[Any]]) -> None:
-    unknown = [
-        label
-        for label, counts in sorted(by_class.items())
-        if any(map(any, counts)) and not any(each.true_positives + each.false_positives for each in counts)
-    ]
-    if any(label > 1 for label in unknown):
-        logging.getLogger("unetcl").warning(
-            "The truth has classes that no prediction has: %s. Both sides must number classes alike; "
-            "--ignore N leaves out a value that means unlabelled.",
-            _some(unknown),
-        )
+    predicted = {n for n, each in by_class.items() if any(c.true_positives + c.false_positives for c in each)}
+    true = {n for n, each in by_class.items() if any(c.true_positives + c.false_negatives for c in each)}
+    for words, lone in (
+        ("The truth has classes that no prediction has", true - predicted),
+        ("The predictions have classes that no truth has", predicted - true),
+    ):
+        if lone - {1}:
+            logging.getLogger("unetcl").warning(
+                "%s: %s. Both sides must number classes alike. If those are instance numbers or shades of "
+                "one class, add --binary; --ignore N leaves out a true value that means unlabelled.",
+                *(words, _some(sorted(lone))),
+            )
+            return
 
 
 def _some(items: list[Any]) -> str:
@@ -105,7 +112,7 @@ def _print_report(report: dict[str, Any], root: Path) -> None:
 
     rows = []
     for image in report["images"]:
-        name = image["prediction"].relative_to(root if root.is_dir() else root.parent)
+        name = image["prediction"].relative_to(root.parent if image["prediction"] == root else root)
         rows += [[name, image["truth"].name, each["class"], *cells(each)] for each in image["classes"]]
     if len(report["images"]) > 1:
         for kind, title in ("mean", "Mean of images"), ("pooled", "All pixels"):

@@ -21,10 +21,13 @@ if TYPE_CHECKING:
     from unetcl.formats.source import ReadOptions
 
 
-def _bands(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...] | None:
-    if text is not None and not re.fullmatch(r"\s*\d{1,9}([,\s]+\d{1,9})*[,\s]*", text):
-        raise click.BadParameter(f"{text!r} is not a list of band numbers, such as 0,1,2.")
-    return None if text is None else tuple(map(int, re.findall(r"\d+", text)))
+def _bands(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int | str, ...] | None:
+    if text is None:
+        return None
+    listed = re.split(r"[,\s]+" if re.fullmatch(r"[\d,\s]*", text) else ",", text.strip().rstrip(", "))
+    if not all(band.strip() for band in listed) or re.search(r"(^|,)\s*(-\d+|\d+\.\d+)\s*(,|$)", text):
+        raise click.BadParameter(f"{text!r} is not a list of band numbers or names, such as 0,1,2 or DAPI.")
+    return tuple(int(band) if re.fullmatch(r"\s*\d{1,9}\s*", band) else band.strip() for band in listed)
 
 
 def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
@@ -62,12 +65,35 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
 )
 @click.option("--probabilities", is_flag=True, help="Write the model's output as <stem>_prob.npy.")
 @click.option(
-    "--objects", is_flag=True, help="Write each object's area, centroid and box as <stem>_objects.csv."
+    "--objects", is_flag=True, help="Write each object's size, position and intensity as <stem>_objects.csv."
+)
+@click.option(
+    "--instances", is_flag=True, help="Write that, and each object under its number as <stem>_instances.tif."
+)
+@click.option(
+    "--polygons", is_flag=True, help="Write that, and each object's outline as <stem>_objects.geojson."
+)
+@click.option(
+    "--split", is_flag=True, help="Part objects that touch, by a watershed on the distance transform."
+)
+@click.option(
+    "--format",
+    type=click.Choice(["png", "tif", "zarr"], case_sensitive=False),
+    help="Of the mask; tif is for the probabilities too.  [default: what keeps the image's metadata]",
 )
 @preprocess_options
 @window_options
 @click.option(
-    "--channels", metavar="I[,I...]", callback=_bands, help="The file's bands to use, counted from 0."
+    "--channels",
+    metavar="I[,I...]",
+    callback=_bands,
+    help="The file's bands to use, by name or counted from 0.",
+)
+@click.option(
+    "--level",
+    metavar="N",
+    type=click.IntRange(min=0),
+    help="The level of a pyramid to segment.  [default: 0, the largest]",
 )
 @click.option(
     "--resize", is_flag=True, default=None, help="Scale each image to the trained size, and its mask back."
@@ -138,9 +164,9 @@ def command(
       unetcl infer image.png
       unetcl infer image.png --no-dump -w model.onnx --preprocess zscore
       unetcl infer photos/ --recursive -o masks/ --overlay
-      unetcl infer 'plates/*.tif' --min-size 20 --objects
+      unetcl infer 'plates/*.tif' --min-size 20 --channels DAPI --split --instances
       unetcl infer scan.nii.gz --no-dump -w nnUNetTrainer__nnUNetPlans__3d_fullres
-      unetcl infer slide.tif --no-dump --max-memory 3G
+      unetcl infer slide.svs --no-dump --spacing 0.5 --polygons --max-memory 3G
       unetcl infer photos/ --scheduler tcp://head-node:8786
     """
     # A flag goes to the Recipe's field of its name, and else to that of Options.

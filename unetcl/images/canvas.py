@@ -14,10 +14,15 @@ from zlib_ng import zlib_ng
 from unetcl.files import TEMPORARY
 from unetcl.graph.shape import Array
 from unetcl.images.chunks import Cell, on_all_cores, overlaps
-from unetcl.images.raster import Box, extent
+from unetcl.images.raster import Box, box_at, extent
 
 UNFINISHED_BYTES = 16 << 20  # of blocks that are partly written; the oldest beyond that wait in the file
 _IN_MEMORY = 1 << 20  # a small result needs no file
+
+
+def scratch(shape: tuple[int, ...], dtype: DTypeLike, folder: Path, side: int = 512) -> "Canvas":
+    """For values that are only read back."""
+    return Canvas(shape, dtype, (min(side, shape[1]), min(side, shape[2])), folder)
 
 
 class Canvas:
@@ -36,7 +41,7 @@ class Canvas:
         halvings: int = 0,
     ) -> None:
         frames, height, width = self.shape = shape
-        self.dtype, self.block = np.dtype(dtype), block
+        self.dtype, self.block, self.folder = np.dtype(dtype), block, folder
         self._block_bytes = math.prod(block) * self.dtype.itemsize
         grid = frames, -(-height // block[0]), -(-width // block[1])
         self._spans = np.zeros((*grid, 2), np.int64)  # offset and length
@@ -56,7 +61,7 @@ class Canvas:
         """With room for a table of the blocks."""
         return int(self._spans[..., 1].sum()) + self._spans.nbytes
 
-    def write(self, values: Array, corner: tuple[int, int, int]) -> None:
+    def write(self, values: Array, corner: tuple[int, ...]) -> None:
         box = box_at(corner, values.shape, self.shape)
 
         def put(overlap: tuple[Cell, Box, Box]) -> None:
@@ -147,10 +152,3 @@ class Canvas:
     def __exit__(self, *_: object) -> None:
         for level in self.levels:
             level._file.close()
-
-
-def box_at(corner: tuple[int, ...], size: tuple[int, ...], whole: tuple[int, ...]) -> Box:
-    """Where a piece lies, which must be within the whole."""
-    if not all(0 <= at <= side - length for at, length, side in zip(corner, size, whole, strict=True)):
-        raise ValueError(f"a piece of {size} at {corner} is outside {whole}")
-    return tuple(slice(at, at + length) for at, length in zip(corner, size, strict=True))

@@ -6,15 +6,14 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from typing import TypeVar
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from unetcl.cores import usable_cores
 from unetcl.graph.shape import Array
-from unetcl.images.raster import Box, extent, within
+from unetcl.images.raster import Box, Decoded, extent, within
 
 T = TypeVar("T")
 Cell = tuple[int, ...]  # a chunk's number along each axis
@@ -24,7 +23,9 @@ _TASK_BYTES = 1 << 20  # less work than this is not worth another thread
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
+def _pool() -> Any:
+    from concurrent.futures import ThreadPoolExecutor
+
     return ThreadPoolExecutor(usable_cores(), thread_name_prefix="unetcl-codec")
 
 
@@ -68,35 +69,29 @@ class ChunkedArray:
     def __init__(self, chunk: Sequence[int], dtype: np.dtype, decode: Callable[[Cell], Array]) -> None:
         self._chunk, self._dtype, self._decode = chunk, dtype, decode
         self._chunk_bytes = math.prod(chunk) * dtype.itemsize
-        self._kept: OrderedDict[Cell, Future[Array]] = OrderedDict()
+        self._kept: OrderedDict[Cell, Decoded] = OrderedDict()
         self._lock = threading.Lock()
         self.keep(KEPT_BYTES)
 
     def keep(self, size: int) -> None:
-        # At least one, as some files hold the whole image in one strip. A future takes 2 kB itself.
-        self._most = max(1, size // (self._chunk_bytes + 2048))
+        # At least one, as some files hold the whole image in one strip. Keeping one takes 1 kB itself.
+        self._most = max(1, size // (self._chunk_bytes + 1024))
 
     def read(self, box: Box) -> Array:
         out = np.empty(extent(box), self._dtype)
 
         def paste(overlap: tuple[Cell, Box, Box]) -> None:
             cell, in_chunk, in_box = overlap
-            out[in_box] = self._decoded(cell)[in_chunk]
+            out[in_box] = self._decoded(cell).read(in_chunk)
 
         touched = list(overlaps(box, self._chunk))
         on_all_cores(paste, touched, len(touched) * self._chunk_bytes)
         return out
 
-    def _decoded(self, cell: Cell) -> Array:
-        mine: Future[Array] = Future()
+    def _decoded(self, cell: Cell) -> Decoded:
         with self._lock:
-            future = self._kept.setdefault(cell, mine)
+            chunk = self._kept.setdefault(cell, Decoded(partial(self._decode, cell)))
             self._kept.move_to_end(cell)
             while len(self._kept) > self._most:
                 self._kept.popitem(last=False)
-        if future is mine:
-            try:
-                mine.set_result(self._decode(cell))
-            except BaseException as error:
-                mine.set_exception(error)
-        return future.result()
+        return chunk

@@ -183,7 +183,9 @@ def _band(raster: Raster, chosen: int | str) -> int:
     if len(found) == 1:
         return found[0]
     listed = ", ".join(f"{band} {name!r}" for band, name in enumerate(names) if name)
-    known = f"Its channels are {listed}." if listed else "It names none, so give numbers, counted from 0."
+    known = (
+        f"Its channels are {listed}." if listed else "It names none, so give band numbers, counted from 0."
+    )
     raise Unreadable(f"has {len(found) or 'no'} channels called {chosen!r}. {known}")
 
 

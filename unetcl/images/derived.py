@@ -1,4 +1,4 @@
-"""Rasters that are made of others: at another pixel size, or with several files as their bands."""
+"""Rasters that are made of others: at another pixel size, turned, or with several files as their bands."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from unetcl.graph.shape import Array
-from unetcl.images.raster import Box, Raster, extent
+from unetcl.images.raster import Box, Metadata, Raster, extent
 
 
 def resampled(raster: Raster, height: int, width: int, exact: bool = False) -> Raster:
@@ -45,6 +45,31 @@ def _taps(part: slice, old: int, new: int, exact: bool) -> tuple[Array, Array]:
     places = centres.astype(np.int64) + np.arange(-math.ceil(reach), math.ceil(reach) + 1)[:, None]
     weights = np.maximum((reach or 1) - abs(places + 0.5 - centres), 0) * (places >= 0) * (places < old)
     return places.clip(0, old - 1), (weights / weights.sum(0)).astype(np.float32)
+
+
+def turned(raster: Raster, like: Metadata) -> Raster:
+    """A NIfTI with its axes swapped and flipped, if that puts it on the other's grid. Else it as it is."""
+    assert like.affine is not None and raster.metadata.affine is not None
+    turn = np.rint(np.linalg.pinv(raster.metadata.affine) @ like.affine)  # from the other's voxels to these
+    steps = turn[:3, :3]
+    turn[:3, 3] = (steps.sum(1) < 0) * (np.array([raster.size(axis) for axis in "XYZ"]) - 1)
+    metadata = replace(raster.metadata, affine=raster.metadata.affine @ turn)
+    if not (np.array_equal(steps @ steps.T, np.eye(3)) and metadata.same_grid(like)):
+        return raster
+    flipped = tuple(
+        raster.axes.index(axis) for axis, step in zip("XYZ", steps.sum(1), strict=True) if step < 0
+    )
+
+    def read(box: Box) -> Array:
+        mirrored = (
+            slice(size - part.stop, size - part.start) for part, size in zip(box, raster.shape, strict=True)
+        )
+        return np.flip(
+            raster.read(tuple(part if n in flipped else box[n] for n, part in enumerate(mirrored))), flipped
+        )
+
+    names = str.maketrans("XYZ", "".join("XYZ"[axis] for axis in abs(steps).argmax(1)))
+    return replace(raster, axes=raster.axes.translate(names), read=read, metadata=metadata)
 
 
 def joined(rasters: Sequence[Raster]) -> Raster:

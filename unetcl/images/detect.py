@@ -10,7 +10,16 @@ from typing import BinaryIO
 
 from zlib_ng import zlib_ng
 
-from unetcl.images.raster import Raster, Request, Unreadable, check_level, damaged, needs_extra
+from unetcl.images.raster import (
+    TIFF_STARTS,
+    UNKNOWN,
+    Raster,
+    Request,
+    Unreadable,
+    check_level,
+    damaged,
+    needs_extra,
+)
 from unetcl.images.read_picture import picture_reader
 
 _PICTURES = "png apng jpg jpeg jpe jfif bmp dib webp gif avif jp2 j2k pbm pgm ppm pnm"
@@ -19,7 +28,6 @@ _MAPS = "vrt img ntf nitf hgt dem dt0 dt1 dt2 bil bip bsq asc rst sdat pix grd e
 _IMAGE_NAME = re.compile(
     rf"\.(?:{'|'.join(f'{_PICTURES} {_TIFFS} {_MAPS} npy nii zarr'.split())}|nii\.gz)\Z", re.I
 )
-TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _START = 1024  # bytes that tell a format
 _SMALL_FILE = 120 << 10
 _TO_NIFTI = "Convert it to NIfTI, as with SimpleITK's ReadImage and WriteImage."
@@ -32,10 +40,6 @@ _OTHERS = {
     rb"\Z": "is empty. Copy or export it again.",
 }
 _OTHER = re.compile(b"|".join(b"(%s)" % mark for mark in _OTHERS), re.DOTALL)
-UNKNOWN = (
-    "is not an image that unetcl knows. Save it as PNG, JPEG, TIFF, BMP, WebP, GIF, AVIF, JPEG 2000, PNM, "
-    "NIfTI or .npy."
-)
 
 
 def is_image_name(path: Path | str) -> bool:
@@ -117,7 +121,19 @@ def _contents(file: BinaryIO) -> bytes:
     return file.read()
 
 
-def sidecars(path: Path) -> list[str]:
+def companions(path: Path | str) -> list[str]:
+    """The other files that an image is read from: a store's chunks, a VRT's sources, and sidecars."""
+    if os.path.isdir(path):
+        return [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
+    found = _sidecars(path)
+    if str(path).lower().endswith(".vrt"):
+        from unetcl.images.read_gdal import all_sources
+
+        found += all_sources(str(path))
+    return found
+
+
+def _sidecars(path: Path | str) -> list[str]:
     """The files beside an image from which GDAL would take its place on a map, or its no-data."""
     stem, suffix = os.path.splitext(name := str(path))
     ends = [f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld"]
@@ -125,11 +141,11 @@ def sidecars(path: Path) -> list[str]:
     if suffix.isupper():
         ends = [*map(str.lower, ends), *map(str.upper, ends)]
     names = dict.fromkeys([*(stem + end for end in ends), f"{name}.aux.xml", f"{name}.msk"])
-    return [name for name in names if os.access(name, os.F_OK)]
+    return [name for name in names if os.access(name, os.F_OK) and _matters(name)]
 
 
 def _with_sidecars(raster: Raster, path: Path, resources: ExitStack, found: list[str]) -> Raster:
-    found += [os.path.basename(name) for name in sidecars(path) if _matters(name)]
+    found += [os.path.basename(name) for name in _sidecars(path)]
     if not found:
         return raster
     if find_spec("rasterio"):

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +17,11 @@ from unetcl.cores import usable_cores
 from unetcl.errors import InputError
 from unetcl.graph.shape import Array
 from unetcl.images.chunks import KEPT_BYTES
-from unetcl.images.raster import needs_extra
+from unetcl.images.raster import Metadata, needs_extra
 from unetcl.images.tiff_metadata import read_geotags
 
 Geotags = tuple[tuple[Any, ...], ...]
+_DEGREES = "EPSG:4326"  # rasterio puts the longitude first
 
 # A file can name others, by URL too. `read_gdal` refuses those; this is for whatever it cannot see.
 _OFFLINE = {
@@ -78,16 +80,37 @@ class Place(NamedTuple):
 
     def degrees(self, x: Array, y: Array) -> tuple[Array, Array]:
         """The longitude and latitude of positions in pixels, counted from the image's corner."""
-        with gdal() as rasterio:
+        with gdal():
             from rasterio.warp import transform
 
-            if self.transform:
-                east, north = self.transform * (x, y)
-            else:
-                east, north = rasterio.transform.xy(self.gcps or self.rpcs, y, x, offset="ul")
-            if self.transform or self.gcps:
-                east, north = transform(self.crs, "OGC:CRS84", east, north)
+            east, north = transform(self._system, _DEGREES, *self._placed(x, y))
         return np.asarray(east), np.asarray(north)
+
+    def is_mirrored(self, x: float, y: float) -> bool:
+        """Whether a ring there winds the other way in degrees than in pixels, as it does if north is up."""
+        east, north = self.degrees(np.add(x, (0, 1, 0)), np.add(y, (0, 0, 1)))
+        (a, b), (c, d) = (east[1:] - east[0] + 180) % 360 - 180, north[1:] - north[0]
+        return bool(a * d < b * c)
+
+    def cut_at_antimeridian(self, polygons: list[list[Any]]) -> dict[str, Any]:
+        """A geometry in degrees, as RFC 7946 wants it, from polygons in pixels."""
+        placed = [
+            [np.stack(self._placed(*np.transpose(ring)), 1).tolist() for ring in rings] for rings in polygons
+        ]
+        with gdal():
+            from rasterio.warp import transform_geom
+
+            return transform_geom(self._system, _DEGREES, {"type": "MultiPolygon", "coordinates": placed})
+
+    @property
+    def _system(self) -> Any:
+        return self.crs if self.transform or self.gcps else _DEGREES
+
+    def _placed(self, x: Array, y: Array) -> tuple[Array, Array]:
+        if t := self.transform:
+            return t.a * x + t.b * y + t.c, t.d * x + t.e * y + t.f
+        with gdal() as rasterio:
+            return rasterio.transform.xy(self.gcps or self.rpcs, y, x, offset="ul")
 
     def geotags(self) -> Geotags:
         if not any(self):
@@ -114,9 +137,16 @@ def coarser_geotags(geotags: Geotags, across: float, down: float) -> Geotags:
     if rpcs := place.rpcs:  # these count from the first pixel's centre
         rpcs.samp_off, rpcs.samp_scale = (rpcs.samp_off + 0.5) / across - 0.5, rpcs.samp_scale / across
         rpcs.line_off, rpcs.line_scale = (rpcs.line_off + 0.5) / down - 0.5, rpcs.line_scale / down
-    return place._replace(
-        transform=place.transform and place.transform * place.transform.scale(across, down)
-    ).geotags()
+    if t := place.transform:
+        place = place._replace(
+            transform=type(t)(t.a * across, t.b * down, t.c, t.d * across, t.e * down, t.f)
+        )
+    return place.geotags()
+
+
+def with_coarser_pixels(metadata: Metadata, across: float, down: float) -> Metadata:
+    geotags = metadata.geotags and coarser_geotags(metadata.geotags, across, down)
+    return replace(metadata.coarser(across, down), geotags=geotags)
 
 
 def write_cog(path: Path, source: Path, block: int) -> None:

@@ -1,18 +1,26 @@
 """Which predicted mask belongs to which true one."""
 
+import logging
 import os
 import re
 import unicodedata
 from collections import defaultdict
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unetcl.errors import InputError
-from unetcl.images.read import is_image_name
+from unetcl.images.read import is_image_name, is_store, stem_of
 
 _PREDICTED = r"masks?|pred(?:ictions?|icted)?|seg(?:mentation)?"
 _TRUE = r"(?:ground[_ -]?)?truth|true|gt|labels?|annotations?|manual\d?"
 _MARKS = (_PREDICTED, _TRUE)
+# What data sets add to a case's name, for its image or for its labels.
+_ROLES = (
+    rf"{_PREDICTED}|{_TRUE}|im(?:g|age|aging)?s?|volume|sat|raw|test|train(?:ing)?|leftimg8bit|gtfine|labelids|"
+    r"labeltrainids|1stho|anno|man|lbl|map|target|instances?|flair|ah|l$"
+)
+_ROLE = re.compile(rf"(?<![^\W_])(?:{_ROLES})(?![^\W\d_])|_0000$")
 
 
 class Pairing(NamedTuple):
@@ -23,45 +31,79 @@ class Pairing(NamedTuple):
 
 def pair_files(predictions: Path, truth: Path) -> Pairing:
     """Each argument is a file or a folder. Two files are a pair, whatever their names."""
-    if not predictions.is_dir() and not truth.is_dir():
+    if not _is_folder(predictions) and not _is_folder(truth):
         return Pairing([(predictions, truth)], [], [])
     ours, theirs = _listing(predictions, truth), _listing(truth, predictions)
     if predictions.samefile(truth):  # a_mask.png beside a_truth.png
-        theirs = [name for name in theirs if _strip(name.stem, _TRUE) != name.stem] or theirs
+        theirs = [name for name in theirs if _strip(stem_of(name), _TRUE) != stem_of(name)] or theirs
         ours = [name for name in ours if name not in theirs] or ours
     ours = _without_photos(ours, _MARKS)
     theirs = _without_photos(theirs, _MARKS[::-1])
-    roots = [folder if folder.is_dir() else folder.parent for folder in (predictions, truth)]
+    roots = [folder if _is_folder(folder) else folder.parent for folder in (predictions, truth)]
 
-    pairs = []
-    # From the strictest rule to the loosest; a rule pairs only names that it leaves in no doubt.
-    for with_folder in True, False:
-        for level in range(4):
-            groups: dict[str, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
-            for side, names in enumerate((ours, theirs)):
-                for name in names:
-                    groups[f"{name.parent if with_folder else ''}/{_key(name, level)}"][side].append(name)
-            found = {a[0]: b[0] for a, b in groups.values() if len(a) == len(b) == 1}
-            pairs += [(roots[0] / a, roots[1] / b) for a, b in found.items()]
-            ours, theirs = sorted(set(ours) - found.keys()), sorted(set(theirs) - set(found.values()))
+    pairs: list[tuple[Path, Path]] = []
+
+    def pair(our_keys: list[Any], their_keys: list[Any]) -> None:
+        """A rule pairs only names that it leaves in no doubt."""
+        nonlocal ours, theirs
+        groups: dict[Any, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
+        for side, (names, keys) in enumerate([(ours, our_keys), (theirs, their_keys)]):
+            for name, key in zip(names, keys, strict=True):
+                groups[key][side].append(name)
+        found = {a[0]: b[0] for key, (a, b) in groups.items() if key and len(a) == len(b) == 1}
+        pairs.extend((roots[0] / a, roots[1] / b) for a, b in found.items())
+        ours, theirs = sorted(set(ours) - found.keys()), sorted(set(theirs) - set(found.values()))
+
+    # From the strictest rule to the loosest.
+    for with_folder, levels in (True, range(4)), (False, range(4)), (True, [4]), (False, [4]):
+        for level in levels:
+            pair(*([_key(name, level, with_folder) for name in names] for names in (ours, theirs)))
+    if not pairs and len(ours) > 1 < len(theirs):
+        pair(_varying(ours), _varying(theirs))
+        if pairs:
+            logging.getLogger("unetcl").warning(
+                "The names are paired by the part that varies, as %s with %s.",
+                *(each.name for each in pairs[0]),
+            )
     return Pairing(
         sorted(pairs),
-        [roots[0] / name for name in ours if truth.is_dir() or not pairs],
-        [roots[1] / name for name in theirs if predictions.is_dir() or not pairs],
+        [roots[0] / name for name in ours if _is_folder(truth) or not pairs],
+        [roots[1] / name for name in theirs if _is_folder(predictions) or not pairs],
     )
 
 
-def _key(name: Path, level: int) -> str:
+def _key(name: Path, level: int, with_folder: bool = False) -> tuple[str, ...]:
     """What must be equal at each level.
 
     0: the name. 1: what precedes a mark, which pairs a.bmp_mask.png with a.bmp. 2: the stem without a mark.
-    3: the same without case or an inner suffix.
+    3: the same without case or an inner suffix. 4: its words and numbers, but for those that name a role.
     """
-    stem = _strip(name.stem.removesuffix(".ome"), "|".join(_MARKS))
+    folder, whole = name.parent.parts * with_folder, stem_of(name)
+    stem = _strip(whole.removesuffix(".ome"), "|".join(_MARKS))
     if level < 3:
-        return (name.name, name.name if stem == name.stem else stem, stem)[level]
-    stem = Path(stem).stem if is_image_name(stem) else stem
-    return unicodedata.normalize("NFC", stem.removesuffix(".ome")).casefold()
+        return *folder, (name.name, name.name if stem == whole else stem, stem)[level]
+    stem = stem_of(stem) if is_image_name(stem) else stem
+    stem = unicodedata.normalize("NFC", stem.removesuffix(".ome")).casefold()
+    return (*folder, stem) if level == 3 else (*folder, *_words(_ROLE.sub(" ", stem)))
+
+
+def _words(stem: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", stem)
+
+
+def _varying(names: list[Path]) -> list[tuple[str, ...]]:
+    """The words of each name, without those that all start or end with. One must be a number."""
+    rows = [[word.lstrip("0") or "0" for word in _words(_key(name, 3)[0])] for name in names]
+    start, end = (
+        len(list(takewhile(lambda words: len(set(words)) == 1, zip(*each, strict=False))))
+        for each in (rows, map(reversed, rows))
+    )
+    parts = [tuple(row[start : len(row) - end]) for row in rows]
+    return [part if any(map(str.isdigit, part)) else () for part in parts]
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not is_store(path)
 
 
 def _strip(stem: str, marks: str) -> str:
@@ -73,39 +115,47 @@ def _without_photos(names: list[Path], marks: tuple[str, ...]) -> list[Path]:
     """Where a.png lies beside a_truth.png, it is the photo. Of two kinds of mark, the first wins."""
 
     def rank(name: Path) -> int:
-        return next((n for n, kind in enumerate(marks) if _strip(name.stem, kind) != name.stem), len(marks))
+        return next(
+            (n for n, kind in enumerate(marks) if _strip(stem_of(name), kind) != stem_of(name)), len(marks)
+        )
 
-    best: dict[tuple[Path, str], int] = {}
+    best: dict[tuple[str, ...], int] = {}
     for name in names:
-        key = name.parent, _key(name, 3)
+        key = _key(name, 3, True)
         best[key] = min(rank(name), best.get(key, len(marks)))
-    return [name for name in names if rank(name) == best[name.parent, _key(name, 3)]]
+    return [name for name in names if rank(name) == best[_key(name, 3, True)]]
 
 
 def _listing(root: Path, other: Path) -> list[Path]:
     """The masks under `root`, relative to it: not hidden files, overlays, probabilities, dumps or `other`."""
-    if not root.is_dir():
+    if not _is_folder(root):
         return [Path(root.name)]
     names = []
     for place, folders, files in os.walk(root):
         here = Path(place)
+        stores = [name for name in folders if is_store(here / name)]
+        beside = {
+            f"{stem_of(name).removesuffix('_mask')}_instances.tif"
+            for name in files + stores
+            if "_mask" in name
+        }
         folders[:] = [
             name
-            for name in folders
+            for name in set(folders) - set(stores)
             if not name.startswith(".") and not _is_ours(here / name) and not (here / name).samefile(other)
         ]
         names += [
             (here / name).relative_to(root)
-            for name in files
+            for name in set(files + stores) - beside
             if is_image_name(name)
             and not name.startswith(".")
-            and not name.endswith(("_overlay.png", "_prob.npy"))
+            and not name.endswith(("_overlay.png", "_prob.npy", "_prob.tif"))
         ]
     if not names:
         raise InputError(
-            f"{root} holds no masks. Give a folder of PNG, TIFF or .npy files, or one such file."
+            f"{root} holds no masks. Give a folder of PNG, TIFF, NIfTI or .npy files, or one such file."
         )
-    return names
+    return sorted(names)
 
 
 def _is_ours(folder: Path) -> bool:

@@ -17,6 +17,12 @@ MAX_PIXELS = 1 << 37  # all frames together; a large whole-slide image has about
 MAX_BANDS = 4096
 MAX_DECODED_PIXELS = 1 << 30  # of what can only be decoded at once: a PNG, a JPEG, one strip of a TIFF
 
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+UNKNOWN = (
+    "is not an image that unetcl knows. Save it as PNG, JPEG, TIFF, BMP, WebP, GIF, AVIF, JPEG 2000, PNM, "
+    "NIfTI or .npy."
+)
+
 Box = tuple[slice, ...]  # a start and a stop on every axis
 
 
@@ -157,6 +163,13 @@ def times(shape: Sequence[int]) -> str:
 
 def extent(box: Box) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in box)
+
+
+def box_at(corner: tuple[int, ...], size: tuple[int, ...], whole: tuple[int, ...]) -> Box:
+    """Where a piece lies, which must be within the whole."""
+    if not all(0 <= at <= side - length for at, length, side in zip(corner, size, whole, strict=True)):
+        raise ValueError(f"a piece of {size} at {corner} is outside {whole}")
+    return tuple(slice(at, at + length) for at, length in zip(corner, size, strict=True))
 
 
 def within(box: Box, corner: Sequence[int]) -> Box:

@@ -59,6 +59,13 @@ class Image:
         if self.raster.keep:
             self.raster.keep(size)
 
+    def load(self) -> None:
+        """Takes a small image into memory, so that it can still be read once its file is closed."""
+        with _explained(self.path):
+            for raster in filter(None, (self.raster, self.raster.valid)):
+                stored = raster.read(tuple(slice(0, size) for size in raster.shape))
+                raster.read, raster.held = stored.__getitem__, stored.nbytes
+
     def read(self, frame: int = 0, window: Window | None = None) -> Array:
         """A new H×W×C array. Formats that allow it read only what the window needs."""
         return self._pixels(frame, 1, window)[0]
@@ -70,16 +77,13 @@ class Image:
         return self._pixels(index * self.depth + z.start, len(z), Window(y.start, x.start, y.stop, x.stop))
 
     def bands(self, frame: int, window: Window) -> Array:
-        """H×W×bands: all that the file has, unscaled, as floats with NaN for no-data."""
+        """H×W×bands: all that the file has, unscaled, with NaN for no-data."""
         stored, missing = self._stored(frame, 1, window)
         if (palette := self.raster.palette) is not None:
             stored = palette.take(stored[..., 0], axis=0, mode="clip")
-        values = stored[0].astype(np.float64)
-        return (
-            values
-            if missing is None or self.scale_dtype == np.uint8
-            else np.where(missing[0], np.nan, values)
-        )
+        if missing is None or self.scale_dtype == np.uint8:  # there, only a whole pixel can lack data
+            return stored[0]
+        return np.where(missing[0], np.nan, stored[0])
 
     def valid(self, frame: int, window: Window) -> Array:
         """H×W: where any of the bands that are read has data."""
@@ -178,6 +182,8 @@ def open_image(
     Reads uint8, uint16 or float32, and in a volume int16 too.
     """
     paths = [Path(path)] if isinstance(path, str) else [path] if isinstance(path, Path) else list(path)
+    if level is not None and spacing:
+        raise InputError("--level and --spacing both choose the magnification. Give one of them.")
     wanted = None if pick is not None else channels if len(paths) == 1 else 1
     request = Request(wanted, volume, layout=layout, level=level or 0)
     with _explained(paths[0]), ExitStack() as resources:
@@ -188,10 +194,17 @@ def open_image(
         return Image(paths[0], resources.pop_all(), raster, convert)
 
 
-def open_stored(path: Path) -> Image:
-    """A mask, whose `read` gives the values as they are stored, such as a palette's indices."""
+def open_stored(path: Path, like: Image | None = None) -> Image:
+    """A mask, whose `read` gives the values as they are stored, such as a palette's indices.
+
+    A NIfTI that has the voxels of `like` in another orientation is turned to that one's.
+    """
     with ExitStack() as resources:
         raster = _opened(path, Request(1, labels=True), None, resources)
+        if like and not raster.metadata.same_grid(like.metadata):
+            from unetcl.images.derived import turned
+
+            raster = turned(raster, like.metadata)
         return Image(path, resources.pop_all(), raster, None)
 
 
@@ -225,7 +238,7 @@ def _at_spacing(raster: Raster, path: Path, request: Request, spacing: float, re
         raise Unreadable("does not state its pixel size, so --spacing cannot be used. Choose a --level.")
     wanted = raster.size("Y") * size[1] / spacing, raster.size("X") * size[0] / spacing
     enough = [all(np.divide(sides, wanted) >= 1 - _SAME_SPACING) for sides in raster.levels]
-    if not request.level and sum(enough) > 1:
+    if sum(enough) > 1:
         raster = open_raster(path, replace(request, level=sum(enough) - 1), resources)
     if all(
         math.isclose(*pair, rel_tol=_SAME_SPACING)

@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,18 @@ import numpy as np
 from unetcl.graph.shape import Array
 from unetcl.images.chunks import KEPT_BYTES
 from unetcl.images.colour import settle_alpha
-from unetcl.images.detect import TIFF_STARTS, UNKNOWN
 from unetcl.images.maps import Place, gdal
-from unetcl.images.raster import Box, Raster, Request, Unreadable, check_level, damaged, extent
+from unetcl.images.raster import (
+    TIFF_STARTS,
+    UNKNOWN,
+    Box,
+    Raster,
+    Request,
+    Unreadable,
+    check_level,
+    damaged,
+    extent,
+)
 
 # Formats whose pixels are in local files. GDAL's others include web services and catalogues of URLs.
 _DRIVERS = (
@@ -138,6 +147,17 @@ def _open_local(path: str, seen: set[str], depth: int) -> Any:
             if "not recognized" not in str(error):
                 raise damaged(error) from None
             raise Unreadable(f"needs {path}, which {UNKNOWN}" if depth else UNKNOWN) from None
+
+
+def all_sources(path: str) -> list[str]:
+    """The files that a VRT is made of, however deep. Opening it tells what is wrong with any."""
+    found, waiting = set[str](), [path]
+    while waiting:
+        with suppress(OSError, ElementTree.ParseError, Unreadable):
+            if b"<VRTDataset" in _start(name := waiting.pop()):
+                waiting += (new := {source for source, _ in _sources(name) if os.path.isfile(source)} - found)
+                found |= new
+    return sorted(found)
 
 
 def _sources(path: str) -> list[tuple[str, bool]]:

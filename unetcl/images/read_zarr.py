@@ -26,6 +26,12 @@ class Multiscale(NamedTuple):
     downsample: tuple[float, float]
     levels: int  # from that one down
 
+    def at(self, downsample: tuple[float, float]) -> tuple[list[float], list[float]]:
+        """The scale and the translation after resampling. A pixel's position is that of its centre."""
+        grown = dict(zip("XY", np.divide(downsample, self.downsample), strict=True))
+        scale = np.multiply(self.scale, [grown.get(letter, 1) for letter in self.letters])
+        return scale.tolist(), (self.translation + (scale - self.scale) / 2).tolist()
+
 
 def read_zarr(path: Path, request: Request) -> Raster:
     node = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")

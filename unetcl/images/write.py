@@ -7,11 +7,10 @@ A piece is h×w, or d×h×w from that frame on. Pieces may have any size, must c
 come in any order and from several threads. The path's suffix chooses the format.
 """
 
-import io
 import math
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -24,7 +23,7 @@ from unetcl.files import replacing
 from unetcl.graph.shape import Array
 from unetcl.images.palette import class_colours
 from unetcl.images.png import PngEncoder
-from unetcl.images.raster import Metadata, needs_extra
+from unetcl.images.raster import Metadata, box_at, needs_extra
 from unetcl.npy import npy_header
 
 if TYPE_CHECKING:
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
 
 TILE, STRIP = 512, 256  # the side of a large TIFF's tiles, and the height of a small one's strips
 MAX_PNG_PIXELS, MAX_PNG_SIDE = 8192 * 8192, 32767  # viewers refuse or struggle beyond these
+_SMALL = 1 << 22  # pixels of a PNG that is gathered in memory
 _LARGE = 4096  # a longer side makes a pyramid. ImageJ reads strips only, but a map gets one from TILE on
 
 
@@ -65,15 +65,6 @@ def write_mask(path: Path, mask: Array, classes: int, metadata: Metadata | None 
         write(mask)
 
 
-def mask_png(mask: Array, classes: int, metadata: Metadata) -> bytes:
-    """A whole H×W mask of class numbers, as the PNG file that `mask_writer` would make of it."""
-    palette = class_colours()[:classes] if classes > 1 else None
-    encoder = PngEncoder(file := io.BytesIO(), mask.shape, palette, metadata.pixel_size)
-    encoder.add(mask if classes > 1 else mask * np.uint8(255))
-    encoder.finish()
-    return file.getvalue()
-
-
 @contextmanager
 def mask_writer(
     path: Path, shape: tuple[int, ...], classes: int, metadata: Metadata | None = None
@@ -83,9 +74,15 @@ def mask_writer(
     Several are stored as class numbers, with a palette. One is stored as 0 and 255, to be seen in any viewer,
     but as 0 and 1 in NIfTI and Zarr, whose viewers take labels.
     """
-    on = np.uint8(1 if path.suffix in (".gz", ".zarr") else 255)
-    dtype = np.uint8 if classes <= 256 else np.uint16
-    with _plane_writer(path, (1, *shape)[-3:], dtype, metadata or Metadata(), classes=classes) as write:
+    shape, metadata, kind = (1, *shape)[-3:], metadata or Metadata(), path.suffix.lower()
+    if kind == ".png" and (shape[0] > 1 or classes > 256):
+        raise ValueError(f"a PNG cannot hold {shape[0]} frames of {classes} classes")
+    on = np.uint8(1 if kind in (".gz", ".zarr") else 255)
+    if kind == ".png" and shape[1] * shape[2] <= _SMALL:
+        writer = _small_png_writer(path, shape, classes, metadata)
+    else:
+        writer = _plane_writer(path, shape, np.uint8 if classes <= 256 else np.uint16, metadata, classes)
+    with writer as write:
 
         def write_binary(
             piece: Array, top: int = 0, left: int = 0, frame: int = 0, valid: Array | None = None
@@ -95,11 +92,13 @@ def mask_writer(
         yield write if classes > 1 else write_binary
 
 
-@contextmanager
-def label_writer(path: Path, shape: tuple[int, ...], count: int, metadata: Metadata) -> Iterator[Write]:
-    """For a TIFF of frames×H×W that holds the numbers of so many objects."""
-    with _plane_writer(path, shape, np.uint16 if count < 1 << 16 else np.uint32, metadata) as write:
-        yield write
+def label_writer(
+    path: Path, shape: tuple[int, ...], count: int, metadata: Metadata, channels: int = 1
+) -> AbstractContextManager[Write]:
+    """For a TIFF of planes×H×W that holds the numbers of so many objects. A frame has `channels` planes."""
+    return _plane_writer(
+        path, shape, np.uint16 if count < 1 << 16 else np.uint32, metadata, channels=channels
+    )
 
 
 def write_probabilities(path: Path, values: Array) -> None:
@@ -140,8 +139,6 @@ def probability_writer(
 
 @contextmanager
 def _npy_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Write]:
-    from unetcl.images.canvas import box_at
-
     whole = math.prod(shape[:-3]), *shape[-3:]
     _, height, width, channels = whole
     lock, missing = threading.Lock(), math.prod(shape)
@@ -179,8 +176,6 @@ def _plane_writer(
 
     kind = path.suffix.lower()
     tiff, side = kind in (".tif", ".tiff"), max(shape[1:])
-    if kind == ".png" and (shape[0] > 1 or classes > 256):
-        raise ValueError(f"a PNG cannot hold {shape[0]} frames of {classes} classes")
     tiled = kind == ".zarr" or (tiff and side > (TILE if metadata.geotags else _LARGE))
     block = (TILE, TILE) if tiled else (min(STRIP, shape[1]), shape[2])
     halvings = ((side - 1) // TILE).bit_length() if tiled else 0
@@ -204,10 +199,10 @@ def _plane_writer(
 
         yield write
         canvas.finish()
-        palette = class_colours() if 1 < classes <= 256 else None
         if tiff:
             from unetcl.images.write_tiff import write_tiff
 
+            palette = class_colours() if 1 < classes <= 256 else None
             write_tiff(temporary, canvas, validity, channels, palette, metadata)
         elif kind == ".zarr":
             from unetcl.images.write_zarr import write_zarr
@@ -218,10 +213,34 @@ def _plane_writer(
 
             write_nifti(temporary, canvas.rows(), shape, canvas.dtype, metadata)
         else:
-            with temporary.open("wb") as file:
-                encoder = PngEncoder(
-                    file, shape[1:], None if palette is None else palette[:classes], metadata.pixel_size
-                )
-                for rows in canvas.rows():
-                    encoder.add(rows)
-                encoder.finish()
+            _write_png(temporary, canvas.rows(), shape, classes, metadata)
+
+
+@contextmanager
+def _small_png_writer(
+    path: Path, shape: tuple[int, ...], classes: int, metadata: Metadata
+) -> Iterator[Write]:
+    """Spares a folder of small images the canvas."""
+    whole, sizes = np.empty(shape[1:], np.uint8), []
+
+    def write(piece: Array, top: int = 0, left: int = 0, frame: int = 0, valid: Array | None = None) -> None:
+        whole[box_at((top, left), piece.shape[-2:], whole.shape)] = piece
+        sizes.append(piece.size)
+
+    yield write
+    if sum(sizes) != whole.size:
+        raise ValueError(f"the pieces do not cover {shape} once")
+    with replacing(path) as temporary:
+        _write_png(temporary, [whole], shape, classes, metadata)
+
+
+def _write_png(
+    path: Path, rows: Iterable[Array], shape: tuple[int, ...], classes: int, metadata: Metadata
+) -> None:
+    with open(path, "wb", buffering=1 << 16) as file:
+        encoder = PngEncoder(
+            file, shape[1:], class_colours()[:classes] if classes > 1 else None, metadata.pixel_size
+        )
+        for some in rows:
+            encoder.add(some)
+        encoder.finish()

@@ -45,7 +45,9 @@ def _write(
     big = sum(layer.packed_bytes + 1024 * layer.shape[0] for layer in layers) > 2**32 - 2**25
     # GDAL wants bands within a page, and overviews and no-data on pages that ImageJ and OME do not allow.
     for_gdal = metadata.nodata or (bool(metadata.geotags) and frames == 1)
-    stack = _stack(metadata, frames, tiled) + (("C", channels),) * (channels > 1)
+    stack = _stack(metadata, frames, tiled or metadata.dialect in ("ome", "nifti", "zarr")) + (
+        ("C", channels),
+    ) * (channels > 1)
     axes = "".join(letter for letter, _ in stack)
     imagej = metadata.dialect == "imagej" and axes.rstrip("C") in ("", "T", "Z", "TZ") and not for_gdal
     imagej = imagej and not (tiled or big or canvas.dtype == np.uint32)

@@ -26,20 +26,17 @@ def write_zarr(path: Path, canvas: Canvas, colours: Array, metadata: Metadata) -
         for letter, axis in zip(letters, source.axes, strict=True)
     ]
     group = zarr.create_group(zarr.storage.LocalStore(path), zarr_format=source.zarr_format)
+    scale, shift = source.at(metadata.downsample)
     datasets = []
     for number, level in enumerate(canvas.levels):
         sizes = {"F": frames // depth, "C": 1, "Z": depth, "Y": level.shape[1], "X": level.shape[2]}
         _write_level(group, str(number), level, sizes, source)
-        # A pixel's position is that of its centre, and each level keeps the first of two pixels.
-        grown = dict(zip("XY", np.divide(metadata.downsample, source.downsample).tolist(), strict=True))
+        # Each level keeps the first of two pixels, so the translation stays.
         steps = [
-            (letter, step, grown.get(letter, 1)) for letter, step in zip(letters, source.scale, strict=True)
+            step * (2**number if letter in "YX" else 1) for letter, step in zip(letters, scale, strict=True)
         ]
-        scale = [step * factor * (2**number if letter in "YX" else 1) for letter, step, factor in steps]
-        shift = np.add(source.translation, [step * (factor - 1) / 2 for _, step, factor in steps]).tolist()
-        transforms = [{"type": "scale", "scale": scale}] + [
-            {"type": "translation", "translation": shift}
-        ] * any(shift)
+        transforms: list[dict[str, Any]] = [{"type": "scale", "scale": steps}]
+        transforms += [{"type": "translation", "translation": shift}] * any(shift)
         datasets.append({"path": str(number), "coordinateTransformations": transforms})
     multiscale = {"name": "mask", "axes": axes, "datasets": datasets, "type": "nearest"}
     label = {
