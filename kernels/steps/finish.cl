@@ -13,17 +13,21 @@ kernel void finish(const global stored *sums, int4 sums_size, int4 taps, const g
     const uint id = get_global_id(0);
     if (id >= voxel_at(size, size.s0, 0, 0)) return;
     const int4 p = position_of((int4)(size.s012, 1), id);
-    float values[CLASSES];
-    for (int c = 0; c < CLASSES; c++) values[c] = 0.0f;
-    for (int i = 0; i < taps.s0; i++)
+    union { vec vectors[VECTORS]; float values[VECTORS * LANES]; } mean;
+    for (int v = 0; v < VECTORS; v++) mean.vectors[v] = 0.0f;
+    for (int i = 0; i < taps.s0; i++) {
+        const int z = (first_z[p.s0] + i) % sums_size.s0;
         for (int j = 0; j < taps.s1; j++)
             for (int k = 0; k < taps.s2; k++) {
-                const int z = (first_z[p.s0] + i) % sums_size.s0;
-                const uint sum = voxel_at(sums_size, z, first_y[p.s1] + j, first_x[p.s2] + k) * (CLASSES + 1);
+                const uint sum = voxel_at(sums_size, z, first_y[p.s1] + j, first_x[p.s2] + k) * VECTORS;
+                const Lanes last = {load(sums, sum + VECTORS - 1)};
                 const float weight = weights_z[i * size.s0 + p.s0] * weights_y[j * size.s1 + p.s1] *
-                                     weights_x[k * size.s2 + p.s2] / load_value(sums, sum + CLASSES);
-                for (int c = 0; c < CLASSES; c++) values[c] += weight * load_value(sums, sum + c);
+                                     weights_x[k * size.s2 + p.s2] / last.lane[CLASSES % LANES];
+                for (int v = 0; v < VECTORS - 1; v++) mean.vectors[v] += weight * load(sums, sum + v);
+                mean.vectors[VECTORS - 1] += weight * last.all;
             }
+    }
+    float *values = mean.values;
     float best = -INFINITY, check = 0.0f;
     int label = 0;
     for (int c = 0; c < CLASSES; c++) {

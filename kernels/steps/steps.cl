@@ -2,8 +2,11 @@
 // output, and HALF for sums in fp16.
 //
 // Every array is [depth][height][width][channel], and an int4 holds a number for each of those axes. The sums
-// have one channel more, the sum of the weights, and are a ring: slice z lies at z modulo their depth.
+// have one channel more, the sum of the weights, filled up to whole vectors. They are a ring: slice z lies at
+// z modulo their depth.
 #include "common.cl"
+
+#define VECTORS CEIL_DIV(CLASSES + 1, LANES)
 
 INLINE uint voxel_at(int4 size, int z, int y, int x) { return ((uint)z * size.s1 + y) * size.s2 + x; }
 INLINE uint dot4(int4 a, int4 b) { return a.s0 * b.s0 + a.s1 * b.s1 + a.s2 * b.s2 + a.s3 * b.s3; }

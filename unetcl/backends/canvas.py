@@ -80,6 +80,7 @@ class Canvas(ABC):
 
     def __init__(self, rank: int, classes: int) -> None:
         self.rank, self.classes = rank, classes
+        self.channels = classes + 1  # of the sums: the weights have one, and a device may want more
 
     @abstractmethod
     def start(self, size: Size, weights: Array | None, half: bool) -> None:
@@ -121,7 +122,7 @@ class HostCanvas(Canvas):
         self._run = run
 
     def start(self, size: Size, weights: Array | None, half: bool) -> None:
-        self._sums = np.zeros((*size, self.classes + 1), np.float16 if half else np.float32)
+        self._sums = np.zeros((*size, self.channels), np.float16 if half else np.float32)
         self._weights = weights
 
     def clear(self, slices: range) -> None:

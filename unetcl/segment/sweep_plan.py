@@ -159,13 +159,13 @@ class SweepPlanner(NamedTuple):
 
     def bytes(self, schedule: Schedule) -> Bytes:
         classes, window = self.network.classes, math.prod(schedule.windows.largest_input)
-        sums = math.prod(schedule.sums_size) * (classes + 1) * (2 if self.recipe.half_sums else 4)
+        sums = math.prod(schedule.sums_size) * self.canvas.channels * (2 if self.recipe.half_sums else 4)
         slab = 4 * schedule.slab_voxels(self.course.grid) * self.network.graph.input_channels
         piece = 4 * min(RESULT_VALUES, classes * math.prod(len(taps.first) for taps in self.course.back))
         device = (
             sums
             + slab * (1 + self.course.grid.changes)
-            + 4 * window * (1 + classes * bool(self.flips))
+            + 4 * window * (1 + self.canvas.channels * bool(self.flips))
             + piece
         )
         host = 2 * slab + 4 * window + 4 * piece  # one slab is read while another runs

@@ -33,6 +33,9 @@ class OpenCLCanvas(Canvas):
         self._programs, self._bind, self._device = programs, bind, device
         self._graph, self._hardware = graph, programs.device.hardware
         self.on_host = self._hardware.kind != "gpu"
+        self._lanes = 8 if self.classes >= 12 else 4 if self.classes > 1 else 2
+        self._vectors = ceil_div(self.classes + 1, self._lanes)
+        self.channels = self._vectors * self._lanes
         self._group = min(_GROUP, self._hardware.max_group_size)
         self._buffers: dict[str, Any] = {}
         self._kernels: dict[tuple[str, bool], Any] = {}
@@ -62,7 +65,7 @@ class OpenCLCanvas(Canvas):
 
     def _launch(self, queue: Any, name: str, items: Size, *args: Any) -> Any:
         if (key := (name, self._half)) not in self._kernels:
-            program = Program.of("steps/steps.cl", LANES=1, HALF=self._half, CLASSES=self.classes)
+            program = Program.of("steps/steps.cl", LANES=self._lanes, HALF=self._half, CLASSES=self.classes)
             self._kernels[key] = cl.Kernel(self._programs.get(program), name)
         kernel = self._kernels[key]
         for index, arg in enumerate(args):
@@ -73,7 +76,7 @@ class OpenCLCanvas(Canvas):
 
     def start(self, size: Size, weights: Array | None, half: bool) -> None:
         self._size, self._half, self._tables = size, half, {}
-        self._slice_bytes = size[1] * size[2] * (self.classes + 1) * (2 if half else 4)
+        self._slice_bytes = size[1] * size[2] * self.channels * (2 if half else 4)
         weights = np.array(1 if weights is None else weights, np.float32, ndmin=3)
         self._weight_steps = _steps(weights.shape)
         with self._device() as queue:
@@ -114,13 +117,13 @@ class OpenCLCanvas(Canvas):
                 args = self._slab, self._slab_shape, *tables, network.buffers[plan.inputs[0]], shape[-4:]
                 self._launch(queue, "cut_window", (math.prod(shape),), *args)
                 network.enqueue()
-                mirrored = self._buffer("mirrored", 4 * math.prod(size) * self.classes if views[1:] else 4)
+                mirrored = self._buffer("mirrored", 4 * math.prod(size) * self.channels if views[1:] else 4)
                 corner, step = zip(*((kept.start, kept.step) for kept in view.kept), strict=True)
                 result = network.buffers[plan.result], RESULT_HEADER, plan.export.shape[-4:]
                 done = self._launch(
                     queue,
                     "blend",
-                    (size[2] * (self.classes + 1), size[1], size[0]),
+                    (size[2] * self._vectors, size[1], size[0]),
                     *(*result, corner, step, size),
                     *(mirrored, number, len(views), self._weights, self._weight_steps, within),
                     *(self._buffers["sums"], self._size, at),
