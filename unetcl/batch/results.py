@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from unetcl.batch.options import Settings
 from unetcl.batch.record import STATE, Entry, Record, stamp_of
 from unetcl.batch.stages import Done, Failed, Item, Outcome
@@ -51,8 +53,6 @@ def open_results(folder: Path, settings: Settings) -> Iterator["Results"]:
 
 def _lock(folder: Path, stack: ExitStack) -> bool:
     """Wait for the lock, which ends with its process. False where the file system has no locks."""
-    import filelock
-
     lock = filelock.FileLock(folder / STATE / "lock")
     try:
         try:

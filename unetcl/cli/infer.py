@@ -169,8 +169,11 @@ def command(
       unetcl infer slide.svs --no-dump --spacing 0.5 --polygons --max-memory 3G
       unetcl infer photos/ --scheduler tcp://head-node:8786
     """
-    # A flag goes to the Recipe's field of its name, and else to that of Options.
     from unetcl.backends import expect_engines
+
+    if flags["scheduler"] is None:
+        expect_engines(flags["devices"])  # the drivers load during the imports
+
     from unetcl.batch.infer import infer
     from unetcl.batch.inputs import as_cases, find_inputs
     from unetcl.batch.options import Options
@@ -179,10 +182,9 @@ def command(
     from unetcl.segment.describe import describe_scaling, describe_steps
     from unetcl.segment.network import Network
 
+    # A flag goes to the Recipe's field of its name, and else to that of Options.
     given = {name: flags.pop(name) for name in FIELDS & flags.keys()} | preprocessing
     options = Options(**flags)
-    if options.scheduler is None:
-        expect_engines(options.devices)
     found = find_inputs(inputs, options.recursive)
     source = find_model(weights, read_options)
     network = Network.of(replace(source, recipe=source.recipe.overridden(**given)))
