@@ -107,7 +107,7 @@ class Picture:
             planes = [image.read(frame, window) for frame in range(image.frames)[frames]]
             return np.stack(planes) if planes[1:] else planes[0][None]
 
-        affine, recipe = image.metadata.affine, self.segmenter.network.recipe
+        affine = image.metadata.affine
         volumes = self._volumes or affine is not None
 
         def name(frame: int) -> str:
@@ -128,7 +128,7 @@ class Picture:
             image.depth if volumes else None,
             self._spacing,
             affine,
-            is_zyx=bool(recipe.layout) or not self.path.lower().endswith(".npy"),
+            is_zyx=not self.path.lower().endswith(".npy"),
         )
 
     def route(self) -> Route | Sweep:
@@ -166,6 +166,8 @@ class Picture:
             return 0
         row = min(self.size[0], _ROWS_KEPT) * self.size[1] * stored
         wanted = row if budget.runner.kind in ("gpu", "cluster") else 0
+        if (frames := image.raster.chunk_frames) > 1:  # or each chunk would be decoded for each of its frames
+            wanted = 2 * frames * self.size[0] * self.size[1] * stored
         image.keep(kept := min(max(wanted, KEPT_BYTES), budget.image_bytes // 2))
         return min(kept, image.frames * self.size[0] * self.size[1] * stored)
 

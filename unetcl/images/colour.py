@@ -10,7 +10,9 @@ from unetcl.graph.shape import Array
 from unetcl.images.raster import Raster, Unreadable
 
 LUMA = (299, 587, 114)  # thousandths of red, green and blue in grey (ITU-R BT.601)
-_WORTH_OPENCV = 3 << 20  # values; it swaps colours ten times as fast as NumPy, but takes time to load
+# OpenCV swaps red and blue ten times as fast as NumPy, but loads in the time that NumPy takes for so many.
+_WORTH_OPENCV = 1 << 26
+_swapped = 0  # values, so far
 
 
 class Converter:
@@ -82,7 +84,7 @@ class Converter:
         """`missing` marks no-data, for each band or for all."""
         if self._plain and not self._reverse:
             return np.array(stored, order="C") if self._raster.held else np.ascontiguousarray(stored)
-        if self._plain and stored[0].size >= _WORTH_OPENCV and len(stored) == 1 and self.dtype.kind != "i":
+        if self._plain and len(stored) == 1 and self.dtype.kind != "i" and _worth_opencv(stored.size):
             import cv2
 
             return cv2.cvtColor(stored[0], cv2.COLOR_RGB2BGR)[None]
@@ -155,6 +157,12 @@ class Converter:
         paper = 0 if self._ink else white
         weight = white if self._raster.alpha == "premultiplied" else alpha
         return _divide(colour * weight + paper * (white - alpha), white, pixels)
+
+
+def _worth_opencv(values: int) -> bool:
+    global _swapped
+    _swapped += values
+    return _swapped >= _WORTH_OPENCV
 
 
 def settle_alpha(raster: Raster) -> None:

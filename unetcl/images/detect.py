@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
@@ -135,13 +136,19 @@ def companions(path: Path | str) -> list[str]:
 
 def _sidecars(path: Path | str) -> list[str]:
     """The files beside an image from which GDAL would take its place on a map, or its no-data."""
-    stem, suffix = os.path.splitext(name := str(path))
+    stem, suffix = os.path.splitext(path)
+    return [
+        name for end in _sidecar_ends(suffix) if os.access(name := stem + end, os.F_OK) and _matters(name)
+    ]
+
+
+@lru_cache(32)
+def _sidecar_ends(suffix: str) -> list[str]:
     ends = [f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld"]
     ends += [".tab", ".rpb", ".RPB", "_rpc.txt", "_RPC.TXT"] * (suffix[1:4].lower() == "tif")
     if suffix.isupper():
         ends = [*map(str.lower, ends), *map(str.upper, ends)]
-    names = dict.fromkeys([*(stem + end for end in ends), f"{name}.aux.xml", f"{name}.msk"])
-    return [name for name in names if os.access(name, os.F_OK) and _matters(name)]
+    return [*dict.fromkeys(ends), f"{suffix}.aux.xml", f"{suffix}.msk"]
 
 
 def _with_sidecars(raster: Raster, path: Path, resources: ExitStack, found: list[str]) -> Raster:

@@ -82,6 +82,9 @@ class Metadata:
         )
 
 
+_NOTHING_KNOWN = Metadata()
+
+
 @dataclass
 class Raster:
     """`axes` has a letter an axis: one Y, one X, at most one Z, and any number of F (frames) and C (bands).
@@ -103,15 +106,19 @@ class Raster:
     nodata: tuple[float | None, ...] = ()  # one value for all bands, or one a band
     valid: "Raster | None" = None  # 0 where there is no data
     orientation: int = 1  # as in EXIF
-    metadata: Metadata = field(default_factory=Metadata)
+    metadata: Metadata = _NOTHING_KNOWN
     levels: tuple[tuple[int, int], ...] = ()  # the height and width at each level of a pyramid
     held: int = 0  # bytes of pixels that were decoded at once; `read` then gives views of them
     keep: Callable[[int], None] | None = None  # sets how many bytes of decoded chunks are kept
+    chunk_frames: int = 1  # how many frames one chunk spans
+
+    def __post_init__(self) -> None:
+        self._sizes = dict.fromkeys("FZYXC", 1)
+        for axis, size in zip(self.axes, self.shape, strict=True):
+            self._sizes[axis] *= size
 
     def size(self, letter: str) -> int:
-        if self.axes.count(letter) == 1:
-            return self.shape[self.axes.index(letter)]
-        return math.prod(size for size, axis in zip(self.shape, self.axes, strict=True) if axis == letter)
+        return self._sizes[letter]
 
     def gather(self, frame: int, count: int, rows: slice, columns: slice) -> Array:
         """count×H×W×bands. Several frames must lie within one volume."""

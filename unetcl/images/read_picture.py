@@ -20,9 +20,12 @@ from numpy.typing import DTypeLike
 
 from unetcl.graph.shape import Array
 from unetcl.images.colour import settle_alpha
-from unetcl.images.raster import Decoded, Metadata, Raster, check_decodable, damaged
+from unetcl.images.raster import Decoded, Metadata, Raster, Unreadable, check_decodable, damaged
 
 _ORIENTATION = 274  # EXIF's tag
+_PNG_NOTES = re.compile(b"tRNS|pHYs|eXIf|acTL")
+_PNG_BANDS = {2: 3, 4: 2, 6: 4}  # by colour type
+_LIBPNG_SIDE = 1_000_000
 _DEEP_JPEG = re.compile(rb"\xff[\xc1\xc3]\x00[\x0b\x11][\x09-\x10](....)[\x01\x03]", re.DOTALL)
 
 
@@ -59,13 +62,13 @@ def _opened(kind: str, data: bytes, name: str) -> Any:
     return picture
 
 
-def _orientation(picture: Any) -> int:
+def _orientation(notes: dict[str, Any]) -> int:
     """Like a viewer, takes a broken EXIF block to mean upright."""
-    if "exif" in picture.info:
+    if "exif" in notes:
         from PIL import Image
 
         with suppress(Exception):
-            (exif := Image.Exif()).load(picture.info["exif"])
+            (exif := Image.Exif()).load(notes["exif"])
             return range(9).index(exif[_ORIENTATION]) or 1
     return 1
 
@@ -91,7 +94,7 @@ def _by_pillow(picture: Any, unstretch: int = 1) -> Raster:
         ramp.info = {} if clear is None else {"transparency": clear * unstretch}
         raster.palette = np.asarray(ramp.convert("RGB" if clear is None else "RGBA"))[0]
         raster.alpha = None if clear is None else "straight"
-    raster.orientation = _orientation(picture)
+    raster.orientation = _orientation(picture.info)
     return raster
 
 
@@ -100,19 +103,30 @@ def _read_with_pillow(kind: str, data: bytes, name: str) -> Raster:
 
 
 def _read_png(data: bytes, name: str) -> Raster:
-    picture = _opened("Png", data, name)
-    bits, colour = data[24:26]
-    if picture.mode in ("RGB", "RGBA"):
-        key = picture.info.get("transparency")
-        shape = picture.height, picture.width, {2: 3, 4: 2, 6: 4}[colour] + (key is not None)
-        raster = _raster(shape, f"u{bits // 8}", partial(_colour_png, data, bits, key))
-        raster.orientation = _orientation(picture)
-    else:
+    width, height, bits, colour = struct.unpack_from(">IIBB", data, 16)
+    check_decodable((height, width), "a picture")
+    by_pillow = colour in (0, 3) or (colour, bits) == (4, 8)
+    # Reading the notes takes Pillow a fifth of the time that a small picture's pixels need.
+    has_notes = by_pillow or _PNG_NOTES.search(data, 0, data.find(b"IDAT"))
+    picture = _opened("Png", data, name) if has_notes else None
+    notes = picture.info if picture else {}
+    if by_pillow:
         pillow_reader("Png")(io.BytesIO(data)).verify()  # decoding alone skips the checksums
-        few = picture.mode == "L" and bits < 8  # Pillow stretches these to 255
+        few = colour == 0 and bits in (2, 4)  # Pillow stretches these to 255
         raster = _by_pillow(picture, 255 // (2**bits - 1) if few else 1)
         raster.bits = bits if few else None
-    if all(dpi := picture.info.get("dpi", (0, 0))):
+    elif colour in _PNG_BANDS and bits in (8, 16):
+        if bits == 16 and max(height, width) > _LIBPNG_SIDE:
+            raise Unreadable(
+                f"is too large: 16-bit colour PNG is limited to {_LIBPNG_SIDE:,} a side. Save it as TIFF."
+            )
+        key = notes.get("transparency")
+        shape = height, width, _PNG_BANDS[colour] + (key is not None)
+        raster = _raster(shape, f"u{bits // 8}", partial(_colour_png, data, bits, key))
+        raster.orientation = _orientation(notes)
+    else:
+        raise damaged("its header names no kind of pixel")
+    if all(dpi := notes.get("dpi", (0, 0))):
         raster.metadata = Metadata(pixel_size=(25400 / dpi[0], 25400 / dpi[1]))
     return raster
 

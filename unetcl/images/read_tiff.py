@@ -182,7 +182,7 @@ def _raster(tiff: Any, file: BinaryIO, lock: Any, group: list[Any], request: Req
             return _rendered(file, lock, pages), "IYXS"
         _check_codec(page)
         stored = Pages(file, lock, pages, outer)
-        raster.read, raster.keep = stored.read, stored.keep
+        raster.read, raster.keep, raster.chunk_frames = stored.read, stored.keep, page.tiledepth
     _describe_values(raster, page, tiff.is_imagej)
     return raster, letters
 

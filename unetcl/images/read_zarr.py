@@ -14,6 +14,8 @@ from unetcl.images.raster import Metadata, Raster, Request, Unreadable, check_de
 from unetcl.images.read_npy import array_axes
 from unetcl.images.units import MICROMETRES, SECONDS, length_unit
 
+_AT_ONCE = 1 << 18  # values
+
 
 class Multiscale(NamedTuple):
     """What a label image takes over from the level that is read."""
@@ -142,11 +144,12 @@ def _raster(array: Any, axes: str) -> Raster:
     raster = Raster(array.shape, axes, array.dtype, unread, "array")
     raster.check()
     check_decodable(array.chunks, "a chunk")
-    # Each call into zarr takes a millisecond, so small chunks are read several at a time.
-    chunk = [
-        side * max(1, 512 // side) if axis in "YX" and math.prod(array.chunks) < 1 << 16 else side
-        for side, axis in zip(array.chunks, axes, strict=True)
-    ]
+    # Each call into zarr takes milliseconds, so small chunks are read several at a time.
+    chunk = np.minimum(array.chunks, array.shape).tolist()
+    for axis in [axes.index(letter) for letter in "XYZ" if letter in axes]:
+        most = array.shape[axis] if axes[axis] == "Z" else min(array.shape[axis], 512)
+        chunk[axis] *= max(1, min(_AT_ONCE // math.prod(chunk), -(-most // chunk[axis])))
+    raster.chunk_frames = math.prod(side for side, axis in zip(chunk, axes, strict=True) if axis in "FZ")
 
     def decode(cell: Cell) -> Array:
         return array[tuple(slice(n * side, (n + 1) * side) for n, side in zip(cell, chunk, strict=True))]
