@@ -1,11 +1,13 @@
-"""The Python API: `load`, and the `Model` that it returns."""
+"""The Python API: `load` and `from_torch`, and the `Model` that they return."""
 
+import inspect
 import logging
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 import numpy as np
@@ -26,6 +28,7 @@ from unetcl.segment.segmenter import Segmenter
 
 log = logging.getLogger("unetcl")
 _TYPES = frozenset(map(np.dtype, ("u1", "u2", "f4")))  # that engines take
+_OF_FILES = {"weights", "architecture", "lambdas", "flip_kernels", "folds"}  # options of `load`
 _POSITIVE = "std", "spacing"
 # The index that makes a batch of an array with so many axes beyond the spatial ones, and the one that takes
 # a result back.
@@ -33,7 +36,7 @@ _AXES: dict[int, tuple[Any, Any]] = {0: ((None, ..., None), 0), 1: (None, 0), 2:
 
 
 def load(
-    weights: str | os.PathLike[str] | None = None,
+    weights: str | os.PathLike[str] | Source | None = None,
     *,
     device: str | None = None,
     precision: Precision = "fp32",
@@ -64,11 +67,12 @@ def load(
     if preprocess not in (None, *get_args(Method)):
         methods = ", ".join(get_args(Method))
         raise InputError(f"The preprocessing is {preprocess!r}, but must be one of {methods}.")
-    _check_type("The model", weights, str | os.PathLike, "the path of a file or a folder")
+    _check_type("The model", weights, str | os.PathLike | Source, "the path of a file or a folder")
     _check_type("The architecture", architecture, str | os.PathLike, "the path of a JSON file")
     _check_type("The lambdas", lambdas, Mapping, 'a dictionary such as {"lambda_1": "identity"}')
     path = os.path.abspath(architecture) if architecture else None
-    source = find_model(weights, ReadOptions(path, dict(lambdas or {}), flip_kernels, fold_names(folds)))
+    options = ReadOptions(path, dict(lambdas or {}), flip_kernels, fold_names(folds))
+    source = weights if isinstance(weights, Source) else find_model(weights, options)
     spacings = _numbers("spacing", spacing)
     recipe = source.recipe.overridden(
         method=preprocess,
@@ -92,6 +96,19 @@ def load(
         max_memory=max_memory,
         activation=activation,
     )
+
+
+def from_torch(module: Any, shape: Sequence[int] | Sequence[Sequence[int]], **options: Any) -> "Model":
+    """Convert a live PyTorch module, and check the result against it. The options are those of `load`.
+
+    `shape` is one input that the module takes, with no batch axis: (C, H, W) or (C, D, H, W). For several
+    inputs give a list of shapes; the model takes them as consecutive channels of one image.
+    """
+    from unetcl.formats.pytorch import read_module
+
+    if wrong := options.keys() - (inspect.signature(load).parameters.keys() - _OF_FILES):
+        raise TypeError(f"from_torch() got an unexpected keyword argument {min(wrong)!r}")
+    return load(read_module(module, shape), **options)
 
 
 def _check_type(what: str, value: Any, kind: Any, needed: str) -> None:
@@ -178,6 +195,13 @@ class Model:
     def outputs(self) -> dict[str, slice]:
         """By name, the channels that each of the model's outputs has in what `predict` returns."""
         return {head.name: head.channels for head in self._network.output.heads}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model with its options as an extracted folder, for `load` and `unetcl infer -w`."""
+        from unetcl.formats.store import write_store
+
+        _check_type("The folder", folder, str | os.PathLike, "a path")
+        write_store(self._network.source, Path(folder).expanduser())
 
     def __repr__(self) -> str:
         return f"<unetcl.Model {self.name} on {self.device}, {self._engine.precision}>"

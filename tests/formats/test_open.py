@@ -67,8 +67,10 @@ REFUSED = {
     "git annex get": b"/annex/objects/SHA256E-s9--00.h5\n",
     "web page": b"\n\n<!DOCTYPE html><title>Not found</title>",
     "is XML": b'<?xml version="1.0"?><Error>AccessDenied</Error>',
-    "never loaded": pickle.dumps(Trap(), protocol=2),
-    "torch.onnx.export": zipped("archive/data.pkl", "archive/version"),
+    "could run code": pickle.dumps(Trap(), protocol=2),
+    "extract-weights .* --trust-code --size": zipped("model/data.pkl", "model/constants.pkl"),
+    "torch.export.load": zipped("model/archive_format", "model/data/sample_inputs/model.pt"),
+    "state dict.*unetcl.from_torch": zipped("archive/data.pkl", "archive/version"),
     "truncated zip": zipped("config.json", "model.weights.h5")[:-30],
     "no .keras model": zipped("release/model.h5"),
     "arrays but no network": zipped("a.npy"),
@@ -95,7 +97,7 @@ def test_any_bytes_get_a_format_or_a_clear_error(tmp_path_factory, data, cut, ju
     path = tmp_path_factory.getbasetemp() / "junk"
     path.write_bytes(data[:cut] + junk + data[cut + len(junk) :])
     try:
-        assert detect(path) in ("keras", "onnx", "npz")
+        assert detect(path) in ("keras", "onnx", "npz", "torchscript")
     except ModelError as error:
         assert str(path) in str(error)
 

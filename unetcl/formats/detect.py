@@ -6,13 +6,24 @@ from typing import BinaryIO, Literal
 
 from unetcl.errors import ModelError
 
-Kind = Literal["keras", "onnx", "npz"]
+Kind = Literal["keras", "onnx", "npz", "torchscript"]
 
-_WANTED = "unetcl reads Keras (.h5, .keras) and ONNX files, and the folders that extract-weights writes."
-_TO_ONNX = (
-    "Load it into its network in PyTorch, and export that: torch.onnx.export(model, example, 'model.onnx')."
+_WANTED = (
+    "unetcl reads Keras (.h5, .keras) and ONNX files, nnU-Net's folders, bioimage.io packages, and the "
+    "folders that extract-weights writes."
 )
-PYTORCH = f"is a PyTorch file or another pickle, which is never loaded because it can run code. {_TO_ONNX}"
+_FROM_TORCH = (
+    "Build the network in PyTorch and load this into it. Then convert it, for an input that it takes: "
+    "unetcl.from_torch(module, shape=(3, 512, 512)).save('model')"
+)
+PYTORCH = (
+    "is a PyTorch state dict, which holds weights but no network, or another pickle, which could run code. "
+    f"{_FROM_TORCH}"
+)
+_EXPORTED = (
+    "is a program saved by torch.export, which can run code. If you trust it, convert it in Python: "
+    "unetcl.from_torch(torch.export.load(FILE).module(), shape=(3, 512, 512)).save('model')"
+)
 SAVED_MODEL = (
     "is a TensorFlow SavedModel. Save the model from Keras as .keras or .h5, or convert it: "
     "python -m tf2onnx.convert --saved-model FOLDER --output model.onnx"
@@ -28,7 +39,7 @@ _REFUSED = {
     rb"(\xef\xbb\xbf)?\s*<\?xml": f"is XML: a server's error message, or an OpenVINO model. {_WANTED}",
     rb"....TFL3": "is a TensorFlow Lite model. Use its Keras original, or convert it with tf2onnx.",
     rb"....ORTM": "is in ONNX Runtime's own format. Use the .onnx file that it came from.",
-    rb'....\x00{4}\{\s*"': f"is a safetensors file, which holds weights but no network. {_TO_ONNX}",
+    rb'....\x00{4}\{\s*"': f"is a safetensors file, which holds weights but no network. {_FROM_TORCH}",
     rb"\x80[\x02-\x05]|c(collections|torch|copy_reg)[\w.]*\n": PYTORCH,
     rb"\x08\x01\x12": SAVED_MODEL,
     rb"(\xef\xbb\xbf)?\s*\{": (
@@ -82,7 +93,11 @@ def _detect_zip(path: Path) -> Kind:
         raise ModelError(f"{path} is a damaged or truncated zip file. Download or copy it again.") from None
     if "config.json" in names or "model.weights.h5" in names:
         return "keras"
-    if any(name.endswith(("data.pkl", "archive_format")) for name in names):
+    if any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
+        raise ModelError(f"{path} {_EXPORTED}")
+    if any(name.endswith("/constants.pkl") for name in names):
+        return "torchscript"
+    if any(name.endswith("data.pkl") for name in names):
         raise ModelError(f"{path} {PYTORCH}")
     if names and all(name.endswith(".npy") for name in names):
         return "npz"

@@ -13,9 +13,12 @@ def inputs_notes(channels: dict[str, int]) -> list[str]:
     return [f"The network's inputs are consecutive channels of one image: {listed}."] * (len(channels) > 1)
 
 
-def attention_error(layer: str) -> ModelError:
+class AttentionError(ModelError):
     """One line, in place of a list of all the layers that a transformer is made of."""
-    return ModelError(
-        f"The model has attention between pixels, first in {layer}, "
-        "and unetcl runs only convolutional networks."
-    )
+
+    @classmethod
+    def at(cls, layer: str) -> "AttentionError":
+        return cls(
+            f"The model has attention between pixels, first in {layer}, "
+            "and unetcl runs only convolutional networks."
+        )

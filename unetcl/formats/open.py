@@ -14,6 +14,7 @@ from unetcl.formats.bioimageio.package import find_package
 from unetcl.formats.cached import cached
 from unetcl.formats.detect import SAVED_MODEL, detect
 from unetcl.formats.nnunet import find_folder, read_nnunet
+from unetcl.formats.pytorch import Trust, read_torchscript, untrusted
 from unetcl.formats.source import ReadOptions, Source
 
 WEIGHTS_FOLDER = Path("weights")
@@ -51,7 +52,9 @@ def _extracted() -> list[tuple[Path, dict[str, Any]]]:
     return sorted(found, key=lambda item: -store.extracted_at(item[0]))
 
 
-def open_model(path: Path, options: ReadOptions = _NO_OPTIONS, *, cache: bool = True) -> Source:
+def open_model(
+    path: Path, options: ReadOptions = _NO_OPTIONS, *, cache: bool = True, trust: Trust | None = None
+) -> Source:
     """A model file, told by its content, or an extracted folder.
 
     With `cache` off, a file's converted form is not kept, and its graph has no fingerprint.
@@ -60,13 +63,13 @@ def open_model(path: Path, options: ReadOptions = _NO_OPTIONS, *, cache: bool = 
     try:
         if path.name == store.MANIFEST and path.is_file():
             path = path.parent
-        source = _open(path, options, cache)
+        source = _open(path, options, cache, trust)
     except OSError as error:
         raise ModelError(f"{error.filename or path} cannot be read: {error.strerror or error}.") from None
     return replace(source, path=path.absolute())
 
 
-def _open(path: Path, options: ReadOptions, cache: bool) -> Source:
+def _open(path: Path, options: ReadOptions, cache: bool, trust: Trust | None) -> Source:
     if folder := find_folder(path, options.folds):
         _refuse_options(str(path), replace(options, folds=()))
         key = [file.parent.name for file in folder.checkpoints]
@@ -76,18 +79,26 @@ def _open(path: Path, options: ReadOptions, cache: bool) -> Source:
             f"--folds chooses among an nnU-Net folder's checkpoints, but {path} is no such folder."
         )
     if not (path.is_dir() and store.peek(path)) and (package := find_package(path)):
-        return _open_package(package, options, cache)
+        return _open_package(package, options, cache, trust)
+    if trust and path.is_file() and detect(path) == "torchscript":
+        return _converted(path, lambda: [path], lambda: read_torchscript(path, size=trust.size), None, False)
     return _open_folder(path, options, cache) if path.is_dir() else _open_file(path, options, cache)
 
 
-def _open_package(path: Path, options: ReadOptions, cache: bool) -> Source:
+def _open_package(path: Path, options: ReadOptions, cache: bool, trust: Trust | None) -> Source:
     from unetcl.formats.bioimageio import package_files, read_package
 
     def read_weights(file: Path, kind: str, shapes: list[tuple[int, ...]]) -> Source:
-        return _open_file(file, options, False)
+        if detect(file) != "torchscript":
+            return _open_file(file, options, False)
+        if not trust:
+            raise untrusted(path, sized=True)
+        return read_torchscript(file, shapes)
 
     files = package_files(path)
-    return _converted(path, lambda: files, lambda: read_package(path, read_weights), repr(options), cache)
+    return _converted(
+        path, lambda: files, lambda: read_package(path, read_weights), repr(options), cache and not trust
+    )
 
 
 def _refuse_options(model: str, options: ReadOptions) -> None:
@@ -126,6 +137,8 @@ def _open_file(path: Path, options: ReadOptions, cache: bool) -> Source:
         advice = f"Did you mean {near}?" if path.name and near.exists() else "Check the path."
         raise ModelError(f"The model {path} does not exist. {advice}")
     kind = detect(path)
+    if kind == "torchscript":
+        raise untrusted(path)
     if kind == "npz":
         if memo.sha256(path) != demo.sha256():
             raise ModelError(f"{path} holds arrays but no network. Give a Keras or an ONNX file.")

@@ -12,6 +12,7 @@ import numpy as np
 from unetcl.backends.engine import Engine, RunSpec
 from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.formats.recipe import Recipe
+from unetcl.formats.training_size import patch_notice
 from unetcl.graph.shape import Array
 from unetcl.segment.budget import Budget
 from unetcl.segment.exclusive import are_exclusive, sample_of
@@ -72,6 +73,10 @@ class Segmenter:
     def _new_route(self, pixels: Pixels, request: Request) -> Route | Sweep:
         network, recipe = self.network, recipe_for(self.network, request)
         if network.sweeps or pixels.affine is not None:
+            size = (pixels.depth or pixels.shape[0], *pixels.shape[1:3])[-network.graph.rank :]
+            described = network.patch or network.recipe.halo is not None  # by a flag or by its package
+            if not described and sorted(size) != sorted(network.trained_size or ()):
+                self._suggest_patches()
             return Sweep(network, self.runner, self.budget, recipe, request, pixels, self._say, self._refusal)
         like = pixels.shape, pixels.dtype, pixels.held
         route = Route(network, self.budget, recipe, request, like, self._run, self._say)
@@ -151,15 +156,16 @@ class Segmenter:
                 f"Layer {geometry.global_layer!r} depends on the whole image, so tiles cannot be exact: they "
                 "overlap and get Gaussian blending, and the result differs from a whole-image run."
             )
-        elif geometry.is_global and (trained := self.network.trained_size) not in (None, route.size):
-            patch = "x".join(map(str, trained or ()))
-            self._say(
-                f"Layer {geometry.global_layer!r} depends on the whole image, and the model was made for "
-                f"{patch} pixels. If it was trained on patches, run it on patches: --patch {patch}."
-            )
+        elif route.size != self.network.trained_size:
+            self._suggest_patches()
         asked = tile and geometry.output_size(*(min(side, tile) for side in route.size))
         if asked and tiling.sides < asked and not geometry.fixed_size:
             self._say(f"Tiles of {tile} pixels are too large here, so smaller ones are used.")
+
+    def _suggest_patches(self) -> None:
+        network = self.network
+        if notice := patch_notice(network.graph, network.trained_size, network.geometry.global_layer):
+            self._say(notice)
 
     def _say(self, notice: str, kind: str | None = None) -> None:
         """Once. Notices of one `kind` differ only in the image that they are about."""

@@ -16,7 +16,7 @@ from unetcl.formats.keras.inputs import add_inputs
 from unetcl.formats.keras.lambdas import FORMS, Rule
 from unetcl.formats.keras.settings import check_settings, refuse_unknown
 from unetcl.formats.keras.site import Draft, Site, Tensor, Unsupported, WrongAxes
-from unetcl.formats.notices import attention_error
+from unetcl.formats.notices import AttentionError
 from unetcl.graph import Graph
 from unetcl.graph.shape import Array
 
@@ -169,7 +169,7 @@ class Converter:
         if layer.network:
             return self._run(layer.network, inputs, training)
         if _ATTENTION.fullmatch(layer.kind) and len(inputs) > 1 and layer not in self.rules:
-            raise attention_error(f"layer {layer.name!r}")
+            raise AttentionError.at(f"layer {layer.name!r}")
         if len(inputs) == 1 and inputs[0] in self.images:
             self.on_pixels.add(layer)
         site = Site(self.draft, layer, inputs, partial(self.weights, layer), training)

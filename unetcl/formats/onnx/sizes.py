@@ -90,8 +90,17 @@ def resize_to(trace: Trace, call: Call, op: ops.Resize, node: str, sizes: dict[P
     if like:
         return trace.add(call, op, node, like)
     if len({sizes[probe] for probe in trace.probes}) > 1:
-        raise Unsupported(NO_RULE)
+        return trace.add(call, op, node, _shrunk_input(trace, call, sizes))
     return trace.add(call, replace(op, size=sizes[trace.probes[0]]), node)
+
+
+def _shrunk_input(trace: Trace, call: Call, sizes: dict[Probe, Size]) -> str:
+    """A node that has these sizes, if they are the input's divided by a power of two and rounded down."""
+    for factor in 2, 4, 8, 16, 32:
+        if all(sizes[probe] == tuple(length // factor for length in probe) for probe in trace.probes):
+            window = (factor,) * trace.rank
+            return trace.add(call.as_step(), ops.Pool("max", window, window), next(iter(trace.nodes)))
+    raise Unsupported(NO_RULE)
 
 
 def _pad(trace: Trace, call: Call) -> Image:

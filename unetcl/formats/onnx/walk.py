@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from unetcl.errors import ShapeError
-from unetcl.formats.notices import attention_error
+from unetcl.formats.notices import AttentionError
 from unetcl.formats.onnx import (
     constants,
     layers,
@@ -151,7 +151,7 @@ class Walk:
         if _PRODUCTS.fullmatch(call.op) and (
             "Attention" in call.op or sum(_has_image([x]) for x in call.inputs[:2]) == 2
         ):
-            raise attention_error(call.label)
+            raise AttentionError.at(call.label)
         if any(isinstance(x, sampled.Sampled) for x in call.inputs) and not any(
             isinstance(x, Unknown) for x in call.inputs
         ):

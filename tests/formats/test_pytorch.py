@@ -1,0 +1,246 @@
+"""Live modules and TorchScript, against what PyTorch computes for them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import unetcl
+from unetcl.cli import main
+from unetcl.formats.open import open_model
+from unetcl.formats.pytorch import Trust
+from unetcl.graph import ops
+from unetcl.validate.package_test import check_package
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnx")
+nn, functional = torch.nn, torch.nn.functional
+RAW = {"device": "numpy", "preprocess": "none", "activation": "none"}
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+class Around(nn.Module):
+    """A convolution, and then a function of its result and of any other layers."""
+
+    def __init__(self, function, *layers, conv=nn.Conv2d):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.function, self.layers = conv(2, 4, 3, padding=1), function, nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.function(self.first(x), *self.layers)
+
+
+class ConvNextUnet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.spatial = nn.Conv2d(2, 6, 2, 2), nn.Conv2d(6, 6, 7, padding=3, groups=6)
+        self.mix = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 24), nn.GELU(), nn.Linear(24, 6))
+        self.gain, self.head = nn.Parameter(torch.rand(6)), nn.Conv2d(8, 3, 3, padding=1)
+
+    def forward(self, image):
+        x = self.stem(image)
+        x = x + (self.gain * self.mix(self.spatial(x).permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        return self.head(torch.cat([functional.interpolate(x, image.shape[2:], mode="bilinear"), image], 1))
+
+
+class Change(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.after = nn.Conv2d(2, 3, 3, padding=1), nn.Conv2d(1, 3, 3, padding=1)
+
+    def forward(self, before, after):
+        return (self.before(before) - self.after(after)).abs()
+
+
+class Skips(nn.Module):
+    """Keeps a list, which scripting keeps too."""
+
+    def __init__(self):
+        super().__init__()
+        self.down = nn.ModuleList([nn.Conv2d(2, 2, 3, 2, 1), nn.Conv2d(2, 2, 3, 2, 1)])
+
+    def forward(self, x):
+        skips = []
+        for layer in self.down:
+            skips.append(x)
+            x = layer(x).relu()
+        while len(skips) > 0:
+            x = functional.interpolate(x, scale_factor=2.0, mode="bilinear") + skips.pop()
+        return x
+
+
+def pixels(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def assert_matches(model, module, size, channels=(2,)):
+    image = pixels(*size, sum(channels))
+    with torch.no_grad():
+        expected = module(*torch.from_numpy(image).movedim(-1, 0)[None].split(channels, 1))[0].movedim(0, -1)
+    found = model.predict(image)
+    assert found.shape == expected.shape
+    assert np.abs(found - expected.numpy()).max() < 1e-4 * expected.abs().max()
+
+
+def pyramid(x):
+    cells = [functional.adaptive_avg_pool2d(x, n) for n in (1, 3)] + [
+        functional.adaptive_max_pool2d(x, (2, 5))
+    ]
+    return torch.cat([functional.interpolate(y, x.shape[2:], mode="bicubic") for y in cells], 1)
+
+
+def style(x):
+    vector = functional.avg_pool2d(x, (x.shape[-2], x.shape[-1]))
+    return x + vector / torch.sum(vector**2, dim=1, keepdim=True) ** 0.5
+
+
+MODULES = {
+    "convnext": ConvNextUnet,
+    "pyramid": lambda: Around(pyramid),
+    "style": lambda: Around(style),
+    "size_as_a_number": lambda: Around(lambda x: x * functional.avg_pool2d(x, [int(n) for n in x.shape[2:]])),
+    "own_statistics": lambda: Around(lambda x, norm: norm(x), nn.BatchNorm2d(4, track_running_stats=False)),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_module_is_matched_at_its_shape_and_at_another(name, capfd):
+    module = MODULES[name]().eval()
+    model = unetcl.from_torch(module, (2, 12, 16), **RAW)
+    assert capfd.readouterr().out == ""
+    for size in (12, 16), (21, 14):
+        assert_matches(model, module, size)
+
+
+def test_a_convnext_on_opencl(device):
+    module = ConvNextUnet()
+    assert_matches(unetcl.from_torch(module, (2, 12, 16), **RAW | {"device": device}), module, (12, 16))
+
+
+def test_a_volume():
+    module = Around(
+        lambda x, up: up(functional.max_pool3d(x, (1, 2, 2))),
+        nn.ConvTranspose3d(4, 2, (1, 2, 2), (1, 2, 2)),
+        conv=nn.Conv3d,
+    )
+    assert_matches(unetcl.from_torch(module, (2, 3, 4, 6), **RAW), module, (5, 8, 6))
+
+
+def test_two_inputs_are_consecutive_channels():
+    module = Change()
+    assert_matches(unetcl.from_torch(module, [(2, 8, 9), (1, 8, 9)], **RAW), module, (8, 9), (2, 1))
+    with pytest.raises(unetcl.InputError, match="one shape for each of its inputs"):
+        unetcl.from_torch(module, (3, 8, 9))
+
+
+def test_outputs_keep_their_names_and_a_final_argmax_is_left_out():
+    module = Around(lambda x: {"mask": x.argmax(1), "edges": [x[:, :1].sigmoid()], "class": x.mean((2, 3))})
+    assert unetcl.from_torch(module, (2, 8, 9), **RAW).outputs == {
+        "mask": slice(0, 4),
+        "edges.0": slice(4, 5),
+    }
+
+
+def test_a_module_in_training_mode_is_read_for_inference_and_left_as_it_was():
+    module = Around(lambda x, norm, drop: drop(norm(x)), nn.BatchNorm2d(4), nn.Dropout()).double()
+    for kind in torch.float64, torch.float32:
+        model = unetcl.from_torch(module.to(kind), (2, 8, 9), **RAW)
+        assert all(layer.training for layer in module.modules())
+        assert module.first.weight.dtype == kind
+    assert_matches(model, module.eval(), (8, 9))
+
+
+def test_a_batch_norm_that_alone_is_in_training_mode_stays_so(caplog):
+    module = Around(lambda x, norm: norm(x), nn.BatchNorm2d(4)).eval()
+    norm = module.layers[0].train()
+    model = unetcl.from_torch(module, (2, 8, 9), **RAW)
+    assert not norm.running_mean.any()
+    assert "own statistics" in caplog.text
+    assert_matches(model, module, (8, 9))
+
+
+def test_a_module_that_a_trace_cannot_follow_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)  # spares the slow exporter
+    with pytest.raises(unetcl.ModelError, match="differs from PyTorch's"):
+        unetcl.from_torch(Around(lambda x: x / x[0, 0, 0, 0].item()), (2, 8, 9))
+
+
+@pytest.mark.parametrize(
+    ("module", "shape", "message"),
+    [
+        ({"weight": 1}, (2, 8, 9), "load the state dict into it"),
+        (None, (1, 2, 8, 9), "does not run on an input of 1×1×2×8×9.*no batch axis"),
+        (None, (8, 9), r"must be \(channels, height, width\)"),
+        (None, [(2, 8, 9), (2, 4, 4)], "differ only in their channels"),
+        (None, "2x8x9", "The shape is"),
+    ],
+)
+def test_wrong_arguments_say_what_is_needed(module, shape, message):
+    with pytest.raises(unetcl.InputError, match=message):
+        unetcl.from_torch(module or Around(torch.relu), shape)
+
+
+def test_a_saved_model_runs_with_its_options_and_without_pytorch(tmp_path):
+    module = ConvNextUnet()
+    unetcl.from_torch(module, (2, 12, 16), **RAW).save(tmp_path / "model")
+    assert_matches(unetcl.load(tmp_path / "model", device="numpy"), module, (12, 16))
+    script = """import sys; sys.modules.update(torch=None, onnx=None)
+import numpy, unetcl
+assert unetcl.load(sys.argv[1], device="numpy").predict(numpy.ones((12, 16, 2), "f4")).shape == (12, 16, 3)"""
+    root = Path(unetcl.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model"], check=True, cwd=root)
+
+
+def extract(*arguments):
+    return CliRunner().invoke(main, ["extract-weights", *map(str, arguments)])
+
+
+def test_torchscript_is_converted_only_when_trusted(tmp_path, monkeypatch):
+    module, path, folder = ConvNextUnet(), tmp_path / "traced.pt", tmp_path / "model"
+    torch.jit.trace(module, torch.rand(1, 2, 12, 16)).save(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.jit, "load", lambda *_, **__: pytest.fail("its code was loaded"))
+        with pytest.raises(unetcl.ModelError, match=r"extract-weights .*traced\.pt --trust-code --size HxW"):
+            unetcl.load(path)
+        assert "--trust-code" in extract(path, "-o", folder).stderr
+        assert "--size HxW" in extract(path, "--trust-code", "-o", folder).stderr
+    assert extract(path, "--trust-code", "--size", "12x16", "-o", folder).exit_code == 0
+    assert_matches(unetcl.load(folder, **RAW), module, (21, 14))
+    assert any(isinstance(node.op, ops.ChannelNorm) for node in open_model(folder).graph)
+
+
+def test_a_script_with_lists_and_loops_is_unrolled(tmp_path):
+    pytest.importorskip("onnxscript")
+    module, path = Skips(), tmp_path / "script.pt"
+    torch.jit.script(module).save(path)
+    assert extract(path, "--trust-code", "--size", "8x12", "-o", tmp_path / "model").exit_code == 0
+    assert_matches(unetcl.load(tmp_path / "model", **RAW), module, (16, 8))
+
+
+def test_a_program_saved_by_torch_export_converts_as_its_message_says(tmp_path):
+    module = Around(torch.relu)
+    torch.export.save(torch.export.export(module, (torch.rand(1, 2, 8, 9),)), tmp_path / "model.pt2")
+    with pytest.raises(unetcl.ModelError, match=r"from_torch\(torch\.export\.load"):
+        unetcl.load(tmp_path / "model.pt2")
+    loaded = torch.export.load(tmp_path / "model.pt2").module()
+    assert_matches(unetcl.from_torch(loaded, (2, 8, 9), **RAW), module, (8, 9))
+
+
+def test_without_pytorch_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(unetcl.ModelError, match=r"unetcl\[torch\]"):
+        unetcl.from_torch(None, (2, 8, 9))
+
+
+def test_a_package_of_torchscript_is_converted_only_when_trusted(tmp_path):
+    package = Path(__file__).parents[1] / "data" / "bioimageio" / "torchscript.zip"
+    with pytest.raises(unetcl.ModelError, match=r"extract-weights .*torchscript\.zip --trust-code$"):
+        unetcl.load(package)
+    source = open_model(package, trust=Trust())
+    assert check_package(source)["match"]
+    with pytest.raises(unetcl.ModelError, match="--trust-code"):  # no cache remembers the trust
+        unetcl.load(package)
