@@ -15,6 +15,9 @@ VECTORS_OF(float) VECTORS_OF(int) VECTORS_OF(uint)
 #define as_int4(x) __builtin_astype((x), int4)
 #define as_int8(x) __builtin_astype((x), int8)
 #define as_int16(x) __builtin_astype((x), int16)
+#define as_float4(x) __builtin_astype((x), float4)
+#define as_float8(x) __builtin_astype((x), float8)
+#define as_float16(x) __builtin_astype((x), float16)
 #define INFINITY __builtin_inff()
 #define M_LOG2E_F 1.4426950408889634f
 #define M_SQRT1_2_F 0.7071067811865476f

@@ -32,17 +32,18 @@
 #define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
 #endif
 
-INLINE float sum_of_lanes(vec v) {
-#if LANES == 16
-    const float8 eight = v.lo + v.hi;
-#elif LANES == 8
-    const float8 eight = v;
-#endif
-#if LANES == 4
-    const float4 four = v;
+// The place of a number's lowest bit that is set. OpenCL C has `ctz` only from version 2.
+#ifdef __clang__
+#define LOWEST_BIT(x) __builtin_ctzl(x)
 #else
-    const float4 four = eight.lo + eight.hi;
+#define LOWEST_BIT(x) (63 - clz((x) & -(x)))
 #endif
-    const float2 two = four.lo + four.hi;
-    return two.x + two.y;
-}
+
+// Joins the lanes of a vector by an operator, half with half.
+#define FOLD_2(v, op) ((v).lo op (v).hi)
+#define FOLD_4(v, op) FOLD_2(FOLD_2(v, op), op)
+#define FOLD_8(v, op) FOLD_2(FOLD_4(v, op), op)
+#define FOLD_16(v, op) FOLD_2(FOLD_8(v, op), op)
+#define FOLD_LANES(v, op) JOIN(FOLD_, LANES)(v, op)
+
+INLINE float sum_of_lanes(vec v) { return FOLD_LANES(v, +); }

@@ -1,165 +1,184 @@
-// Dense convolution of any kernel size, stride and dilation, transposed too, of one or two joined sources.
+// Convolution of any kernel size, stride and dilation, transposed or grouped too, of joined sources.
 //
 // The host restates each as sums over a grid. A grid position yields one output pixel for each *phase*: a plain
-// convolution has one phase, and a transposed one, or one behind an upsample, has several. A task covers a
-// patch of the grid and a range of panels. Its worker first copies the *lines* that each grid row reads, with
-// zeros for padding and with the stride taken out, so the products need no bounds checks and neighbours are
-// adjacent. Each *step* of a phase then multiplies one block of one line, at some shift, by its weights.
+// convolution has one phase, and a transposed one, or one behind an upsample, has several. A task covers a patch of one
+// slice of the grid, and a range of *panels*, which are outputs that are computed together. Its worker first copies
+// the sheets that the patch reads. Each *step* of a phase then multiplies a few channels of one sheet, at some shift,
+// by their weights. There are four methods for that, in the three files below.
 //
-// Sources have SOURCE_LANES lanes: LANES, or 1 for an image of few channels.
-// With SEPARABLE the convolution is 1x1, and its lines are computed by a depthwise one of the first source.
-//
-// lines:   [grid row][line][line_length] source vectors, in the worker's scratch
-// weights: [panel][step][SOURCE_LANES][VECTORS] vectors
-#include "cpu/epilogue.cl"
-#include "cpu/tile.cl"
-#ifdef SEPARABLE
-#include "cpu/depthwise_row.cl"
-#endif
+// weights: [panel][step][channel of the step][output of the panel] floats
+#include "cpu/direct_dense.cl"
+#include "cpu/direct_sparse.cl"
+#include "cpu/direct_strips.cl"
 
-#if SOURCE_LANES == 1
-typedef float source_vec;
-typedef vec loose_vec __attribute__((aligned(4)));
-#else
-typedef vec source_vec;
-#endif
+enum { DENSE, SPARSE, DEPTHWISE, NARROW };
 
-typedef struct { Shape shape; Window window; int stride_y, stride_x; } Source;
-typedef struct { int source, block, y, x; } Line;  // grid position (0, 0) reads this pixel
-typedef struct { int y, x, first_step, stop_step; } Phase;  // and writes this one
+// Grid position (0, 0, 0) reads this pixel. The copy lies at so many floats, and has `halo` more rows than the patch.
+// A sheet that is only another's neighbour along the rows is not `fetched` ahead: that one brings it along.
+typedef struct { int source, block, z, y, x, halo, at, fetched; } SheetPlace;
+typedef struct { int z, y, x, first_step, stop_step; } Phase;  // grid position (0, 0, 0) writes this pixel
+// With groups, a panel reads the sheets so many blocks further on. Its weights are at so many floats for each step.
+typedef struct { int block, blocks, source_block, weights_at; } Panel;
 
 typedef struct {
-    Source sources[2];
-    Region output;
+    Source sources[MAX_SOURCES];
+    Output output;
     Window grid;
-    int stride_y, stride_x;  // of the output, from one grid position to the next
-    int phases, steps, lines, line_length;
-    int patch_rows, patch_columns, parts, rescale;  // the panels are cut into `parts` ranges
+    int grid_slices, stride_z, stride_y, stride_x;  // the strides are the output's, from one grid position to the next
+    int method, grouped, sheets, phases, steps, panels;
+    int patch_rows, patch_columns, ranges;  // the panels are cut into so many ranges
+    int halo, pitch, step;                  // of the sheets: further columns, and floats between rows and between pixels
+    int masks_at, room_at, scratch_size;    // a worker's scratch, in vectors; the sheets come first
 } Layer;
 
-OUTLINED void copy_line(const global source_vec *in, const Source *s, Line line, int image, int row, int column,
-                      int length, global source_vec *to) {
-    const int y = row * s->stride_y + line.y, left = column * s->stride_x + line.x;
-    int i = 0;
-    if (y >= s->window.top && y < s->window.bottom) {
-        const global source_vec *from = in + index_of(s->shape, line.block, image, y, 0);
-        const long stride = s->stride_x;
-        long x = left;
-        ROLLED for (; i < length && x < s->window.left; i++, x += stride) to[i] = 0.0f;
-#if SOURCE_LANES == 1
-        if (stride == 1)
-            ROLLED for (; i + LANES <= length && x + LANES <= s->window.right; i += LANES, x += LANES)
-                *(global loose_vec *)(to + i) = *(const global loose_vec *)(from + x);
-#endif
-        ROLLED for (; i + 4 <= length && x + 3 * stride < s->window.right; i += 4, x += 4 * stride)
-            UNROLL for (int k = 0; k < 4; k++) to[i + k] = from[x + k * stride];
-        ROLLED for (; i < length && x < s->window.right; i++, x += stride) to[i] = from[x];
-    }
-    ROLLED for (; i < length; i++) to[i] = 0.0f;
+typedef struct {
+    Operand operands[MAX_SOURCES];
+    const global SheetPlace *sheets;
+    const global Phase *phases;
+    const global Panel *panels;
+    const global int *offsets;  // of each step's first pixel among the sheets, in floats
+    const global float *weights;
+    global vec *scratch;
+    Fetches *fetches;
+} Buffers;
+
+// `part` counts the patches of a sample.
+typedef struct { int sample, part, z; Window window; } Patch;
+
+RARELY void find_patch(const Layer *l, int index, Patch *p) {
+    const int across = CEIL_DIV(l->grid.right - l->grid.left, l->patch_columns);
+    const int down = CEIL_DIV(l->grid.bottom - l->grid.top, l->patch_rows), parts = down * across * l->grid_slices;
+    // A patch's next slice comes next, since that reads some of the same.
+    const int part = index % parts, place = part / l->grid_slices;
+    const int top = l->grid.top + place / across * l->patch_rows, left = l->grid.left + place % across * l->patch_columns;
+    const Window window = {top, left, MIN(top + l->patch_rows, l->grid.bottom), MIN(left + l->patch_columns, l->grid.right)};
+    p->sample = index / parts, p->part = part, p->z = part % l->grid_slices, p->window = window;
 }
 
-// What the register tiles of one phase and panel share.
-typedef struct {
-    const global int *offsets;  // of each step's first pixel among the lines
-    const global vec *weights;
-    int steps, block, vectors;
-    long stride, plane;  // of the output, from one pixel and from one block to the next
-    global vec *out;
-    Epilogue epilogue;
-} Work;
+INLINE Sheet sheet_of(const Layer *l, const Patch *p, const global SheetPlace *place, int first_block) {
+    const Source *s = l->sources + place->source;
+    const Window w = p->window;
+    const Sheet sheet = {first_block + place->block, p->sample, p->z * s->stride_z + place->z,
+                         w.top * s->stride_y + place->y, w.left * s->stride_x + place->x,
+                         w.bottom - w.top + place->halo, w.right - w.left + l->halo, l->pitch, l->step};
+    return sheet;
+}
 
-// One register tile: `count` pixels of a row, at most its height, which go to `at` and on.
-INLINE void convolve(const Work *w, const global source_vec *lines, size_t at, int count, const int height) {
-    const Epilogue *e = &w->epilogue;
-    const global vec *weights = w->weights;
-    vec sums[ROWS][VECTORS];
-    EACH_SUM(t, v, height) sums[t][v] = e->parameters[w->block + v].bias;
-    ROLLED for (int step = 0; step < w->steps; step++, weights += SOURCE_LANES * VECTORS) {
-        const global float *in = (const global float *)(lines + w->offsets[step]);
-        UNROLL for (int k = 0; k < SOURCE_LANES; k++)
-            EACH_SUM(t, v, height) sums[t][v] += in[t * SOURCE_LANES + k] * weights[k * VECTORS + v];
+// A range of the sheets that a patch will read.
+OUTLINED void fetch_sheets(const Layer *l, const Buffers *b, const Patch *p, int first_block, int start, int stop) {
+    ROLLED for (const global SheetPlace *place = b->sheets + start; place < b->sheets + stop; place++) {
+        if (!place->fetched) continue;
+        const Source *s = l->sources + place->source;
+        const Sheet sheet = sheet_of(l, p, place, first_block);
+        const long lanes = s->planar ? 1 : LANES;
+        add_fetches(b->fetches, b->operands[place->source].values + sheet_index(s, &sheet) * lanes, sheet.rows,
+                    sheet.columns * s->stride_x * lanes, s->stride_y * s->shape.width * lanes);
     }
-    if (ACTIVATION == LEAKY_RELU && count >= height && w->vectors == VECTORS && !e->rescale) {
-        UNROLL for (int v = 0; v < VECTORS; v++, at += w->plane) {
-            const global vec *residual = e->residual + at;
-            global vec *to = w->out + at;
-            if (e->residual) REPEAT(t, ROWS, height) sums[t][v] += *residual, residual += w->stride;
-            REPEAT(t, ROWS, height) *to = quick_activate(sums[t][v], e->activation), to += w->stride;
-        }
-        return;
+}
+
+OUTLINED void read_patch(const Layer *l, const Buffers *b, const Patch *p, int first_block) {
+    ROLLED for (const global SheetPlace *place = b->sheets; place < b->sheets + l->sheets; place++) {
+        const Source *s = l->sources + place->source;
+        const Sheet sheet = sheet_of(l, p, place, first_block);
+        global float *to = (global float *)b->scratch + place->at;
+        if (s->planar) read_planar_sheet(s, b->operands + place->source, &sheet, to);
+        else read_sheet(s, b->operands + place->source, &sheet, (global vec *)to);
     }
-    vec spilled[VECTORS][ROWS];
-    EACH_SUM(t, v, height) spilled[v][t] = sums[t][v];
-    ROLLED for (int v = 0; v < w->vectors; v++, at += w->plane)
-        ROLLED for (int t = 0; t < MIN(count, height); t++)
-            w->out[at + t * w->stride] = finish(spilled[v][t], e, w->block + v, at + t * w->stride);
+    if (l->method == SPARSE) find_masks(b->scratch, l->masks_at, (global Mask *)(b->scratch + l->masks_at));
 }
 
 // One phase and panel of a patch. Grid positions whose pixel is outside the output's window are left out.
-OUTLINED void convolve_patch(const Layer *l, int image, Window patch, Phase phase, int block,
-                             const global source_vec *lines, const global int *offsets, const global vec *weights,
-                             const Epilogue *e, global vec *out) {
-    const Shape to = l->output.shape;
-    const Window window = l->output.window;
-    const Work work = {offsets + phase.first_step, weights + phase.first_step * SOURCE_LANES * VECTORS,
-                       phase.stop_step - phase.first_step, block, MIN(VECTORS, blocks_of(to) - block),
-                       l->stride_x, pixels_of(to), out, *e};
-    const int start = patch.left + (patch.left * l->stride_x + phase.x < window.left);
-    const int stop = patch.right - ((patch.right - 1) * l->stride_x + phase.x >= window.right);
-    for (int row = patch.top; row < patch.bottom; row++, lines += l->lines * l->line_length) {
-        const int y = row * l->stride_y + phase.y;
-        if (y < window.top || y >= window.bottom) continue;
-        const size_t first = index_of(to, block, image, y, phase.x);
-        for (int column = start, height; column < stop; column += height) {
-            height = next_height(stop - column);
-            WITH_HEIGHT(height, convolve, &work, lines + column - patch.left, first + column * work.stride, stop - column);
+OUTLINED void multiply_phase(const Layer *l, const Buffers *b, const Target *target, const Patch *p, const global Panel *panel,
+                             const global Phase *phase, int image) {
+    const Window window = l->output.window, w = p->window;
+    const int top = w.top + (w.top * l->stride_y + phase->y < window.top);
+    const int left = w.left + (w.left * l->stride_x + phase->x < window.left);
+    const int bottom = w.bottom - ((w.bottom - 1) * l->stride_y + phase->y >= window.bottom);
+    const int right = w.right - ((w.right - 1) * l->stride_x + phase->x >= window.right);
+    const long step_weights = (panel + 1)->weights_at - panel->weights_at;
+    const Work work = {
+        target, panel->block, panel->blocks, bottom - top, right - left, l->sources[0].planar,
+        (const global float *)b->scratch + (top - w.top) * l->pitch + (left - w.left) * l->step, l->pitch,
+        b->offsets + phase->first_step, phase->stop_step - phase->first_step,
+        b->weights + (long)panel->weights_at * l->steps + phase->first_step * step_weights,
+        index_of(l->output.shape, panel->block, image, top * l->stride_y + phase->y, left * l->stride_x + phase->x),
+        l->stride_y * l->output.shape.width, l->stride_x, pixels_of(l->output.shape), b->scratch + l->room_at,
+        b->fetches, b->fetches->lines * (phase->stop_step - phase->first_step) / MAX(l->steps, 1)};
+    if (work.rows <= 0 || work.columns <= 0) return;
+    if (l->method == DENSE) multiply_dense(&work);
+    else if (l->method == SPARSE) multiply_sparse(&work, (const global Mask *)(b->scratch + l->masks_at) + (work.in - (const global float *)b->scratch) / SPARSE_CHANNELS);
+    else multiply_strips(&work, l->method == NARROW);
+}
+
+// What a patch covers of the output: a window, and a range of images.
+typedef struct { Window window; int first, stop; } Cover;
+
+INLINE Cover cover_of(const Layer *l, const Patch *p) {
+    const Window w = p->window, limit = l->output.window;
+    const int slices = l->output.slices, z = p->z * l->stride_z;
+    const Cover cover = {{MAX(w.top * l->stride_y, limit.top), MAX(w.left * l->stride_x, limit.left),
+                          MIN(w.bottom * l->stride_y, limit.bottom), MIN(w.right * l->stride_x, limit.right)},
+                         p->sample * slices + z, p->sample * slices + MIN(z + l->stride_z, slices)};
+    return cover;
+}
+
+INLINE void fetch_outputs(const Layer *l, const Buffers *b, const global float *tensor, Cover c, const global Panel *panel) {
+    const long lanes = l->output.planar ? 1 : LANES;
+    ROLLED for (int image = c.first; image < c.stop; image++)
+        ROLLED for (int block = panel->block; block < panel->block + panel->blocks; block++)
+            add_fetches(b->fetches, tensor + index_of(l->output.shape, block, image, c.window.top, c.window.left) * lanes,
+                        c.window.bottom - c.window.top, (c.window.right - c.window.left) * lanes, l->output.shape.width * lanes);
+}
+
+RARELY void run_panel(const Layer *l, const Buffers *b, const Target *target, const Patch *p, const global Panel *panel) {
+    const Output *o = &l->output;
+    const Cover c = cover_of(l, p);
+    const Window w = c.window;
+    if (l->method == SPARSE) fetch_outputs(l, b, target->values, c, panel);
+    if (target->residual.values) fetch_outputs(l, b, target->residual.values, c, panel);
+    ROLLED for (const global Phase *phase = b->phases; phase < b->phases + l->phases; phase++)
+        if (c.first + phase->z < c.stop) multiply_phase(l, b, target, p, panel, phase, c.first + phase->z);
+    if (!needs_finish(target)) return;
+    ROLLED for (int block = panel->block; block < panel->block + panel->blocks; block++) {
+        Tally tally = empty_tally();
+        ROLLED for (int image = c.first; image < c.stop; image++) {
+            const Rectangle r = rectangle_at(target, block, image, w);
+            if (o->planar) finish_planar(target, block, image, w, b->scratch + l->room_at, &tally);
+            else finish(target, &r);
+            if (target->partials && !o->planar) measure(&r, &tally);
+        }
+        if (target->partials) write_partials(target, &tally, block, p->sample, p->part);
+    }
+}
+
+RARELY void run_tasks(const Layer *l, const Buffers *b, const Target *target, Queue *queue) {
+    const long tasks = l->output.shape.batch / l->output.slices * l->output.parts * l->ranges;
+    Patch p, next;
+    for (int task, held = -1, held_block; (task = next_task(queue, tasks)) >= 0;) {
+        const int index = task / l->ranges, range = task % l->ranges;
+        find_patch(l, index, &p);
+        find_patch(l, index + 1, &next);
+        ROLLED for (int i = l->panels * range / l->ranges; i < l->panels * (range + 1) / l->ranges; i++) {
+            const global Panel *panel = b->panels + i;
+            if (held != index || held_block != panel->source_block) read_patch(l, b, &p, panel->source_block);
+            held = index, held_block = panel->source_block;
+            clear_fetches(b->fetches);
+            if (!l->grouped) fetch_sheets(l, b, &next, 0, l->sheets * i / l->panels, l->sheets * (i + 1) / l->panels);
+            else if (panel[1].source_block != held_block)
+                fetch_sheets(l, b, i + 1 < l->panels ? &p : &next, panel[1].source_block, 0, l->sheets);
+            run_panel(l, b, target, &p, panel);
         }
     }
 }
 
-WORKER void direct(const Layer layer, const global source_vec *first, const global source_vec *second,
-                   const global Line *line_table, const global Phase *phases, const global int *offsets,
-                   const global vec *weights, const global Parameters *parameters, const global vec *residual,
-                   Activation activation, global vec *out, global source_vec *scratch, int scratch_size,
-                   volatile global Stretch *stretches
-#ifdef SEPARABLE
-                   , DepthwiseLayer before, const global vec *taps, const global Parameters *before_parameters,
-                   Activation before_activation
-#endif
-) {
-#ifdef SEPARABLE
-    const Depthwise depthwise = {before, first, taps, {before_parameters, 0, before_activation, before.rescale}};
-#endif
+WORKER void direct(const Layer layer, SOURCE_ARGUMENTS, TARGET_ARGUMENTS, const global SheetPlace *sheets,
+                   const global Phase *phases, const global Panel *panels, const global int *offsets,
+                   const global float *weights, global vec *scratch, volatile global Stretch *stretches) {
     const Layer l = layer;
-    const Epilogue epilogue = {parameters, residual, activation, l.rescale};
-    const int panels = CEIL_DIV(blocks_of(l.output.shape), VECTORS);
-    const int across = CEIL_DIV(l.grid.right - l.grid.left, l.patch_columns);
-    const int down = CEIL_DIV(l.grid.bottom - l.grid.top, l.patch_rows);
-    scratch += get_global_id(0) * scratch_size;
-
+    Fetches fetches;
+    const Buffers buffers = {SOURCE_OPERANDS, sheets, phases, panels, offsets, weights, scratch + get_global_id(0) * l.scratch_size,
+                             &fetches};
+    const Target target = TARGET_OF(&l.output);
     Queue queue = open_queue(stretches);
-    for (int task, held = -1; (task = next_task(&queue, l.output.shape.batch * down * across * l.parts)) >= 0;) {
-        const int index = task / l.parts, part = task % l.parts, image = index / across / down;
-        const int top = l.grid.top + index / across % down * l.patch_rows;
-        const int left = l.grid.left + index % across * l.patch_columns;
-        const Window patch = {top, left, MIN(top + l.patch_rows, l.grid.bottom), MIN(left + l.patch_columns, l.grid.right)};
-        if (held != index) {
-            held = index;
-            ROLLED for (int i = 0; i < l.lines; i++)
-                ROLLED for (int row = top; row < patch.bottom; row++) {
-                    const Line line = line_table[i];
-                    global source_vec *to = scratch + ((row - top) * l.lines + i) * l.line_length;
-#ifdef SEPARABLE
-                    depthwise_row(&depthwise, line.block, image, row, left, patch.right, 0, to);
-#else
-                    copy_line(line.source ? second : first, l.sources + line.source, line, image, row, left,
-                              l.line_length, to);
-#endif
-                }
-        }
-        for (int panel = panels * part / l.parts; panel < panels * (part + 1) / l.parts; panel++)
-            ROLLED for (int i = 0; i < l.phases; i++)
-                convolve_patch(&l, image, patch, phases[i], panel * VECTORS, scratch, offsets,
-                               weights + (size_t)panel * l.steps * SOURCE_LANES * VECTORS, &epilogue, out);
-    }
+    run_tasks(&l, &buffers, &target, &queue);
 }

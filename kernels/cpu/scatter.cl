@@ -15,9 +15,10 @@
 #define EACH_SUM(t, v) UNROLL for (int v = 0; v < TAPS; v++) UNROLL for (int t = 0; t < 2; t++)
 
 typedef struct {
-    Region source, output;
-    int upsampled, patch_rows, patch_columns, chunk, rescale;  // the chunk counts blocks
-    int starts_at, rounds_at, scratch_size;                    // a worker's scratch, in vectors; sums come first
+    Source source;
+    Output output;
+    int patch_rows, patch_columns, chunk;    // the chunk counts blocks
+    int starts_at, rounds_at, scratch_size;  // a worker's scratch, in vectors; sums come first
 } Layer;
 
 // Three steps of a register tile. In two of them both pixels take the same channel, and in the third each takes its
@@ -39,7 +40,7 @@ RARELY void find_patch(const Layer *l, int index, Patch *p) {
     const Window w = l->output.window, limit = l->source.window;
     const int across = CEIL_DIV(w.right - w.left, l->patch_columns), down = CEIL_DIV(w.bottom - w.top, l->patch_rows);
     const int top = w.top + index / across % down * l->patch_rows, left = w.left + index % across * l->patch_columns;
-    const int bottom = MIN(top + l->patch_rows, w.bottom), right = MIN(left + l->patch_columns, w.right), up = l->upsampled;
+    const int bottom = MIN(top + l->patch_rows, w.bottom), right = MIN(left + l->patch_columns, w.right), up = l->source.upsampled;
     const Window output = {top, left, bottom, right};
     // The order of a sum depends on the pixel's partner. Rows are taken by twos, so that no cut changes the pairs.
     const int above = MAX(((top - 1) >> up) - limit.top, 0) & ~1, down_to = ((bottom >> up) + 2 - limit.top) & ~1;
@@ -147,8 +148,8 @@ INLINE void multiply_patch(const Layer *l, const Patch *p, const global vec *wei
     ROLLED for (int done = 0; done < blocks; done += l->chunk, starts += p->pairs)
         ROLLED for (int i = 0; i < 3; i++) {
             // The pairs that this row of taps carries into the patch.
-            const int top = MAX((p->output.top + i - 1) >> l->upsampled, p->source.top) - p->source.top;
-            const int bottom = MIN(((p->output.bottom + i - 2) >> l->upsampled) + 1, p->source.bottom) - p->source.top;
+            const int top = MAX((p->output.top + i - 1) >> l->source.upsampled, p->source.top) - p->source.top;
+            const int bottom = MIN(((p->output.bottom + i - 2) >> l->source.upsampled) + 1, p->source.bottom) - p->source.top;
             const int first = top * p->width / 2, stop = CEIL_DIV(bottom * p->width, 2);
             const int count = MIN(l->chunk, blocks - done) * LANES * TAPS;
             multiply_pairs(p->rounds, starts + first, stop - first, (const global char *)weights, count * sizeof(vec),
@@ -158,9 +159,8 @@ INLINE void multiply_patch(const Layer *l, const Patch *p, const global vec *wei
 }
 
 // One row of the output: the sums are added down the taps, and then along them.
-OUTLINED void write_row(const Layer *l, const Patch *p, int y, int first_block, const Epilogue *epilogue, global vec *out) {
-    const Epilogue e = *epilogue;
-    const int up = l->upsampled, count = p->width * TAPS, left = p->source.left;
+OUTLINED void write_row(const Layer *l, const Patch *p, int y, int first_block, const Target *target) {
+    const int up = l->source.upsampled, count = p->width * TAPS, left = p->source.left;
     // What follows the sums starts as zero, and the line's two neighbours stay so.
     global vec *zeros = p->sums + 3 * p->pairs * 2 * TAPS, *line = zeros + count + TAPS;
     const global vec *rows[3];
@@ -170,18 +170,20 @@ OUTLINED void write_row(const Layer *l, const Patch *p, int y, int first_block, 
         rows[i] = exists ? p->sums + i * p->pairs * 2 * TAPS + (row - p->source.top) * count : zeros;
     }
     ROLLED for (long k = 0; k < count; k++) line[k] = rows[0][k] + rows[1][k] + rows[2][k];
-    const int start = p->output.left, stop = p->output.right;
+    const Window window = {y, p->output.left, y + 1, p->output.right};
     ROLLED for (int block = first_block; block < MIN(first_block + VECTORS, blocks_of(l->output.shape)); block++, line++) {
-        const size_t at = index_of(l->output.shape, block, p->image, y, 0);
-        ROLLED for (int x = start; x < stop; x++) {
-            vec sum = e.parameters[block].bias;
+        const Rectangle r = rectangle_at(target, block, p->image, window);
+        const vec bias = parameter(target, BIAS, block), slope = early_slope(target, block);
+        ROLLED for (int x = window.left; x < window.right; x++) {
+            vec sum = bias;
             UNROLL for (int j = 0; j < 3; j++) sum += line[(((x + j - 1) >> up) - left) * TAPS + j * VECTORS];
-            out[at + x] = finish(sum, &e, block, at + x);
+            r.to[x - window.left] = sloped(sum, slope);
         }
+        if (needs_finish(target)) finish(target, &r);
     }
 }
 
-RARELY void run_tasks(const Layer *l, const global vec *in, const global vec *weights, const Epilogue *e, global vec *out,
+RARELY void run_tasks(const Layer *l, const global vec *in, const global vec *weights, const Target *target,
                       global vec *own, Queue *queue) {
     const Window w = l->output.window;
     const int patches = CEIL_DIV(w.right - w.left, l->patch_columns) * CEIL_DIV(w.bottom - w.top, l->patch_rows);
@@ -197,15 +199,14 @@ RARELY void run_tasks(const Layer *l, const global vec *in, const global vec *we
         }
         ROLLED for (int i = 0; i < (3 * p.pairs + p.width + 1) * 2 * TAPS; i++) own[i] = 0.0f;
         multiply_patch(l, &p, weights + (size_t)panel * blocks_of(l->source.shape) * LANES * 3 * TAPS);
-        ROLLED for (int y = p.output.top; y < p.output.bottom; y++) write_row(l, &p, y, panel * VECTORS, e, out);
+        ROLLED for (int y = p.output.top; y < p.output.bottom; y++) write_row(l, &p, y, panel * VECTORS, target);
     }
 }
 
-WORKER void scatter(const Layer layer, const global vec *in, const global vec *weights,
-                    const global Parameters *parameters, const global vec *residual, Activation activation,
-                    global vec *out, global vec *scratch, volatile global Stretch *stretches) {
+WORKER void scatter(const Layer layer, const global vec *in, TARGET_ARGUMENTS, const global vec *weights,
+                    global vec *scratch, volatile global Stretch *stretches) {
     const Layer l = layer;
-    const Epilogue epilogue = {parameters, residual, activation, l.rescale};
+    const Target target = TARGET_OF(&l.output);
     Queue queue = open_queue(stretches);
-    run_tasks(&l, in, weights, &epilogue, out, scratch + get_global_id(0) * l.scratch_size, &queue);
+    run_tasks(&l, in, weights, &target, scratch + get_global_id(0) * l.scratch_size, &queue);
 }

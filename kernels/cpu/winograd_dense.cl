@@ -2,7 +2,6 @@
 #include "cpu/winograd_points.cl"
 
 #define PREFETCH_EVERY 4  // channels
-#define FETCHED_LINES 8   // of a tensor's rows, after each register tile
 
 // Three raw taps (a, b, c), `stride` apart, are transformed to a + p b + p^2 c. That "opens" a pair of points, and
 // the second one "closes" it: its value is the first one's plus 2 p b, and takes that one's place.
@@ -25,7 +24,7 @@ typedef struct {
     const global vec *inputs;
     global vec *products;
     long pitch;  // of the inputs, from block to block
-    int blocks;
+    int blocks, turn;
     bool fresh;
     const global char *coming_inputs, *coming_weights;  // to prefetch
     long step;                                          // bytes from one prefetch of weights to the next
@@ -38,7 +37,7 @@ INLINE void multiply(Work *w, Weights weights, const int form, const int height)
     } else {
         EACH_SUM(t, v, height) sums[t][v] = w->products[t * VECTORS + v];
     }
-    const global vec *inputs = w->inputs;
+    const global vec *inputs = w->inputs + w->turn * w->pitch;
     int blocks = w->blocks;
     ROLLED do {
         UNROLL for (int k = 0; k < LANES; k++) {
@@ -48,7 +47,7 @@ INLINE void multiply(Work *w, Weights weights, const int form, const int height)
             UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(&weights, k * VECTORS + v, form);
             EACH_SUM(t, v, height) sums[t][v] += ((const global float *)inputs)[t * LANES + k] * u[v];
         }
-        inputs += w->pitch, w->coming_inputs += ROWS * sizeof(vec);
+        inputs = blocks - 1 == w->turn ? w->inputs : inputs + w->pitch, w->coming_inputs += ROWS * sizeof(vec);
         weights.from += LANES * VECTORS, weights.kept += LANES * VECTORS;
     } while (--blocks);
     EACH_SUM(t, v, height) w->products[t * VECTORS + v] = sums[t][v];
@@ -83,18 +82,12 @@ INLINE const global vec *start_raw_point(const Chunk *c, Work *w, int i, int j, 
     return u.kept;
 }
 
-INLINE void fetch_some(Fetches *list) {
-    if (list->next == list->end) return;
-    UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH(list->next->start + i * CACHE_LINE);
-    advance(list, FETCHED_LINES * CACHE_LINE);
-}
-
 // `room` is null if the weights are finished. Raw ones are prefetched a chunk ahead.
 OUTLINED void multiply_dense(const Chunk *chunk, long step, global vec *room, Fetches *fetches) {
     const Chunk c = *chunk;
     const Point *point = c.points;
     const global vec *next = c.weights;
-    Work w = {0, 0, c.pitch, c.blocks, c.fresh, 0, (const global char *)(c.weights + 9 * c.plane), step};
+    Work w = {0, 0, c.pitch, c.blocks, c.turn, c.fresh, 0, (const global char *)(c.weights + 9 * c.plane), step};
     ROLLED for (int i = c.first; i < c.span; i++) {
         if (room) start_raw_row(&c, i, room);
         ROLLED for (int n = c.first; n < c.span; n++, point++) {

@@ -10,32 +10,35 @@ INLINE void transform_line(const vec *d, vec *r, const int up, const int size) {
     else transform_input(d, r, size);
 }
 
-// Rows outside the source's window count as zero, and columns outside it are left. Returns the OR of all the pixels.
-INLINE Bits transform_columns(const global vec *plane, const Source *s, const Run *run, const global vec *zeros,
-                              Column *columns, const int up, const int size) {
-    const int top = (run->y >> up) - s->pad_top, left = (run->x >> up) - s->pad_left, span = (size >> up) + 2;
-    const long count = (run->count * run->width >> up) + 2;
-    const long start = MAX(s->window.left - left, 0), stop = MIN(s->window.right - left, count);
-    const global vec *rows[MAX_SPAN];
-    REPEAT(i, MAX_SPAN, span) {
-        const int y = top + i;
-        rows[i] = y >= s->window.top && y < s->window.bottom ? plane + (long)y * s->shape.width + left : zeros;
-    }
+// A run's rows of pixels. Only the columns from `start` to `stop` are there; the others are padding.
+typedef struct { const global vec *rows[MAX_SPAN]; long start, stop; } Pixels;
+
+// Returns the OR of all the pixels.
+INLINE Bits transform_columns(const Pixels *pixels, Column *columns, const int up, const int size) {
+    const Pixels p = *pixels;
     Bits seen = 0;
-    ROLLED for (long x = start; x < stop; x++) {
+    ROLLED for (long x = p.start; x < p.stop; x++) {
         vec d[MAX_SPAN];
-        REPEAT(i, MAX_SPAN, span) d[i] = rows[i][x], seen |= WIDE(as_int)(d[i]);
+        REPEAT(i, MAX_SPAN, (size >> up) + 2) d[i] = p.rows[i][x], seen |= WIDE(as_int)(d[i]);
         transform_line(d, columns[x], up, size);
     }
     return seen;
 }
 
-INLINE void clear_outside(const Source *s, const Run *run, Column *columns) {
-    const int left = (run->x >> s->upsampled) - s->pad_left, count = (run->count * run->width >> s->upsampled) + 2;
-    if (left >= s->window.left && left + count <= s->window.right) return;
-    ROLLED for (int x = 0; x < count; x++)
-        if (left + x < s->window.left || left + x >= s->window.right)
-            UNROLL for (int i = 0; i < MAX_SPAN; i++) columns[x][i] = 0.0f;
+// They are read in place, unless they have a prologue.
+INLINE void find_pixels(const Source *s, const Operand *o, const Sheet *sheet, const Scratch *scratch, Pixels *p) {
+    const Window w = s->window;
+    if (has_prologue(o)) {
+        read_sheet(s, o, sheet, scratch->pixels);
+        UNROLL for (int i = 0; i < MAX_SPAN; i++) p->rows[i] = scratch->pixels + i * RUN_PITCH;
+        p->start = 0, p->stop = sheet->columns;
+        return;
+    }
+    const global vec *first = (const global vec *)o->values + sheet_index(s, sheet);
+    UNROLL for (int i = 0; i < MAX_SPAN; i++)
+        p->rows[i] = sheet->y + i >= w.top && sheet->y + i < w.bottom ? first + (long)i * s->shape.width : scratch->zeros;
+    p->start = MAX(w.left - sheet->x, 0);
+    p->stop = (uint)sheet->z < s->slices ? MIN(w.right - sheet->x, sheet->columns) : 0;
 }
 
 // `stride` is from one slot to the next, and `side` of them make a row.
@@ -52,15 +55,19 @@ INLINE void transform_rows(const Column *columns, const Run *run, global vec *to
         }
 }
 
-OUTLINED void transform_run(const global vec *plane, const Source *s, const Run *run, const global vec *zeros,
+OUTLINED void transform_run(const Source *s, const Operand *o, const Sheet *sheet, const Run *run, const Scratch *scratch,
                             global vec *to, long stride, int side, Bits *seen) {
-    Column columns[MAX_RUN * MAX_SIZE + 2];
-    clear_outside(s, run, columns);
+    Column columns[RUN_PITCH];
+    Pixels pixels;
+    find_pixels(s, o, sheet, scratch, &pixels);
+    if (pixels.start > 0 || pixels.stop < sheet->columns)
+        ROLLED for (int x = 0; x < sheet->columns; x++)
+            if (x < pixels.start || x >= pixels.stop) UNROLL for (int i = 0; i < MAX_SPAN; i++) columns[x][i] = 0.0f;
     if (s->upsampled) {
-        *seen |= WITH_SIZE(run->height, transform_columns, plane, s, run, zeros, columns, 1);
+        *seen |= WITH_SIZE(run->height, transform_columns, &pixels, columns, 1);
         WITH_SIZE(run->width, transform_rows, columns, run, to, stride, side, 1);
     } else {
-        *seen |= WITH_SIZE(run->height, transform_columns, plane, s, run, zeros, columns, 0);
+        *seen |= WITH_SIZE(run->height, transform_columns, &pixels, columns, 0);
         WITH_SIZE(run->width, transform_rows, columns, run, to, stride, side, 0);
     }
 }
@@ -76,41 +83,40 @@ INLINE void list_live(const Bits *seen, int groups, int block, global Live *live
     }
 }
 
-// One block of channels, counted through both sources.
-OUTLINED void transform_block(const Layer *l, const Batch *batch, const global vec *const *tensors, int block,
-                              const Scratch *scratch) {
+// One block of channels, counted through all sources, at one depth tap.
+OUTLINED void transform_block(const Layer *l, const Batch *batch, const Operand *o, int block, int tap, const Scratch *scratch) {
     const int pitch = input_pitch(l, batch), groups = CEIL_DIV(batch->tiles, GROUP);
     const Source *s = l->sources;
     global vec *to = scratch->inputs;
     global Live *live = scratch->live;
-    if (block >= blocks_of(s->shape)) {
+    ROLLED for (; block >= blocks_of(s->shape); s++, o++) {
         const int chunks = CEIL_DIV(blocks_of(s->shape), l->chunk);
-        to += chunks * chunk_pitch(l, s, pitch), live += chunks * groups;
-        block -= blocks_of(s->shape), s++, tensors++;
+        to += chunks * chunk_pitch(l, s, pitch), live += chunks * groups, block -= blocks_of(s->shape);
     }
-    const int chunk = block / l->chunk, within = block % l->chunk;
-    const int blocks = MIN(l->chunk, blocks_of(s->shape) - chunk * l->chunk);
+    const int chunk = block / l->chunk, blocks = MIN(l->chunk, blocks_of(s->shape) - chunk * l->chunk);
+    const int within = ring_place(l, batch, tap) * blocks + block % l->chunk, up = s->upsampled;
     to += chunk * chunk_pitch(l, s, pitch), live += chunk * groups;
     Bits seen[MAX_BATCH / GROUP];
     ROLLED for (int group = 0; group < groups; group++) seen[group] = 0;
     ROLLED for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
         const uint group = (uint)run->tile / GROUP, in_group = (uint)run->tile % GROUP;
         const int at = skips_zeros(l) ? (group * blocks + within) * GROUP + in_group : within * pitch + run->tile;
-        transform_run(*tensors + index_of(s->shape, block, run->image, 0, 0), s, run, scratch->zeros, to + at,
-                      slot_pitch(l, s, pitch), slots_along(l, s), seen + group);
+        const Sheet sheet = {block, run->sample, slice_at(l, run, tap), (run->y >> up) - l->pad_top, (run->x >> up) - l->pad_left,
+                             (run->height >> up) + 2, (run->count * run->width >> up) + 2, RUN_PITCH * LANES, LANES};
+        transform_run(s, o, &sheet, run, scratch, to + at, slot_pitch(l, s, pitch), slots_along(l, s), seen + group);
     }
     if (skips_zeros(l)) list_live(seen, groups, within, live);
 }
 
-// Workers that share the batch start on different blocks.
-INLINE void transform_batch(const Layer *l, const Batch *batch, const global vec *const *tensors, const Scratch *scratch,
-                            const Queue *queue) {
+// The depth taps from `first_tap` to `stop_tap`. Workers that share the batch start on different blocks.
+INLINE void transform_batch(const Layer *l, const Batch *batch, const Operand *operands, int first_tap, int stop_tap,
+                            const Scratch *scratch, const Queue *queue) {
     volatile global uint *states = scratch->states;
     const int blocks = input_blocks(l), first = states ? blocks * queue->worker / queue->workers : 0;
     ROLLED for (int i = 0; i < (states ? 2 : 1) * blocks; i++) {
         const int block = (first + i) % blocks;
         if (states && !take_piece(queue, states + block, i >= blocks)) continue;
-        transform_block(l, batch, tensors, block, scratch);
+        ROLLED for (int tap = first_tap; tap < stop_tap; tap++) transform_block(l, batch, operands, block, tap, scratch);
         if (states) finish_piece(queue, states + block);
     }
 }

@@ -23,7 +23,7 @@ RARELY void multiply_panel(const Layer *l, const Batch *batch, const Points *poi
     c.pitch = input_pitch(l, batch), c.span = span, c.fresh = true;
     if (l->sources[0].upsampled)  // nothing is added to the first row and column of points
         ROLLED for (int i = 0; i < span * span * pitch; i++) c.products[i] = 0.0f;
-    ROLLED for (const Source *s = l->sources; s < l->sources + 2 && s->shape.channels; s++) {
+    ROLLED for (const Source *s = l->sources; s < l->sources + l->source_count; s++) {
         const int up = s->upsampled, count = (span - up) * (span - up);
         // Spreads the prefetches of weights evenly over the products. Edges leave some points fewer register tiles.
         const int bytes = PREFETCH_EVERY * VECTORS * sizeof(vec), taps = register_tiles > 1 ? 10 : 9;
@@ -31,7 +31,8 @@ RARELY void multiply_panel(const Layer *l, const Batch *batch, const Points *poi
         c.points = points->of[s - l->sources], c.first = up;
         if (raw && up) scale_products(c.products, span, pitch, true);
         ROLLED for (int done = 0; done < blocks_of(s->shape); done += l->chunk, live += groups, c.fresh = false) {
-            c.blocks = MIN(l->chunk, blocks_of(s->shape) - done), c.plane = c.blocks * LANES * l->vectors;
+            const int blocks = MIN(l->chunk, blocks_of(s->shape) - done);
+            c.blocks = blocks * l->taps, c.turn = blocks * ring_place(l, batch, 0), c.plane = c.blocks * LANES * l->vectors;
             if (skips_zeros(l)) multiply_live(&c, live, scratch->zeros, fetches);
             else multiply_dense(&c, step, raw ? scratch->room : 0, fetches);
             c.weights += c.plane * (raw ? 9 : count), c.inputs += chunk_pitch(l, s, c.pitch);

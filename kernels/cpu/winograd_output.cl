@@ -17,7 +17,7 @@ INLINE void restore_columns(const global vec *products, long stride, int side, l
         }
 }
 
-INLINE void restore_row(const HalfDone *tiles, int count, int y, vec bias, float slope, global vec *to, const int size) {
+INLINE void restore_row(const HalfDone *tiles, int count, int y, vec bias, vec slope, global vec *to, const int size) {
     ROLLED for (int t = 0; t < count; t++, to += size) {
         vec r[MAX_SIZE];
         transform_output(tiles[t][y], bias, r, size);
@@ -25,49 +25,51 @@ INLINE void restore_row(const HalfDone *tiles, int count, int y, vec bias, float
     }
 }
 
-// Where a panel's pixels go. `pixels` is scratch: one spare row, and for a head [block][row][tile][size] vectors.
-typedef struct { Epilogue epilogue; global vec *out, *pooled, *pixels; } Target;
-
 INLINE global vec *head_row(const Layer *l, const Batch *batch, const Run *run, global vec *pixels, int block, int y) {
-    return pixels + MAX_RUN * MAX_SIZE + ((block * l->size + y) * batch->tiles + run->tile) * l->size;
+    return pixels + RUN_ROOM + ((block * l->size + y) * batch->tiles + run->tile) * l->size;
+}
+
+INLINE void write_pool(const Layer *l, const Run *run, const Rectangle *r, global vec *pooled) {
+    const Shape shape = halved(l->output.shape);
+    const long pitch = r->pitch, columns = r->columns / 2;
+    pooled += index_of(shape, r->block, image_of(l, run), run->y / 2, run->x / 2);
+    ROLLED for (int y = 0; y < r->rows / 2; y++, pooled += shape.width) {
+        const global vec *above = r->to + 2 * y * pitch, *below = above + pitch;
+        ROLLED for (long x = 0; x < columns; x++)
+            pooled[x] = larger(larger(above[2 * x], below[2 * x]), larger(above[2 * x + 1], below[2 * x + 1]));
+    }
 }
 
 // One block of one run.
 OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, const global vec *products, int block,
-                        const Target *target) {
-    const Shape shape = l->output.shape;
-    const Epilogue e = target->epilogue;
-    const int rows = MIN(run->height, l->output.window.bottom - run->y);
-    const int columns = MIN(run->count * run->width, l->output.window.right - run->x);
-    // Anything but whole tiles with a plain slope takes the way through the spare row.
-    const bool simple = ACTIVATION == LEAKY_RELU && !e.residual && !e.rescale && columns == run->count * run->width;
-    const vec bias = e.parameters[block].bias;
+                        const Target *target, global vec *pixels, global vec *pooled, Tally *tally) {
+    const Window window = {run->y, run->x, MIN(run->y + run->height, l->output.window.bottom),
+                           MIN(run->x + run->count * run->width, l->output.window.right)};
+    Rectangle r = rectangle_at(target, block, image_of(l, run), window);
+    if (l->head_channels) r.sums = r.to = head_row(l, batch, run, pixels, block, 0), r.sums_pitch = r.pitch = batch->tiles * l->size;
+    // Tiles that reach past the window cannot be written in place.
+    const bool in_place = r.columns == run->count * run->width && !target->residual.values;
+    if (!in_place) r.sums = pixels, r.sums_pitch = RUN_PITCH;
+    const vec bias = parameter(target, BIAS, block), slope = in_place ? parameter(target, SLOPE, block) : (vec)1.0f;
     HalfDone tiles[MAX_RUN];
     WITH_SIZE(run->height, restore_columns, products, product_pitch(l, batch), l->size + 2, l->vectors, run, tiles);
-    size_t at = index_of(shape, block, run->image, run->y, run->x);
-    ROLLED for (int y = 0; y < rows; y++, at += shape.width) {
-        global vec *to = l->head_channels ? head_row(l, batch, run, target->pixels, block, y) : target->out + at;
-        WITH_SIZE(run->width, restore_row, tiles, run->count, y, bias, simple ? e.activation.alpha : 1.0f,
-                  simple ? to : target->pixels);
-        if (!simple) ROLLED for (int x = 0; x < columns; x++) to[x] = finish(target->pixels[x], &e, block, at + x);
-        if (target->pooled && y % 2) {
-            const global vec *above = to - shape.width;
-            global vec *pooled = target->pooled + index_of(halved(shape), block, run->image, (run->y + y) / 2, run->x / 2);
-            ROLLED for (int x = 0; x < columns / 2; x++, above += 2, to += 2)
-                pooled[x] = larger(larger(above[0], to[0]), larger(above[1], to[1]));
-        }
-    }
+    ROLLED for (int y = 0; y < r.rows; y++)
+        WITH_SIZE(run->width, restore_row, tiles, run->count, y, bias, slope, (global vec *)r.sums + y * r.sums_pitch);
+    if (!in_place || l->output.curve.kind || l->output.rescale) finish(target, &r);
+    if (target->partials) measure(&r, tally);
+    if (pooled) write_pool(l, run, &r, pooled);
 }
 
 // head: [channel][bias in the first lane, then each block] vectors. The output has one lane.
-OUTLINED void write_head(const Layer *l, const Batch *batch, const Run *run, const global vec *head, const Target *target) {
+OUTLINED void write_head(const Layer *l, const Batch *batch, const Run *run, const global vec *head, global vec *pixels,
+                         global float *out) {
     const Shape shape = l->output.shape;
     const int blocks = blocks_of(shape), plane = l->size * l->size * batch->tiles;
     const int columns = MIN(run->count * run->width, l->output.window.right - run->x);
     ROLLED for (int c = 0; c < l->head_channels; c++, head += blocks + 1)
         ROLLED for (int y = 0; y < MIN(run->height, l->output.window.bottom - run->y); y++) {
-            const global vec *row = head_row(l, batch, run, target->pixels, 0, y);
-            global float *to = (global float *)target->out + index_of(shape, c, run->image, run->y + y, run->x);
+            const global vec *row = head_row(l, batch, run, pixels, 0, y);
+            global float *to = out + index_of(shape, c, image_of(l, run), run->y + y, run->x);
             ROLLED for (int x = 0; x < columns; x += 2) {
                 vec sums[2] = {head[0], head[0]};
                 ROLLED for (long b = 0; b < blocks; b++)

@@ -6,7 +6,7 @@
 typedef struct { int column, start, tiles, inputs, products; } Point;
 
 // Each source's points, row by row, for batches with these `ends`. The one after them only says what to prefetch.
-typedef struct { int ends[KINDS]; Point of[2][MAX_SPAN * MAX_SPAN + 1]; } Points;
+typedef struct { int ends[KINDS]; Point of[MAX_SOURCES][MAX_SPAN * MAX_SPAN + 1]; } Points;
 
 RARELY void list_points(const Layer *l, const Batch *batch, const Source *s, Point *point) {
     const int span = l->size + 2, up = s->upsampled, side = slots_along(l, s);
@@ -29,8 +29,7 @@ INLINE void update_points(const Layer *l, const Batch *batch, Points *points) {
     bool same = true;
     UNROLL for (int kind = 0; kind < KINDS; kind++)
         same &= points->ends[kind] == batch->ends[kind], points->ends[kind] = batch->ends[kind];
-    ROLLED for (int i = 0; i < 2 && !same; i++)
-        if (l->sources[i].shape.channels) list_points(l, batch, l->sources + i, points->of[i]);
+    ROLLED for (int i = 0; i < l->source_count && !same; i++) list_points(l, batch, l->sources + i, points->of[i]);
 }
 
 typedef struct {
@@ -39,6 +38,7 @@ typedef struct {
     const Point *points;
     long plane;  // vectors in one point's weights, or in one tap's
     int blocks, pitch, first, span;  // the points of a row are from `first` up to `span`
+    int turn;                        // the blocks of the inputs' ring that come before the first depth tap's
     bool fresh;                      // there are no products yet to add to
 } Chunk;
 

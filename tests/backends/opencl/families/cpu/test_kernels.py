@@ -5,18 +5,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.backends.opencl.families.cpu.processors import (
+    assert_right,
+    engine_for,
+    kernels_of,
+    needs_cpu,
+    patchy,
+    pixels_of,
+)
 from unetcl.backends.engine import RunSpec
-from unetcl.backends.numpy import NumpyEngine
-from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.backends.opencl.families.cpu import scatter, winograd
 from unetcl.backends.opencl.planning.plan import Table
-from unetcl.backends.opencl.runtime.devices import list_devices
 from unetcl.errors import InputError
 from unetcl.graph import Window, ops
 from unetcl.graph.builder import RandomGraph
 
-CPUS = [device for device in list_devices() if device.kind == "cpu" and device.problem is None]
-pytestmark = pytest.mark.skipif(not CPUS, reason="OpenCL offers no CPU")
+pytestmark = needs_cpu
 POOL = ops.Pool("max", (2, 2), (2, 2))
 
 
@@ -25,34 +29,12 @@ def scatter_narrow(monkeypatch):
     monkeypatch.setattr(scatter, "LEAST_CHANNELS", 1)
 
 
-def engine_for(graph, vector_width=8, threads=2):
-    """It plans for the processor described here, whichever one then runs the kernels."""
-    device = CPUS[0]._replace(hardware=CPUS[0].hardware._replace(vector_width=vector_width))
-    return OpenCLEngine(graph, device, threads=threads, families=["cpu"], guarded=True)
-
-
-def pixels_of(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def patchy(batch, height, width, channels):
-    """Flat squares, behind which a ReLU leaves whole tiles of some channels zero."""
-    squares = pixels_of(batch, height // 13 + 1, width // 13 + 1, channels)
-    return squares.repeat(13, 1).repeat(13, 2)[:, :height, :width]
-
-
-def assert_right(engine, pixels, job=RunSpec(), tolerance=5e-5):  # noqa: B008
-    whole = NumpyEngine(engine.graph).run(pixels, RunSpec())
-    top, left, bottom, right = job.window or (0, 0, None, None)
-    found = engine.run(pixels, job)
-    np.testing.assert_allclose(
-        found, whole[:, top:bottom, left:right], rtol=0, atol=tolerance * np.abs(whole).max()
+def stored_relu(net, x):
+    """A ReLU that a convolution writes, and that its readers therefore do not compute as they load."""
+    count = net.channels[x]
+    return net.relu(
+        net.add(ops.Conv(np.ones((count, 1, 1, 1), "f4"), np.zeros(count, "f4"), groups=count), x)
     )
-    return found
-
-
-def kernels_of(engine, pixels):
-    return [launch.kernel for launch in engine.planner.tuned(pixels.shape, pixels.dtype, RunSpec()).launches]
 
 
 def every_kernel(width):
@@ -60,7 +42,7 @@ def every_kernel(width):
     net = RandomGraph(3)
     skip = net.relu(net.conv(net.relu(net.conv(net.input, width)), width))
     x = net.relu(net.conv(net.add(POOL, skip), 5 * width))
-    x = net.relu(net.conv(net.add(ops.Resize("nearest"), net.relu(net.add(POOL, x))), width))
+    x = net.relu(net.conv(net.add(ops.Resize("nearest"), stored_relu(net, net.add(POOL, x))), width))
     x = net.relu(net.conv(x, 4 * width))
     x = net.relu(net.conv_transpose(net.conv(x, width, stride=(2, 2)), width))
     x = net.add(ops.Binary("add"), net.conv(net.conv(x, width, (3, 5), groups=width), width), x)
@@ -99,7 +81,7 @@ def test_bits_depend_on_neither_threads_nor_batch(scatter_narrow):
 def test_no_cut_into_patches_changes_a_pixels_partner(scatter_narrow, window):
     """The source's rows have an odd length, so pairs reach from one into the next."""
     net = RandomGraph(70)
-    net.conv(net.add(ops.Resize("nearest"), net.relu(net.input)), 16)
+    net.conv(net.add(ops.Resize("nearest"), stored_relu(net, net.input)), 16)
     pixels, job = pixels_of(1, 13, 9, 70), RunSpec(window=window)
     results = {
         assert_right(engine_for(net.graph(), threads=n), pixels, job).tobytes() for n in (1, 2, 3, 5, 64)
@@ -110,7 +92,7 @@ def test_no_cut_into_patches_changes_a_pixels_partner(scatter_narrow, window):
 @pytest.mark.parametrize("vector_width", [4, 8, 16])
 def test_scatter_takes_any_share_of_zeros_in_either_pixel_of_a_pair(vector_width):
     net = RandomGraph(515)
-    net.conv(net.relu(net.input), 30)
+    net.conv(stored_relu(net, net.input), 30)
     shares = np.float32([0, 0.01, 0.03, 0.3, 0.5, 0.97, 1])
     shares = np.stack(np.meshgrid(shares, shares), -1).reshape(-1, 1, 2, 1)
     pixels = np.abs(pixels_of(49, 1, 2, 515)) * (np.random.default_rng(0).random((49, 1, 2, 515)) < shares)
@@ -178,7 +160,7 @@ def test_scatter_adds_to_the_other_source_before_the_epilogue(scatter_narrow, mo
     monkeypatch.setattr(scatter, "_PATCH_PIXELS", 12)
     monkeypatch.setattr(scatter, "_PATCH_COLUMNS", 4)
     net = RandomGraph(3)
-    low = net.relu(net.add(POOL, net.conv(net.input, 109)))
+    low = stored_relu(net, net.add(POOL, net.conv(net.input, 109)))
     sources = net.add(ops.Resize("nearest"), low), net.conv(net.input, 14)
     x = net.add(ops.Concat(), *(sources[i] for i in order)) if order[1:] else sources[0]
     x = net.add(ops.Binary("add"), net.relu(net.conv(net.input, 29)), net.batch_norm(net.conv(x, 29)))
@@ -195,7 +177,7 @@ def test_scatter_adds_to_the_other_source_before_the_epilogue(scatter_narrow, mo
 @pytest.mark.parametrize("size", [(1, 1), (7, 7), (2, 23)])
 def test_scatter_takes_a_small_image_and_lets_a_nan_through(size):
     net = RandomGraph(515)
-    net.conv(net.relu(net.input), 29)
+    net.conv(stored_relu(net, net.input), 29)
     engine, pixels = engine_for(net.graph()), pixels_of(2, *size, 515)
     assert kernels_of(engine, pixels)[-2] == "scatter"
     assert_right(engine, pixels, tolerance=1e-5)
@@ -214,34 +196,6 @@ def test_winograd_takes_any_padding(padding):
     assert kernels_of(engine, pixels)[1:-1] == ["winograd", "winograd"]
     assert_right(engine, pixels)
     assert_right(engine, pixels, RunSpec(window=Window(3, 2, 8, 15)))
-
-
-def separable(kernel=(3, 3), shared=False, **options):
-    net = RandomGraph(29)
-    between = net.conv(net.relu(net.input), 29, kernel, groups=29, **options)
-    out = net.conv(between, 29, (1, 1))
-    if shared:
-        net.add(ops.Binary("add"), out, between)
-    return net.graph()
-
-
-@pytest.mark.parametrize(
-    ("graph", "kernels"),
-    [
-        (separable(), ["direct"]),
-        (separable(padding=(2, 0, 0, 3)), ["direct"]),
-        (separable((5, 3), stride=(1, 2)), ["relu", "direct"]),
-        (separable(shared=True), ["depthwise", "direct"]),
-    ],
-)
-def test_separable_convolution_is_merged_unless_its_middle_is_needed(graph, kernels):
-    engine, pixels = engine_for(graph), pixels_of(2, 9, 131, 29)
-    assert kernels_of(engine, pixels)[1:-1] == kernels
-    assert_right(engine, pixels, tolerance=1e-5)
-    assert_right(engine, pixels, RunSpec(window=Window(2, 7, 5, 40)), tolerance=1e-5)
-    pixels[1, 4, 60] = np.nan
-    with pytest.raises(InputError, match="NaN"):
-        engine.run(pixels, RunSpec())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unetcl.backends.engine import RunSpec
-from unetcl.backends.opencl.families.cpu import CpuFamily, direct, winograd
+from unetcl.backends.opencl.families.cpu import CpuFamily, direct, taps, winograd
 from unetcl.backends.opencl.families.cpu.tile import choose_tile
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.plan import Constant
@@ -65,7 +65,7 @@ def test_zf_unets_packed_weights_leave_room_in_350_megabytes(zf_unet):
     assert (
         sum(arg.make().nbytes for each in launches for arg in each.args if isinstance(arg, Constant)) < 160e6
     )
-    assert len({launch.program for launch in launches}) == 3
+    assert len({launch.program for launch in launches}) == 4
 
 
 @pytest.mark.parametrize("vector_width", [4, 8, 16])
@@ -99,24 +99,22 @@ def test_batches_are_never_empty_and_fit_the_kernels_table(tiles, most, parts, w
 
 
 @given(
-    st.integers(1, 600), st.integers(1, 600), st.integers(4, 10**5), st.integers(1, 32), st.integers(1, 128)
+    st.integers(1, 600), st.integers(1, 600), st.integers(24, 1024), st.integers(1, 32), st.integers(1, 128)
 )
-def test_patches_keep_every_worker_busy_that_rows_and_panels_can(
-    height, width, position_bytes, panels, workers
-):
+def test_patches_keep_every_worker_busy_that_rows_and_panels_can(height, width, positions, panels, workers):
     grid = Window(0, 0, height, width)
-    cut = direct.cut_work(1, grid, position_bytes, panels, AVX2, workers)
-    assert 1 <= cut.parts <= panels and 1 <= cut.rows <= height and 1 <= cut.columns <= width
-    assert cut.tasks(1, grid) >= min(workers, height * panels)
+    cut = direct.cut_work(1, grid, (positions, 256, AVX2.rows), panels, workers, fixed=False)
+    assert 1 <= cut.ranges <= panels and 1 <= cut.rows <= height and 1 <= cut.columns <= width
+    assert cut.patches(grid) * cut.ranges >= min(workers, height * panels)
 
 
 def test_neither_an_upsample_nor_a_transposed_stride_costs_products():
     net = RandomGraph(8)
     net.conv(net.add(ops.Resize("nearest"), net.input), 8, (2, 2))
-    assert [len(taps) for taps in direct.phase_taps(last_block(net)).values()] == [1, 2, 2, 4]
+    assert [len(each) for each in taps.phase_taps(last_block(net)).values()] == [1, 2, 2, 4]
     net = RandomGraph(8)
     net.conv_transpose(net.input, 8, (3, 3), crop=(0, 0, 1, 1))
-    assert [len(taps) for taps in direct.phase_taps(last_block(net)).values()] == [4, 2, 2, 1]
+    assert [len(each) for each in taps.phase_taps(last_block(net)).values()] == [4, 2, 2, 1]
 
 
 def test_only_a_relu_makes_skipping_zeros_worth_while(zf_unet):

@@ -1,25 +1,22 @@
 """The kernel family for processors: the launches of kernels/cpu."""
 
-from unetcl.backends.opencl.families.cpu import (
-    depthwise,
-    direct,
-    launch,
-    pixels,
-    scatter,
-    separable,
-    winograd,
-)
+from typing import get_args
+
+from unetcl.backends.opencl.families.cpu import direct, launch, pixels, scatter, winograd
+from unetcl.backends.opencl.families.cpu.arguments import MAX_SOURCES
+from unetcl.backends.opencl.planning import terms
 from unetcl.backends.opencl.planning.family import Family
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.graph import Graph, ops
-from unetcl.graph.blocks import ConvBlock
+from unetcl.graph.blocks import ConvBlock, Feature
 
-_KERNELS = (scatter, winograd, depthwise, direct)  # the preferred first
+_KERNELS = (scatter, winograd, direct)  # the preferred first
 
 
 class CpuFamily(Family):
     name = "cpu"
+    features = frozenset(get_args(Feature))
 
     def runs_here(self) -> bool:
         return self.hardware.kind == "cpu" and self.precision == "fp32"
@@ -32,14 +29,13 @@ class CpuFamily(Family):
         return Layout(8 if widths and widths[0] <= 8 else 16)
 
     def accepts(self, block: ConvBlock) -> bool:
-        possible = len(block.sources) <= 2 and launch.has_epilogue(block)
+        if block.residual_prologue and terms.curve_of(block.residual_prologue.activation):
+            return False
+        possible = len(block.sources) <= MAX_SOURCES and len(launch.rare_curves(block)) <= 1
         return possible and any(kernel.accepts(block) for kernel in _KERNELS)
 
     def emit(self, block: ConvBlock, plan: Plan) -> None:
-        kernel = next(kernel for kernel in _KERNELS if kernel.accepts(block))
-        (winograd if winograd.suits_colour_image(block, plan) else kernel).emit(block, plan)
+        next(kernel for kernel in _KERNELS if kernel.accepts(block)).emit(block, plan)
 
     def finish(self, plan: Plan, stepwise: bool) -> None:
         plan.launches[:] = [pixels.by_rows(each, plan) for each in plan.launches]
-        if not stepwise:
-            plan.launches[:] = separable.merge(plan.launches)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from unetcl.backends.opencl.families.cpu import launch, winograd
+from unetcl.backends.opencl.families.cpu import arguments, launch, winograd
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile
 from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Plan
@@ -30,7 +30,8 @@ def _suits(source: Operand) -> bool:
 
 
 def accepts(block: ConvBlock) -> bool:
-    return block.is_same_3x3 and not (block.pool or block.head) and any(map(_suits, block.sources))
+    plain = not (block.pool or block.head or block.features) and len(block.sources) <= 2
+    return plain and block.is_same_3x3 and winograd.accepts(block) and any(map(_suits, block.sources))
 
 
 def split(block: ConvBlock) -> tuple[ConvBlock, ConvBlock]:
@@ -75,8 +76,8 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         first, block = split(block)
         winograd.emit(first, plan)
     lanes, workers, up = plan.layout.lanes, plan.hardware.compute_units, block.sources[0].upsampled
-    source, epilogue = plan.input(block.sources[0].name, plan.layout), launch.epilogue(block, plan)
-    out = plan.output(block.output)
+    source = arguments.conv_source(plan, block, block.sources[0], False, (1, 1, 1))
+    out, shape = arguments.conv_target(plan, block), block.sources[0].shape
 
     tile = choose_tile(plan.hardware.vector_width, lanes, out.shape.channels)
     chunk = min(_CHUNK_BYTES // (3 * 4 * tile.panel), _MAX_CHUNK) // lanes
@@ -84,28 +85,27 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     rows, columns = cut_work(out.window, up, ceil_div(workers, parts))
 
     # With the halo, and with rows taken by twos.
-    height, width = min((rows >> up) + 5, source.shape.height), min((columns >> up) + 3, source.shape.width)
-    pairs, blocks = ceil_div(height * width, 2), plan.layout.blocks(source.shape.channels)
+    height, width = min((rows >> up) + 5, shape.height), min((columns >> up) + 3, shape.width)
+    pairs, blocks = ceil_div(height * width, 2), plan.layout.blocks(shape.channels)
     sizes = (
         (3 * pairs + width + 1) * 6 * 4 * tile.panel,
         (pairs * ceil_div(blocks, chunk) + 1) * 4,
         pairs * ceil_div(blocks, chunk) * ceil_div(chunk * lanes, _ROUND_CHANNELS) * _ROUND_BYTES,
     )
-    *places, end = np.cumsum([ceil_div(size, 4 * lanes) for size in sizes])
-    scratch, share = launch.scratch(plan, int(end) * 4 * lanes)
+    scratch, places = launch.scratch(plan, [ceil_div(size, 4 * lanes) for size in sizes])
 
-    options = up, rows, columns, chunk, epilogue.rescale, *places, share // (4 * lanes)
+    output = out.arguments(1, None)
     launch.launch_workers(
         plan,
         "scatter",
-        {"VECTORS": tile.vectors, "ACTIVATION": epilogue.kind},
+        block,
+        {"VECTORS": tile.vectors},
         parts * ceil_div(out.window.height, rows) * ceil_div(out.window.width, columns),
-        (*source.shape, *source.window, *out.shape, *out.window, *options),
-        source,
+        (*source.fields, *output.fields, rows, columns, chunk, *places),
+        source.pointers[0],
+        *output.pointers,
         Constant(
             (block.nodes, "cpu scatter", tile[:2], chunk), lambda: pack_weights(block, tile, chunk * lanes)
         ),
-        *epilogue.args,
-        out,
         scratch,
     )

@@ -42,8 +42,16 @@ _TILES = {
 _NARROW_COST = 1.2  # of the second tile, which loads more for each product
 
 
+def _tiles(vector_width: int, lanes: int) -> list[RegisterTile]:
+    return [RegisterTile(lanes, *tile) for tile in _TILES[16 if vector_width >= 16 else lanes]]
+
+
+def wide_tile(vector_width: int, lanes: int) -> RegisterTile:
+    return _tiles(vector_width, lanes)[0]
+
+
 def choose_tile(vector_width: int, lanes: int, outputs: int) -> RegisterTile:
     """The wide tile, unless too much of its last panel would be empty."""
-    wide, narrow = (RegisterTile(lanes, *tile) for tile in _TILES[16 if vector_width >= 16 else lanes])
+    wide, narrow = _tiles(vector_width, lanes)
     wasteful = wide.panels(outputs) * wide.panel > _NARROW_COST * narrow.panels(outputs) * narrow.panel
     return narrow if wasteful else wide

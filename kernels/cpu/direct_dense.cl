@@ -1,0 +1,58 @@
+// The dense method of direct.cl: register tiles of neighbouring pixels. A panel is VECTORS blocks, or else one.
+// A step is DENSE_CHANNELS channels, or one if the sources are planar.
+#include "cpu/direct_work.cl"
+#include "cpu/tile.cl"
+
+#define DENSE_CHANNELS 4
+#define EACH_PANEL_SUM(t, v) REPEAT(t, ROWS, height) REPEAT(v, VECTORS, vectors)
+
+// The next weights are prefetched while all of a phase's tiles use these, at an even pace.
+typedef struct { vec bias[VECTORS], slope[VECTORS]; const global char *coming; long pace; } Terms;
+
+// `count` pixels of a row, at most the tile's height, which go to `at` and on.
+INLINE void multiply_tile(const Work *w, Terms *terms, const global float *pixels, long at, int count, const int vectors,
+                          const int height) {
+    const global vec *weights = (const global vec *)w->weights;
+    const global int *offset = w->offsets, *stop = offset + w->steps;
+    vec sums[ROWS][VECTORS];
+    EACH_PANEL_SUM(t, v) sums[t][v] = terms->bias[v];
+    if (w->planar) {
+        ROLLED for (; offset < stop; offset++, weights += vectors) EACH_PANEL_SUM(t, v) sums[t][v] += pixels[*offset + (long)t] * weights[v];
+    } else {
+        const global char *coming = terms->coming;
+        ROLLED for (; offset < stop; offset++, weights += DENSE_CHANNELS * vectors, coming += terms->pace) {
+            const global float *in = pixels + *offset;
+            PREFETCH(coming);
+            UNROLL for (int k = 0; k < DENSE_CHANNELS; k++) EACH_PANEL_SUM(t, v) sums[t][v] += in[t * LANES + k] * weights[k * vectors + v];
+        }
+        terms->coming = coming;
+    }
+    global vec *to = (global vec *)w->target->values + at;
+    REPEAT(t, ROWS, height) {
+        if (t >= count) break;
+        REPEAT(v, VECTORS, vectors) to[v * w->plane] = sloped(sums[t][v], terms->slope[v]);
+        to += w->stride;
+    }
+}
+
+OUTLINED void multiply_dense(const Work *work) {
+    const Work w = *work;
+    const long step_bytes = DENSE_CHANNELS * w.blocks * sizeof(vec), step = w.planar ? 1 : LANES;
+    Terms terms;
+    ROLLED for (int v = 0; v < w.blocks; v++)
+        terms.bias[v] = parameter(w.target, BIAS, w.block + v), terms.slope[v] = early_slope(w.target, w.block + v);
+    terms.coming = (const global char *)w.weights + w.steps * step_bytes;
+    const int tiles = w.rows * CEIL_DIV(w.columns, ROWS);
+    Pace pace = {0, w.lines, tiles};
+    terms.pace = CEIL_DIV((int)step_bytes, tiles);
+    ROLLED for (long row = 0; row < w.rows; row++)
+        ROLLED for (int column = 0, height; column < w.columns; column += height) {
+            const global float *pixels = w.in + row * w.in_pitch + column * step;
+            const long at = w.at + row * w.pitch + column * w.stride;
+            const int left = w.columns - column;
+            keep_pace(&pace, w.fetches);
+            height = w.blocks == VECTORS ? next_height(left) : ROWS;
+            if (w.blocks == VECTORS) WITH_HEIGHT(height, multiply_tile, &w, &terms, pixels, at, left, VECTORS);
+            else multiply_tile(&w, &terms, pixels, at, left, 1, ROWS);
+        }
+}

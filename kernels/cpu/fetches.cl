@@ -1,0 +1,48 @@
+// Rows of tensors, to be brought into the cache a little at a time while the products keep the processor busy.
+// A prefetch may point outside its tensor.
+#include "cpu/compiler.cl"
+
+#define MAX_FETCHES 256
+#define FETCHED_LINES 8  // at a time
+
+// The row at `end` is empty. `lines` counts the cache lines that it takes to fetch them all.
+typedef struct { const global char *start, *stop; } Fetch;
+typedef struct { Fetch *next, *end, rows[MAX_FETCHES + 1]; long lines; } Fetches;
+
+INLINE void clear_fetches(Fetches *list) {
+    list->next = list->end = list->rows, list->lines = 0;
+    list->end->start = list->end->stop = 0;
+}
+
+// So many rows of a length, which lie `pitch` apart; both in floats. What does not fit in the list is left out.
+OUTLINED void add_fetches(Fetches *list, const global float *row, long rows, long length, long pitch) {
+    if (length >= pitch) length += (rows - 1) * pitch, rows = 1;
+    Fetch *end = list->end;
+    rows = MIN(rows, list->rows + MAX_FETCHES - end);
+    list->lines += rows * CEIL_DIV(length * sizeof(float), FETCHED_LINES * CACHE_LINE) * FETCHED_LINES;
+    ROLLED for (; rows > 0; rows--, row += pitch, end++)
+        end->start = (const global char *)row, end->stop = (const global char *)(row + length);
+    end->start = end->stop = (const global char *)row;
+    list->end = end;
+}
+
+// Notes that so many bytes of the next row have been prefetched.
+INLINE void advance(Fetches *list, long bytes) {
+    Fetch *row = list->next;
+    if (row == list->end) return;
+    row->start += bytes;
+    list->next += row->start >= row->stop;
+}
+
+INLINE void fetch_some(Fetches *list) {
+    if (list->next == list->end) return;
+    UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH(list->next->start + i * CACHE_LINE);
+    advance(list, FETCHED_LINES * CACHE_LINE);
+}
+
+// Spreads the fetching of so many lines evenly over so many calls of `keep_pace`.
+typedef struct { long due, lines, calls; } Pace;
+
+INLINE void keep_pace(Pace *pace, Fetches *list) {
+    ROLLED for (pace->due += pace->lines; pace->due > 0; pace->due -= FETCHED_LINES * pace->calls) fetch_some(list);
+}
