@@ -60,7 +60,7 @@ def source(monkeypatch, tmp_path):
     monkeypatch.setenv("UNETCL_FAMILIES", "toy")
     monkeypatch.setattr(settings, "path_for", lambda hardware: tmp_path / f"{hardware.driver}.json")
     monkeypatch.setattr(families, "_create", lambda name, *options: Toy(*options))
-    monkeypatch.setattr("unetcl.backends.opencl.engine.Trust", lambda: None)
+    monkeypatch.setattr("unetcl.backends.opencl.engine.Trust", lambda *args: None)
     net = RandomGraph(3)
     net.conv(net.input, 1)
     return Source("toy", net.graph(), "test")

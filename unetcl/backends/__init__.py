@@ -22,7 +22,11 @@ def expect_engines(devices: Sequence[str]) -> None:
 
 
 def open_engine(
-    graph: "Graph", device: str | None = None, precision: "Precision" = "fp32", threads: int | None = None
+    graph: "Graph",
+    device: str | None = None,
+    precision: "Precision" = "fp32",
+    threads: int | None = None,
+    max_memory: int | None = None,
 ) -> "Engine":
     """The graph on a device: "gpu", "cpu", "numpy", "torch", "PLATFORM:DEVICE" or part of a name.
 
@@ -48,7 +52,7 @@ def open_engine(
         else:
             from unetcl.backends.opencl.engine import OpenCLEngine
 
-            return OpenCLEngine(graph, chosen, precision, threads=threads)
+            return OpenCLEngine(graph, chosen, precision, threads=threads, max_memory=max_memory)
     from unetcl.backends.numpy import NumpyEngine
 
     return NumpyEngine(graph)

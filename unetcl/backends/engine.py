@@ -68,7 +68,6 @@ class Engine(ABC):
     kind: str  # "cpu", "gpu", "numpy" or "torch"
     description: str  # the device, in words
     precision: Precision = "fp32"
-    spare_bytes: int | None = None  # for the processes that build kernels; by default, half of what is free
     ignores_windows = False  # a job's window saves it no work, but each new window costs it a plan
 
     @abstractmethod

@@ -49,7 +49,7 @@ class Options:
 
     @property
     def device_choice(self) -> DeviceChoice:
-        return DeviceChoice(self.devices, self.precision, self.threads)
+        return DeviceChoice(self.devices, self.precision, self.threads, self.max_memory)
 
 
 # These leave every result as it is, within the precision's tolerance.

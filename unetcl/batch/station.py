@@ -50,7 +50,11 @@ class Station:
                 options = self._options
                 device = next(iter(options.devices), None)
                 pool = EnginePool(
-                    [open_engine(self._network.graph, device, options.precision, options.threads)]
+                    [
+                        open_engine(
+                            self._network.graph, device, options.precision, options.threads, self._limit
+                        )
+                    ]
                 )
                 budget = Budget(self._network, pool, self._limit, pool.runs)
                 self._segmenter, self._gate = (

@@ -23,6 +23,7 @@ class DeviceChoice(NamedTuple):
     names: tuple[str, ...] = ()  # none leaves the choice to unetcl
     precision: Precision = "fp32"
     threads: int | None = None
+    max_memory: int | None = None
 
 
 class EnginePool:
@@ -100,7 +101,7 @@ def describe_engines(engines: Sequence[Engine]) -> list[dict[str, Any]]:
 def open_named(graph: Graph, choice: DeviceChoice) -> list[Engine]:
     """Each device that was named, once; or else the fastest."""
     names: Sequence[str | None] = [name.lower() for name in choice.names] or [None]
-    engines = (open_engine(graph, name, choice.precision, choice.threads) for name in dict.fromkeys(names))
+    engines = (open_engine(graph, name, *choice[1:]) for name in dict.fromkeys(names))
     return list({selector(engine): engine for engine in engines}.values())
 
 
@@ -108,7 +109,7 @@ def open_compared(graph: Graph, choice: DeviceChoice) -> list[Engine]:
     """The devices that one image is checked on. The first makes its results."""
     engines = open_named(graph, choice)
     if not choice.names and engines[0].kind == "gpu":
-        engines.append(open_engine(graph, "cpu", "fp32", choice.threads))
+        engines.append(open_engine(graph, "cpu", "fp32", choice.threads, choice.max_memory))
     return engines
 
 
@@ -124,7 +125,7 @@ def open_pool(graph: Graph, choice: DeviceChoice) -> EnginePool:
     usable = {device.id: device for device in list_devices() if device.kind == "gpu" and not device.problem}
     makes = {name: (device.platform, device.handle.host_unified_memory) for name, device in usable.items()}
     others = [name for name in usable if name not in gpus and makes[name] == makes[gpus[0]]]
-    return EnginePool(engines, [partial(open_engine, graph, name, choice.precision) for name in others])
+    return EnginePool(engines, [partial(open_engine, graph, name, *choice[1:]) for name in others])
 
 
 def note_missing_gpu(engine: Engine, choice: DeviceChoice) -> None:

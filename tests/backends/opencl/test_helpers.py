@@ -35,7 +35,7 @@ def hang(programs):
 def start(device, monkeypatch):
     monkeypatch.setenv("UNETCL_HELPERS", "1")
     before = psutil.Process().children()
-    yield lambda spare=None: Helpers(programs.programs_for(select_device(device)), spare)
+    yield lambda limit=None: Helpers(programs.programs_for(select_device(device)), limit)
     assert psutil.Process().children() == before
 
 
@@ -81,7 +81,7 @@ def test_without_an_interpreter_to_start_the_work_is_done_here(start, monkeypatc
 
 def test_no_helper_starts_that_the_memory_has_no_room_for(start, monkeypatch):
     monkeypatch.delenv("UNETCL_HELPERS")
-    with start(helpers.HELPER_BYTES - 1) as pool:
+    with start(psutil.Process().memory_info().rss + (100 << 20)) as pool:
         assert pool.call(process_id).result() == os.getpid()
 
 

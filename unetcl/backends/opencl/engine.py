@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,8 @@ class Timing(NamedTuple):
 class OpenCLEngine(Engine):
     """`families` names the kernel families to use, and `guarded` checks every kernel's use of memory.
 
-    Unless they are named, a family that fails its first check or a build gives way to the next.
+    `max_memory` bounds this process and its children while helpers build the kernels.
+    Unless families are named, one that fails its first check or a build gives way to the next.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class OpenCLEngine(Engine):
         precision: Precision = "fp32",
         *,
         threads: int | None = None,
+        max_memory: int | None = None,
         families: Sequence[str] | None = None,
         guarded: bool = False,
     ) -> None:
@@ -72,7 +75,7 @@ class OpenCLEngine(Engine):
         self._pool_type = GuardedPool if guarded else Pool
         self._prepared: dict[Any, Any] = {}  # for `run` a function of the pixels, for `bound` an Executable
         self._idle_slots: list[Slot] = []
-        self._programs = programs_for(device)
+        self._programs, self._max_memory = programs_for(device), max_memory
         self._constants = Constants(graph, hardware)
         with self._device():
             self._queue = self._programs.queue(threads)
@@ -96,11 +99,17 @@ class OpenCLEngine(Engine):
             self._pool.buffers = []
         return driver_error(self.device, error)
 
+    @cached_property
+    def _weight_bytes(self) -> int:
+        return sum(node.op.weights.nbytes for node in self.graph if hasattr(node.op, "weights"))
+
+    def _helpers(self) -> Helpers:
+        """They work while the weights are packed, which takes up to two and a half times their size."""
+        return Helpers(self._programs, self._max_memory and self._max_memory - 5 * self._weight_bytes // 2)
+
     def _within_limits(self, plan: Plan) -> bool:
         sizes, hardware = plan.assign_slots()[1], self.device.hardware
-        weights = self._constants.nbytes or sum(
-            getattr(n.op, "weights", np.empty(0)).nbytes for n in self.graph
-        )
+        weights = self._constants.nbytes or self._weight_bytes
         return (
             max(sizes) <= hardware.max_allocation
             and sum(sizes) + weights <= 0.9 * hardware.global_bytes
@@ -126,7 +135,7 @@ class OpenCLEngine(Engine):
             if not self._within_limits(plan):
                 raise out_of_memory(self.device)
             self._constants.start_packing(plan)
-            with Helpers(self._programs, self.spare_bytes) as helpers:
+            with self._helpers() as helpers:
                 doubt = self._trust and self._trust.doubt(self.planner, plan, helpers)
             if not doubt:
                 try:
@@ -235,7 +244,7 @@ class OpenCLEngine(Engine):
     def layers(self, x: Array) -> Iterator[tuple[str, Array]]:
         plan = self.planner.layers(Shape(*x.shape))
         if self._trust:
-            with self._device(), Helpers(self._programs, self.spare_bytes) as helpers:
+            with self._device(), self._helpers() as helpers:
                 helpers.build(plan.programs)
                 helpers.finish_builds()
         tensors = self._tensors(plan, [self.planner.layout.pack(x)])

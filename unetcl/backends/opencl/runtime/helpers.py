@@ -21,7 +21,7 @@ from unetcl.backends.opencl.runtime.programs import BuildError, Programs, compil
 from unetcl.cores import usable_cores
 from unetcl.errors import DeviceError, DeviceMemoryError, InputError, UnetclError
 
-HELPER_BYTES = 200 << 20
+HELPER_BYTES = {"cpu": 200 << 20, "gpu": 500 << 20}
 LONGEST_CALL = 600  # seconds, after which a helper is taken to hang
 _MOST_HELPERS = 8
 _CHILD = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as m; m.serve()"
@@ -34,8 +34,8 @@ class Helpers:
     Where no process can start, or there is no memory for one, calls run in this process instead.
     """
 
-    def __init__(self, programs: Programs, spare_bytes: int | None = None) -> None:
-        self.programs, self._spare_bytes = programs, spare_bytes
+    def __init__(self, programs: Programs, max_memory: int | None = None) -> None:
+        self.programs, self._max_memory = programs, max_memory
         self._builds: dict[Program, Future[None]] = {}
         self._processes: list[_Process] = []
         self._idle: LifoQueue[_Process] = LifoQueue()
@@ -104,14 +104,14 @@ class Helpers:
         return self._threads.submit(function, *args)
 
     def _count(self) -> int:
-        from unetcl.memory import free_bytes
+        from unetcl.memory import family_bytes, free_bytes
 
         if chosen := os.environ.get("UNETCL_HELPERS"):
             if not chosen.isdecimal():
                 raise InputError(f"UNETCL_HELPERS is {chosen!r}, but must be a number of processes, or 0.")
             return int(chosen)
-        spare = free_bytes() // 2 if self._spare_bytes is None else self._spare_bytes
-        return max(0, min(usable_cores(), _MOST_HELPERS, spare // HELPER_BYTES))
+        spare = free_bytes() // 2 if self._max_memory is None else self._max_memory - family_bytes()
+        return max(0, min(usable_cores(), _MOST_HELPERS, spare // HELPER_BYTES[self.programs.device.kind]))
 
 
 class _Unavailable(Exception):
