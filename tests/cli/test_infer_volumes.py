@@ -62,6 +62,15 @@ def test_a_case_is_all_its_files_and_is_done_again_when_any_changes():
     assert counts(*flags, "--folds", "1") == (1, 0, 0)
 
 
+def test_a_spacing_in_micrometres_is_converted_as_simpleitk_does():
+    scan = nibabel.load(DATA / "slices" / "images" / "case_0000.nii.gz")
+    small = nibabel.Nifti1Image(scan.dataobj, scan.affine * [1000, 1000, 1000, 1])
+    small.header.set_xyzt_units("micron")
+    nibabel.save(small, "a.nii.gz")
+    nnunet("slices", "a.nii.gz", "--no-dump")
+    assert_like_nnunet(read("results/a_mask.nii.gz"), expected("slices")["mask"])
+
+
 def test_a_missing_channel_is_never_made_up():
     shutil.copy(DATA / "residual_regions" / "images" / "case_0000.nii.gz", ".")
     assert "channel" in nnunet("residual_regions", "case_0000.nii.gz", status=2).stderr

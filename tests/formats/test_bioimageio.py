@@ -57,7 +57,9 @@ def test_a_published_package_matches_its_test_tensors(test_data, path):
     assert check_package(open_model(test_data / "packages" / path))["match"]
 
 
-@pytest.mark.parametrize(("name", "channels"), [("range_softmax", 1)])
+@pytest.mark.parametrize(
+    ("name", "channels"), [("range_softmax", 1), ("fixed_channels_last", -1), ("volume_0_4", -1)]
+)
 def test_infer_needs_no_flags_and_takes_a_npy_on_the_packages_axes(name, channels):
     infer(unpacked(name) / "in0.npy", "-w", "package", "--probabilities")
     expected = np.moveaxis(np.load("package/out0.npy"), channels, -1)[0]

@@ -16,6 +16,7 @@ from unetcl.images.canvas import UNFINISHED_BYTES
 from unetcl.images.chunks import KEPT_BYTES
 from unetcl.images.overlay import overlay_step
 from unetcl.images.read import open_image
+from unetcl.images.units import MICROMETRES
 from unetcl.segment.pixels import Pixels
 from unetcl.segment.route import Route
 from unetcl.segment.segmenter import Segmenter
@@ -80,8 +81,11 @@ class Picture:
                     f"{self.path} gives {raster.size('C')} of the model's {self.channels} channels. Put them "
                     f"side by side, with names that end in _0000 to _{self.channels - 1:04}."
                 )
-            if self.segmenter.network.recipe.resampling.assumed and self.image.metadata.affine is None:
+            rule, metadata = self.segmenter.network.recipe.resampling, self.image.metadata
+            if rule.assumed and metadata.affine is None:
                 self._spacing = spacing_beside(self.path)
+            elif rule.in_millimetres and metadata.affine is not None and self._spacing:
+                self._spacing = tuple(side * MICROMETRES[metadata.unit] / 1000 for side in self._spacing)
             failing.pop_all()
 
     @property

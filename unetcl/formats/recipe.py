@@ -36,6 +36,7 @@ class Resampling:
     separate_back: bool | None = None
     # The spacing of every file but NIfTI, whatever it says of itself, unless a JSON file lies beside it.
     assumed: tuple[float, float, float] | None = None
+    in_millimetres: bool = False  # a NIfTI's spacing is converted, as SimpleITK does it
 
 
 @dataclass(frozen=True)

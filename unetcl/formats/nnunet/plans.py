@@ -186,7 +186,7 @@ def recipe(plans: Field, config: Field, dataset: Field, mirroring: tuple[int, ..
             step for c in range(channels) for step in _normalisation(schemes[c], intensities[str(c)], c)
         ),
         spacing=None if config["resampling_fn_data"].text() == "no_resampling_hack" else spacing,
-        resampling=_resampling(config, _ASSUMED_SPACINGS.get(reader)),
+        resampling=_resampling(config, reader),
         patch=patch,
         windows="nnunet",
         half_sums=folds == 1,  # nnU-Net rounds each fold's sums by themselves, which one sum cannot follow
@@ -216,7 +216,7 @@ def _normalisation(scheme: Field, intensities: Field, channel: int) -> list[step
     return others[_one_of(scheme, {"CTNormalization", *others})]
 
 
-def _resampling(config: Field, assumed: tuple[float, float, float] | None) -> Resampling:
+def _resampling(config: Field, reader: str) -> Resampling:
     def rule(what: str, known: tuple[int, ...]) -> tuple[Any, bool | None]:
         functions = {"resample_data_or_seg_to_shape", "resample_torch_fornnunet", "no_resampling_hack"}
         function = _one_of(config[f"resampling_fn_{what}"], functions)
@@ -234,4 +234,5 @@ def _resampling(config: Field, assumed: tuple[float, float, float] | None) -> Re
         return tuple(orders), separate if "force_separate_z" in dict(options.items()) else False
 
     (orders, separate), (orders_back, separate_back) = rule("data", (0, 1, 3)), rule("probabilities", (0, 1))
-    return Resampling("nnunet", orders, orders_back, separate, separate_back, assumed)
+    assumed, converts = _ASSUMED_SPACINGS.get(reader), reader.startswith("SimpleITK")
+    return Resampling("nnunet", orders, orders_back, separate, separate_back, assumed, converts)
