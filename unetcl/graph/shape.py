@@ -145,9 +145,6 @@ class Window(_Numbers):
         """The rows and columns alone."""
         return Window(self.top, self.left, self.bottom, self.right)
 
-    def _replace(self, *, top: int, left: int) -> "Window":
-        return Window(*self.starts[:-2], top, left, *self.stops)
-
 
 def by_axis(ends: tuple[int, ...]) -> list[tuple[int, int]]:
     """A window or a padding as a pair for each axis, which is how numpy.pad takes it."""
