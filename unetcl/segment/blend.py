@@ -15,7 +15,7 @@ from unetcl.segment.threads import ordered_map
 from unetcl.segment.volume import parts
 from unetcl.segment.windows import Span
 
-RESULT_VALUES = 1 << 22  # in a piece of the result
+RESULT_VALUES = 1 << 20  # in a piece of the result
 Slabs = Callable[
     [Window], tuple[Array, list[Pass]]
 ]  # what a box of the network's input is made from, and how
