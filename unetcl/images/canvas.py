@@ -16,7 +16,7 @@ from unetcl.graph.shape import Array
 from unetcl.images.chunks import Cell, on_all_cores, overlaps
 from unetcl.images.raster import Box, box_at, extent
 
-UNFINISHED_BYTES = 16 << 20  # of blocks that are partly written; the oldest beyond that wait in the file
+UNFINISHED_BYTES = 4 << 20  # of blocks that are partly written; the oldest beyond that wait in the file
 _IN_MEMORY = 1 << 20  # a small result needs no file
 
 

@@ -18,7 +18,7 @@ from unetcl.images.raster import Box, Decoded, extent, within
 T = TypeVar("T")
 Cell = tuple[int, ...]  # a chunk's number along each axis
 
-KEPT_BYTES = 32 << 20
+KEPT_BYTES = 16 << 20
 _TASK_BYTES = 1 << 20  # less work than this is not worth another thread
 
 
