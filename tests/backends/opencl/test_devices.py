@@ -90,6 +90,12 @@ def test_a_cpu_is_never_called_a_gpu(install):
         open_engine(GRAPH, "gpu")
 
 
+@pytest.mark.parametrize("renderer", [SOFTWARE, platform("OpenCLOn12", "", "Microsoft Basic Render Driver", CPU)])
+def test_a_software_renderer_comes_last(install, renderer):
+    install(renderer, WHEEL)
+    assert [device.id for device in devices.list_devices()] == ["1:0", "0:0"]
+
+
 def test_unknown_name_lists_the_devices(install):
     install(WHEEL, DISCRETE)
     with pytest.raises(DeviceError, match=r"'tpu'.*1:0 gfx1100; 0:0 pthread-Xeon"):

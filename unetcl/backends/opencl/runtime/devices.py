@@ -115,7 +115,7 @@ def _describe(identity: str, handle: Any) -> Device:
         driver=handle.driver_version.strip(),
         compute_units=handle.max_compute_units,
         vector_width=quirks.vector_width(handle),
-        max_group_size=handle.max_work_group_size,
+        max_group_size=quirks.largest_group(handle),
         local_bytes=handle.local_mem_size,
         global_bytes=handle.global_mem_size,
         max_allocation=handle.max_mem_alloc_size,

@@ -163,6 +163,7 @@ class _Process:
                 stderr=subprocess.DEVNULL,
                 env={**os.environ, "PYOPENCL_NO_CACHE": "1", "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # or Ctrl-C would look like a crash
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same, on Windows
             )
             self._usable = self._exchange(list(map(str, sys.path)), self._device) is True and not self._closed
         except (OSError, EOFError, pickle.UnpicklingError):

@@ -111,6 +111,11 @@ def cpu_preference(device: Any) -> tuple[bool, int]:
     return _is_renderer(device), -int(version[1]) if version else -99
 
 
+def largest_group(device: Any) -> int:
+    """Mesa's rusticl on llvmpipe reports 1024 for the device, and 32 for each kernel."""
+    return min(device.max_work_group_size, 32) if "llvmpipe" in device.name else device.max_work_group_size
+
+
 def group_limit(kernel: Any, device: Any) -> int:
     """The largest work-group of a built kernel. NVIDIA reports 256 for all, and runs larger ones."""
     if "cl_nv_device_attribute_query" in device.extensions:
