@@ -90,7 +90,9 @@ def test_a_cpu_is_never_called_a_gpu(install):
         open_engine(GRAPH, "gpu")
 
 
-@pytest.mark.parametrize("renderer", [SOFTWARE, platform("OpenCLOn12", "", "Microsoft Basic Render Driver", CPU)])
+@pytest.mark.parametrize(
+    "renderer", [SOFTWARE, platform("OpenCLOn12", "", "Microsoft Basic Render Driver", CPU)]
+)
 def test_a_software_renderer_comes_last(install, renderer):
     install(renderer, WHEEL)
     assert [device.id for device in devices.list_devices()] == ["1:0", "0:0"]

@@ -125,7 +125,9 @@ def test_a_home_that_takes_no_files_is_done_without(device, tmp_path, monkeypatc
         shutil.disk_usage = lambda path: types.SimpleNamespace(free=0)
         {RUN.format(device)}
     """
-    kind, value = in_child(code, HOME=str(home), TMPDIR=str(scratch), UNETCL_HELPERS="0").split()
+    kind, value = in_child(
+        code, HOME=str(home), TMPDIR=str(scratch), UNETCL_HELPERS=str(int(fault == "unwritable"))
+    ).split()
     assert kind != "numpy" and value == "7.0"
     assert not [*scratch.iterdir(), *home.glob(".cache/p*"), *home.glob(".cache/unetcl")]
 

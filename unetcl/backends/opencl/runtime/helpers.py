@@ -18,6 +18,7 @@ from typing import Any
 from unetcl.backends.opencl.planning.plan import Program
 from unetcl.backends.opencl.runtime.devices import list_devices
 from unetcl.backends.opencl.runtime.programs import BuildError, Programs, compiling
+from unetcl.backends.opencl.runtime.quirks import helper_settings
 from unetcl.cores import usable_cores
 from unetcl.errors import DeviceError, DeviceMemoryError, InputError, UnetclError
 
@@ -161,7 +162,7 @@ class _Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env={**os.environ, "PYOPENCL_NO_CACHE": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env={**helper_settings, **os.environ, "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # or Ctrl-C would look like a crash
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same, on Windows
             )

@@ -26,6 +26,8 @@ _THREAD_SETTINGS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # its ol
 _SET_BY_LIBRARIES = ("PYOPENCL_HOME", "HWLOC_PLUGINS_PATH")  # by pyopencl and PoCL, for their own start
 _SIGACTION_BYTES = 256  # more than any system's struct sigaction
 _PTX_MARK = b"//sm_90a "
+# A helper process is ended without a chance to tidy up, so it shares any scratch folder of this one.
+helper_settings = {SPECIALIZATION: "0", "PYOPENCL_NO_CACHE": "1"}
 _names: dict[int, Any] = {}  # of the renamed devices; PoCL keeps pointers to these
 
 
@@ -59,7 +61,8 @@ def _without_home() -> dict[str, str]:
         import tempfile
 
         with suppress(OSError):
-            settings["POCL_CACHE_DIR"] = scratch = tempfile.mkdtemp(prefix="unetcl-pocl-")
+            scratch = tempfile.mkdtemp(prefix="unetcl-pocl-")
+            settings["POCL_CACHE_DIR"] = helper_settings["POCL_CACHE_DIR"] = scratch
             atexit.register(_remove_scratch, scratch, os.getpid())
     return settings
 
