@@ -157,11 +157,11 @@ class Model:
         def segmenter(network: Network, engine: Engine) -> Segmenter:
             return Segmenter(network, engine, Budget(network, engine, limit))
 
-        self._engine = engine = open_engine(self._network.graph, device, precision, threads)
+        self._engine = engine = open_engine(self._network.graph, device, precision, threads, limit)
         self._segmenter = self._for_masks = segmenter(self._network, engine)
         if (lean := self._network.for_masks()) is not self._network:
             self._for_masks = segmenter(
-                lean, open_engine(lean.graph, selector(engine), engine.precision, threads)
+                lean, open_engine(lean.graph, selector(engine), engine.precision, threads, limit)
             )
         if notice := self._network.output.notice:
             log.warning("%s", notice)

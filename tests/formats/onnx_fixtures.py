@@ -46,7 +46,7 @@ def refill(model):
 
 
 def save(name, model, expected):
-    """`expected` maps each input size to the list of NCHW outputs."""
+    """`expected` maps each input size to the list of outputs, with their channels first."""
     graph = model.graph
     for item in [
         model,
@@ -60,7 +60,11 @@ def save(name, model, expected):
         item.ClearField("metadata_props")  # stack traces, with the paths of the machine that exported
     for node in graph.node:
         node.ClearField("doc_string")
-    arrays = {f"{h}x{w}_{index}": y for (h, w), ys in expected.items() for index, y in enumerate(ys)}
+    arrays = {
+        f"{'x'.join(map(str, size))}_{index}": y
+        for size, ys in expected.items()
+        for index, y in enumerate(ys)
+    }
     packed = np.frombuffer(lzma.compress(model.SerializeToString()), np.uint8)
     np.savez_compressed(FOLDER / f"{name}.npz", model=packed, **arrays)
 

@@ -35,12 +35,12 @@ def check(source, expected, device):
     for index, name in enumerate(source.graph.outputs):
         engine = open_engine(replace(source.graph, outputs=(name,)), device)
         for size, outputs in expected.items():
-            found = engine.run(np.ascontiguousarray(fixtures.image(size).transpose(0, 2, 3, 1)), RunSpec())
+            found = engine.run(np.ascontiguousarray(np.moveaxis(fixtures.image(size), 1, -1)), RunSpec())
             wanted = outputs[index]
             if wanted.ndim == 3:  # flattened to N × pixels × classes
                 wanted = wanted.reshape(1, *size, -1).transpose(0, 3, 1, 2)
-            assert found.transpose(0, 3, 1, 2).shape == wanted.shape
-            assert np.abs(found.transpose(0, 3, 1, 2) - wanted).max() <= 1e-4 * np.abs(wanted).max()
+            assert np.moveaxis(found, -1, 1).shape == wanted.shape
+            assert np.abs(np.moveaxis(found, -1, 1) - wanted).max() <= 1e-4 * np.abs(wanted).max()
 
 
 @pytest.mark.parametrize("name", fixtures.NAMES)
@@ -67,3 +67,14 @@ def test_a_fixed_size_is_remembered_and_names_are_readable(exported):
     assert (static.trained_size, dynamic.trained_size) == ((32, 48), None)
     assert static.graph.layers[:3] == ["image", "down.0.0.Conv", "down.0.2.Relu"]
     assert static.recipe.preprocessing.method == "unit"
+
+
+@pytest.mark.parametrize("name", [name for name in fixtures.NAMES if name.startswith("tf2onnx_keras")])
+def test_the_norms_and_the_upsampling_that_tf2onnx_spelled_out_are_one_layer_again(exported, name):
+    kinds = [type(node.op) for node in exported(name)[0].graph]
+    assert [kinds.count(kind) for kind in (ops.GroupNorm, ops.ChannelNorm, ops.Resize, ops.Binary)] == [
+        2,
+        1,
+        1,
+        0,
+    ]

@@ -5,7 +5,7 @@ from typing import Any
 from unetcl.formats.onnx.values import Call, Unsupported
 
 _WINDOW = "auto_pad dilations kernel_shape pads strides"
-_REDUCTIONS = "ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum"
+_REDUCTIONS = "ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
 # Some of these act only in training, on outputs or modes that are refused, or on the precision of sums.
 KNOWN = {
     op: set(names.split())

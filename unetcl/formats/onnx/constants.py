@@ -181,7 +181,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "Concat": _concat,
     "Constant": _constant,
     "ConstantOfShape": lambda call: np.broadcast_to(
-        np.reshape(call.get("value", np.float32(0)), ()), bounded(call.integers(0))
+        np.reshape(call.get("value", np.float32(0)), ()), call.integers(0)
     ),
     "Expand": _expand,
     "Flatten": _flatten,

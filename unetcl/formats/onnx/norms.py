@@ -1,6 +1,7 @@
 """The ops that normalise. spelled.py finds the norms that are written as arithmetic."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ def _divide_by_root(trace: Trace, call: Call, x: Tensor, variance: Tensor) -> Te
 
 
 def _batch_norm(trace: Trace, call: Call) -> Tensor:
+    if isinstance(call.inputs[3], Image) and not call.is_training:
+        return _by_computed_statistics(trace, call)
     x, count = call.tensor(), trace.channels(call.tensor())
     trace.channel_axes(x, 1)
     gamma, beta = (call.floats(index, (count,)) for index in (1, 2))
@@ -36,22 +39,25 @@ def _batch_norm(trace: Trace, call: Call) -> Tensor:
             )
         trace.notes.append(OWN_STATISTICS)
         return apply(trace, call, ops.GroupNorm(gamma, beta, count, _epsilon(call)), x)
-    if isinstance(call.inputs[3], Image):  # computed by the model
-        trace.notes.append(OWN_STATISTICS)
-        axes = ["c", *[""] * (x.rank - 2)]
-        mean, variance = (trace.view(_vector(trace, call.tensor(index)), axes) for index in (3, 4))
-        normal = _divide_by_root(trace, call, combine(trace, call.as_step(), "subtract", x, mean), variance)
-        return apply(trace, call, ops.Affine(gamma, beta), normal)
     means, variances = (call.floats(index, (count,)) for index in (3, 4))
     if len(call.inputs) != 5 or variances.min() + np.float32(epsilon := call.number("epsilon", 1e-5)) <= 0:
         raise Unsupported("its variances are missing or not above zero")
     return apply(trace, call, ops.BatchNorm(gamma, beta, means, variances, epsilon), x)
 
 
-def _vector(trace: Trace, x: Tensor) -> str:
-    if trace.order(x) not in ("", "c"):
-        raise Unsupported("its statistics are not one number for each channel")
-    return x.node
+def _by_computed_statistics(trace: Trace, call: Call) -> Tensor:
+    """TensorFlow's layer norm is one of these too, with the pixels in the channels' place."""
+    x, step = call.tensor(), call.as_step()
+    if trace.axes(x)[1] == "c":
+        trace.notes.append(OWN_STATISTICS)
+    later = (1,) * (x.rank - 2)
+    gamma, beta = (call.floats(index).reshape(-1, *later) for index in (1, 2))
+    mean, variance = (
+        replace(y, dims={probe: (*y.dims[probe], *later) for probe in trace.probes})
+        for y in map(call.tensor, (3, 4))
+    )
+    normal = _divide_by_root(trace, call, combine(trace, step, "subtract", x, mean), variance)
+    return combine(trace, call, "add", combine(trace, step, "multiply", normal, gamma), beta)
 
 
 def _group_norm(trace: Trace, call: Call) -> Tensor:

@@ -15,9 +15,10 @@ import numpy as np
 
 from unetcl.backends.numpy import evaluate
 from unetcl.formats.onnx.arithmetic import apply, clip, combine, per_channel
+from unetcl.formats.onnx.reductions import mean_of_sum
 from unetcl.formats.onnx.sizes import settle
 from unetcl.formats.onnx.trace import Trace
-from unetcl.formats.onnx.values import Call, Curve, Image, Tensor, Unsupported, shortest
+from unetcl.formats.onnx.values import Call, Curve, Image, Tensor, Unsupported, Varying, shortest
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 
@@ -172,6 +173,8 @@ def _arithmetic(trace: Trace, call: Call) -> Image:
         raise TypeError(f"it has {len(call.inputs)} inputs")
 
     def plain() -> Tensor:
+        if call.op == "Div" and isinstance(call.inputs[1], Varying):
+            return mean_of_sum(trace, call, call.tensor(), call.inputs[1])
         settled = settle(trace, call)
         operands = [
             settled.tensor(i) if isinstance(x, Image) else call.floats(i) for i, x in enumerate(call.inputs)
@@ -193,10 +196,23 @@ def _prelu(trace: Trace, call: Call) -> Tensor:
     return apply(trace, call, ops.PRelu(slope.astype(np.float32)), x)
 
 
+def _where(trace: Trace, call: Call) -> Tensor:
+    """TensorFlow guards a division against a count of zero, which is known beforehand."""
+    chosen = call.known(0)
+    x = call.tensor(1 if chosen.all() else 2)
+    others = [chosen.shape, call.known(2 if chosen.all() else 1).shape]
+    if chosen.all() != chosen.any() or not trace.always(
+        lambda p: np.broadcast_shapes(*others, x.dims[p]) == x.dims[p]
+    ):
+        raise Unsupported("it chooses value by value")
+    return x
+
+
 RULES: dict[str, Callable[[Trace, Call], Any]] = {
     **dict.fromkeys(_ACTIVATIONS, _activation),
     **dict.fromkeys(_BINARY, _arithmetic),
     **dict.fromkeys(_PARTS, _part),
     "Neg": _negate,
     "PRelu": _prelu,
+    "Where": _where,
 }

@@ -10,7 +10,8 @@ import numpy as np
 from unetcl.formats.onnx.arithmetic import apply, combine
 from unetcl.formats.onnx.pieces import Groups, order_of, pick
 from unetcl.formats.onnx.trace import Trace
-from unetcl.formats.onnx.values import Call, Decision, Image, Stacked, Tensor, Unsupported
+from unetcl.formats.onnx.uniform import bound
+from unetcl.formats.onnx.values import Call, Decision, Image, Stacked, Tensor, Unsupported, Varying
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 
@@ -45,6 +46,25 @@ def _pool(trace: Trace, call: Call, kind: Any, node: str) -> str:
     return trace.add(
         call, ops.Affine(pixels, 0 * pixels), trace.add(call.as_step(), ops.GlobalPool("average"), node)
     )
+
+
+def mean_of_sum(trace: Trace, call: Call, x: Tensor, counts: Varying) -> Tensor:
+    """A sum over the image, divided by a multiple of the image's pixels."""
+    steps, node = [], trace.nodes[x.node]
+    if isinstance(node.op, ops.Conv) and not node.op.bias.any():  # it sums over channels too
+        steps, node = [node.op], trace.nodes[node.inputs[0]]
+    if isinstance(node.op, ops.GlobalPool) and node.op.kind == "sum":
+        shapes = trace.shapes[node.inputs[0]]
+        bound(list(counts.at.values()))
+        shares = np.concatenate([np.ravel(math.prod(shapes[p].size) / counts.at[p]) for p in trace.probes])
+        if np.allclose(shares, shares[0], 1e-6, 0) and trace.always(
+            lambda p: np.broadcast_shapes(counts.at[p].shape, x.dims[p]) == x.dims[p]
+        ):
+            name = node.inputs[0]
+            for op in ops.GlobalPool("average"), *steps:
+                name = trace.add(call.as_step(), op, name)
+            return combine(trace, call, "multiply", Tensor(x.dims, name, x.order), np.array(shares[0]))
+    raise Unsupported("it divides by a number that depends on the image's size, and is no mean")
 
 
 def _length(trace: Trace, call: Call, x: Tensor, reduced: set[int]) -> Tensor:
@@ -90,6 +110,9 @@ def _reduce(trace: Trace, call: Call) -> Tensor:
     reduced = {range(x.rank)[axis] for axis in listed}
     if call.op == "ReduceL2":
         y = _length(trace, call, call.tensor(), reduced)
+    elif call.op == "ReduceSumSquare":
+        squares = combine(trace, call.as_step(), "multiply", call.tensor(), call.tensor())
+        y = reduce_axes(trace, call, "sum", squares, reduced)
     elif isinstance(x, Stacked) and reduced == {x.axis}:
         y = _unstack(trace, call, _KINDS[call.op], x)
     else:
@@ -131,7 +154,7 @@ def _arg_max(trace: Trace, call: Call) -> Decision:
 
 
 RULES: dict[str, Callable[[Trace, Call], Any]] = {
-    **dict.fromkeys([*_KINDS, "ReduceL2"], _reduce),
+    **dict.fromkeys([*_KINDS, "ReduceL2", "ReduceSumSquare"], _reduce),
     "ArgMax": _arg_max,
     "LogSoftmax": _softmax,
     "Softmax": _softmax,

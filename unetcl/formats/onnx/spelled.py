@@ -14,7 +14,7 @@ from unetcl.graph import Graph, Node, ops
 from unetcl.graph.passes import drop_unused
 from unetcl.graph.shape import Array
 
-_LONGEST = 24  # nodes in one spelling
+_LONGEST = 40  # nodes in one spelling
 
 
 def fold_norms(graph: Graph) -> Graph:

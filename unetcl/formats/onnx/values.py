@@ -74,6 +74,14 @@ class Repeated(Pending):
 
 
 @dataclass(frozen=True)
+class Line(Pending):
+    """One slice, row or column of a tensor that was split into all of them."""
+
+    axis: int
+    place: int
+
+
+@dataclass(frozen=True)
 class Stacked(Pending):
     """Tensors joined along a new axis, which a sum, mean or maximum may remove again."""
 

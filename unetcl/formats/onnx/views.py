@@ -18,6 +18,7 @@ from unetcl.formats.onnx.values import (
     Decision,
     Dims,
     Image,
+    Line,
     Padded,
     Probe,
     Repeated,
@@ -61,19 +62,26 @@ def _upsample(trace: Trace, call: Call, x: Repeated) -> Tensor:
         last = letters[-1:] or last
         if count > 1:
             scale[last] *= count
-    node, factors = trace.nodes[x.source.node], tuple(map(float, scale.values()))
-    before = node.op
-    source = node.name
-    if isinstance(before, ops.Resize) and len(node.inputs) == 1 and not before.size:
+    return Tensor(
+        x.dims, _enlarge(trace, call, x.source.node, tuple(map(float, scale.values()))), x.source.order
+    )
+
+
+def _enlarge(trace: Trace, call: Call, source: str, factors: tuple[float, ...]) -> str:
+    """A nearest upsampling. Exporters do one axis after another, and those become one."""
+    node = trace.nodes[source]
+    if isinstance(before := node.op, ops.Resize) and len(node.inputs) == 1 and not before.size:
         plain = (before.mode, before.rule, before.rounding) == ("nearest", "asymmetric", "floor")
-        if plain and all(factor.is_integer() for factor in before.scale):  # rows first, then columns
+        if plain and all(factor.is_integer() for factor in before.scale):
             source, factors = node.inputs[0], tuple(np.multiply(factors, before.scale).tolist())
-    return Tensor(x.dims, trace.add(call, ops.Resize("nearest", factors), source), x.source.order)
+    return trace.add(call, ops.Resize("nearest", factors), source)
 
 
 def _transpose(trace: Trace, call: Call) -> Image:
     x = call.inputs[0]
-    follows = isinstance(x, Curve | Padded) or (isinstance(x, Decision) and x.dims == x.source.dims)
+    follows = isinstance(x, Curve | Padded | Repeated) or (
+        isinstance(x, Decision) and x.dims == x.source.dims
+    )
     source = x.source if follows else call.tensor()
     dims, permutation = _new_dims(trace, call), call.get("perm") or range(x.rank)[::-1]
     if not follows and sum(map(len, pieces_of(trace, source))) > len(trace.order(source)):
@@ -105,7 +113,29 @@ def _is_empty(x: Any) -> bool:
     )
 
 
+def _repeat_lines(trace: Trace, call: Call, first: Line) -> Tensor:
+    """Keras 2 upsamples a volume by splitting it into lines, and joining each one several times."""
+    x, axis = first.source, first.axis
+    length = x.dims[trace.probes[0]][axis]
+    times = len(call.inputs) // length
+    places = [
+        line.place
+        for line in call.inputs
+        if isinstance(line, Line) and line.source is x and line.axis == axis
+    ]
+    if (
+        range(x.rank)[call.attributes["axis"]] != axis
+        or len(places) < len(call.inputs)
+        or places != sorted(list(range(length)) * times)
+    ):
+        raise first.problem
+    factors = tuple(float(times if letter == trace.axes(x)[axis] else 1) for letter in trace.spatial)
+    return trace.view(_enlarge(trace, call, x.node, factors), trace.axes(x))
+
+
 def _concat(trace: Trace, call: Call) -> Image:
+    if isinstance(call.inputs[0], Line):
+        return _repeat_lines(trace, call, call.inputs[0])
     call = settle(trace, replace(call, inputs=[x for x in call.inputs if not _is_empty(x)]))
     parts = [call.tensor(index) for index in range(len(call.inputs))]
     if len(parts) == 1:
@@ -184,8 +214,14 @@ def _gather(trace: Trace, call: Call) -> Tensor:
     )
 
 
-def _split(trace: Trace, call: Call) -> list[Tensor]:
+def _split(trace: Trace, call: Call) -> Sequence[Image]:
     x = call.tensor()
+    axis = range(x.rank)[call.get("axis", 0)]
+    singly = set(call.integers(1, "split")) <= {1} and trace.always(lambda p: x.dims[p][axis] == call.outputs)
+    if singly and trace.axes(x)[axis] in tuple(trace.spatial):
+        dims = {p: (*x.dims[p][:axis], 1, *x.dims[p][axis + 1 :]) for p in trace.probes}
+        problem = Unsupported(f"it works along axis {axis}, which is not the channels", call.label)
+        return [Line(dims, x, problem, axis, place) for place in range(call.outputs)]
     axes, count = trace.channel_axes(x, call.get("axis", 0)), trace.channels(x)
     parts = np.split(np.arange(count), constants.split_points(call, count))
     return [_pick(trace, call, x, axes, part.tolist()) for part in parts]

@@ -21,6 +21,7 @@ from unetcl.formats.onnx import (
     sampled,
     shuffles,
     sizes,
+    uniform,
     views,
 )
 from unetcl.formats.onnx.attributes import check_attributes
@@ -172,6 +173,8 @@ class Walk:
             return [Unknown(on_image)] * call.outputs
         if not on_image:
             return self._fold(call)
+        call = uniform.as_numbers(self.trace, call)
+        uniform.bound(call.inputs)
         result = RULES[call.op](self.trace, call)
         return result if isinstance(result, list) else [result]
 
@@ -185,9 +188,11 @@ class Walk:
                 else x
                 for x in call.inputs
             ]
-            result = constants.RULES[call.op](replace(call, inputs=inputs))
+            if (result := uniform.fold(replace(call, inputs=inputs))) is None:
+                uniform.bound(inputs if call.op not in ("Shape", "Size") else [])
+                result = constants.RULES[call.op](replace(call, inputs=inputs))
             arrays = [np.asarray(x) for x in (result if isinstance(result, list) else [result])]
-            self.computed += sum(x.size for x in arrays)
+            self.computed += sum(1 if uniform.is_uniform(x) else x.size for x in arrays)
             if self.computed > 4 * self.file.size + 2 * constants.MAX_VALUES:
                 raise self.file.damaged("it computes constants far beyond its own size")
             return arrays
@@ -197,7 +202,7 @@ class Walk:
         results = self.trace.each(compute)
         return [
             arrays[0]
-            if all(np.array_equal(x, arrays[0]) for x in arrays[1:])
+            if all(uniform.are_equal(x, arrays[0]) for x in arrays[1:])
             else Varying(dict(zip(results, arrays, strict=True)))
             for arrays in zip(*results.values(), strict=True)
         ]
