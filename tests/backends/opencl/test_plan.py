@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
-from unetcl.backends.opencl.planning.plan import Memory, Plan, Program
+from unetcl.backends.opencl.planning.plan import Memory, Plan, Program, Tensor
 from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.graph import Shape
 from unetcl.graph.builder import random_unet
@@ -34,6 +34,14 @@ def test_inputs_live_from_the_start_and_the_result_to_the_end():
     plan.inputs, plan.result = [late], result
     slots, _ = plan.assign_slots()
     assert slots[late] != slots[early] and slots[result] != slots[scratch]
+
+
+def test_a_steps_output_outlives_the_steps_later_launches():
+    out, table = Memory(8), Memory(8)
+    plan = plan_of([out], [table])
+    plan.tensors["out"], plan.ready["out"] = Tensor(None, None, out, None), 2
+    slots, _ = plan.assign_slots()
+    assert slots[out] != slots[table]
 
 
 @given(

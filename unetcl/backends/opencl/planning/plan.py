@@ -204,6 +204,9 @@ class Plan:
             for arg in launch.args:
                 if isinstance(memory := arg.memory if isinstance(arg, Tensor) else arg, Memory):
                     spans[memory] = (spans.get(memory, (index,))[0], index)
+        for name, ready in self.ready.items():  # it may be read back after its step's last launch
+            if (memory := self.tensors[name].memory) in spans:
+                spans[memory] = spans[memory][0], max(spans[memory][1], ready - 1)
         if self.result:
             spans[self.result] = (spans[self.result][0], len(self.launches))
         slots: dict[Memory, int] = {}
