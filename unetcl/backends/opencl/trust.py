@@ -47,6 +47,8 @@ class Trust:
                 return family.name, failed[0]["problem"]
             self._sound.update((family.name, path) for path in paths & set(verdicts))
             unknown[family] = paths - set(verdicts)
+        if any(unknown.values()):
+            helpers.expect_calls()
         helpers.build(plan.programs)
         for family in reversed(planner.families):  # a family's trials may lean on those behind it
             if unknown[family] and (problem := self._check(planner, plan, family, unknown[family], helpers)):

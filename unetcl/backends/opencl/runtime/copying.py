@@ -21,9 +21,9 @@ def pieces(nbytes: int, least: int) -> list[slice]:
     return [slice(at, min(at + step, nbytes)) for at in range(0, nbytes, step)]
 
 
-def copy_for(nbytes: int) -> Copy:
+def copy_for(nbytes: int, least_shared: int = LEAST_SHARED) -> Copy:
     """One core copies a large image more slowly than the bus carries it."""
-    return (nbytes >= LEAST_SHARED and _shared_copy()) or np.copyto
+    return (nbytes >= least_shared and _shared_copy()) or np.copyto
 
 
 def way_to_stream(nbytes: int) -> tuple[Copy, list[slice]]:

@@ -62,6 +62,10 @@ class Helpers:
         for program, text in sorted(missing.items(), key=lambda item: -len(item[1])):
             self._builds[program] = self._submit(self._build, program, text)
 
+    def expect_calls(self) -> None:
+        """Have a helper open the device meanwhile, which takes a GPU's driver a second or more."""
+        self.call(bool)
+
     def finish_builds(self) -> None:
         for build in wait(self._builds.values()).done:
             build.result()
