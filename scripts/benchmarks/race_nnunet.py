@@ -114,16 +114,17 @@ def main() -> None:
     arguments = parser.parse_args()
     folder, size = arguments.folder, tuple(map(int, arguments.size.split("x")))
     model, scan = folder / DATASET / TRAINING, folder / arguments.size / "ct_0000.nii.gz"
+    results = folder / f"results_{arguments.size}"
     if not scan.exists():  # in a process of its own, whose memory no child then inherits
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(write_files, model, scan, size).result()
     (model / "plans.json").write_text(json.dumps(plans(list(map(float, arguments.spacing.split(","))))))
 
-    command = [sys.executable, "-m", "unetcl", "infer", scan, "-w", model, "-o", folder / "unetcl"]
+    command = [sys.executable, "-m", "unetcl", "infer", scan, "-w", model, "-o", results / "unetcl"]
     command += ["--no-tta", "--no-dump", "--device", arguments.device, "--precision", arguments.precision]
     first, *warm = (timed(command) for _ in range(arguments.runs))
     seconds, gigabytes = min(warm or [first])
-    windows = json.loads((folder / "unetcl" / "run.json").read_text())["image"]["tiles"]
+    windows = json.loads((results / "unetcl" / "run.json").read_text())["image"]["tiles"]
     print(f"unetcl   {seconds:7.2f} s {gigabytes:5.2f} GB  {windows} windows; {first[0]:.2f} s at first")
     if arguments.peer:
         command = [
@@ -131,7 +132,7 @@ def main() -> None:
             "-i",
             scan.parent,
             "-o",
-            folder / "nnunet",
+            results / "nnunet",
             "-d",
             DATASET,
             "-c",
@@ -141,7 +142,7 @@ def main() -> None:
         command += ["-device", "cpu" if arguments.device == "cpu" else "cuda"]
         peer = timed(command, nnUNet_results=str(folder))
         ours, theirs = (
-            nibabel.load(folder / name).dataobj for name in ("unetcl/ct_mask.nii.gz", "nnunet/ct.nii.gz")
+            nibabel.load(results / name).dataobj for name in ("unetcl/ct_mask.nii.gz", "nnunet/ct.nii.gz")
         )
         print(f"nnU-Net  {peer[0]:7.2f} s {peer[1]:5.2f} GB")
         print(
