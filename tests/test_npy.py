@@ -10,7 +10,7 @@ from unetcl.errors import UnetclError
 from unetcl.formats import store
 from unetcl.graph.builder import RandomGraph
 from unetcl.images.sample import write_sample
-from unetcl.images.write import write_probabilities
+from unetcl.images.write import probability_writer
 from unetcl.npy import write_npy
 from unetcl.validate.dumps import write_dumps
 
@@ -39,6 +39,11 @@ def extract(folder):
     net = RandomGraph(1)
     net.conv(net.input, 400)
     store.write_store(zoo.source_of(net.graph()), folder)
+
+
+def write_probabilities(path, values):
+    with probability_writer(path, values.shape) as write:
+        write(values)
 
 
 WRITERS = {

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from io import FileIO
 from pathlib import Path
@@ -37,26 +37,17 @@ def replacing(path: Path, label: str = "") -> Iterator[Path]:
     temporary = path.with_name(f"{TEMPORARY}{label or os.getpid()}-{os.urandom(4).hex()}{path.suffix}")
     try:
         yield temporary
-        move(temporary, path)
+        os.replace(temporary, path)
     finally:
         remove(temporary)
 
 
-def move(source: Path, target: Path) -> None:
-    """Puts a file or a folder in place of what is there. A folder there goes only once the new one stands."""
-    if not (source.is_dir() and target.is_dir()):
-        return os.replace(source, target)
-    aside = source.with_name(f"{source.name}-old")
-    os.replace(target, aside)
-    os.replace(source, target)
-    remove(aside)
-
-
-def remove(path: Path) -> None:
+def remove(path: str | Path) -> None:
     """A file, or a result that is a folder."""
-    if path.is_dir() and not path.is_symlink():
+    if os.path.isdir(path) and not os.path.islink(path):
         import shutil
 
-        shutil.rmtree(path)
+        shutil.rmtree(path, ignore_errors=True)
     else:
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(path)

@@ -13,15 +13,18 @@ import pytest
 import rasterio
 import shapely
 import tifffile
+from click.testing import CliRunner
 from rasterio.control import GroundControlPoint
 from rasterio.features import rasterize
 from rasterio.shutil import copy
+from rasterio.vrt import WarpedVRT
 from rasterio.warp import transform_geom
 from rio_cogeo.cogeo import cog_validate
 
 from tests.batch import zoo
 from tests.batch.commands import counts, infer, listing, scratch, use_model  # noqa: F401
 from tests.images.files import noise, read, save_map
+from unetcl.cli import main
 from unetcl.graph import ops
 from unetcl.images.maps import gdal
 
@@ -128,6 +131,31 @@ def test_no_data_stays_out_of_statistics_and_objects_and_is_no_data_in_the_resul
     assert np.array_equal(valid, VALID)
     np.testing.assert_allclose(values[:, 17:], 1 / (1 + np.exp(np.where(RING, -5, 5)))[:, 17:], rtol=1e-4)
     assert [int(row["area"]) for row in rows()] == [RING.sum()]
+
+
+@pytest.mark.parametrize("suffix", ["tif", "vrt"])
+def test_alpha_after_several_bands_is_no_data(suffix):
+    with rasterio.open(save_map("a.tif", np.uint16([SCENE] * 5 + [VALID * 65535])), "r+") as file:
+        file.colorinterp = [*file.colorinterp[:5], rasterio.enums.ColorInterp.alpha]
+    copy("a.tif", "a.vrt", driver="VRT")
+    np.testing.assert_array_equal(read(f"a.{suffix}", 5)[0], np.dstack([np.where(VALID, SCENE, np.nan)] * 5))
+
+
+def test_a_warped_mosaic_with_an_address_in_its_notes():
+    with rasterio.open(save_map("b.tif", SCENE), "r+") as file:
+        file.update_tags(LICENCE="https://example.org/licence")
+    with rasterio.open("b.tif") as file, WarpedVRT(file, crs="EPSG:4326", add_alpha=True) as warped:
+        copy(warped, "a.vrt", driver="VRT")
+        expected = warped.read(1) > 127, warped.dataset_mask() > 0
+    infer("a.vrt", "--no-dump")
+    values, valid = mask_of("a.vrt")
+    assert np.array_equal((values > 0, valid), expected)
+
+
+def test_dumps_of_a_scene_with_no_data_compare_well():
+    infer(with_value("u2", 65535, 257)())
+    assert np.array_equal(mask_of("a.tif")[1], VALID)
+    assert CliRunner().invoke(main, ["compare"]).exit_code == 0
 
 
 def test_a_dark_pixel_with_one_band_at_the_no_data_value_is_data(tmp_path):
@@ -301,7 +329,11 @@ def test_no_file_leads_gdal_to_the_network(server):
     )
     vrt("tiles.xml")
     assert "not an image" in refused() and "not an image" in refused("tiles.xml")
-    save_map("c.tif", SCENE)
+    Path("a.vrt").write_text(
+        Path("a.vrt").read_text().replace("<SimpleSource>", '<SimpleSource sourcefilename="inner.vrt">')
+    )
+    Path("tiles.xml").write_bytes(Path(save_map("c.tif", SCENE)).read_bytes())
+    assert "local files only" in refused()
     os.rename("inner.vrt", "c.tif.msk")
     assert "no TIFF" in refused("c.tif")
     with gdal():  # what no check of ours saw

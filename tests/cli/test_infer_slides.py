@@ -248,7 +248,15 @@ def test_any_image_can_get_a_zarr_mask_and_without_the_extra_it_is_named(monkeyp
         assert 'pip install "unetcl[zarr]"' in infer(*arguments, status=2).stderr
 
 
+def test_a_dicom_folder_is_told_how_to_convert():
+    Path("series").mkdir()
+    Path("series/IM0001").write_bytes(bytes(128) + b"DICM")
+    assert "dcm2niix" in infer("series", status=2).stderr
+
+
 def test_stores_that_cannot_be_used():
+    zarr.create_array("a.zarr", data=CELLS)
+    assert "never changed" in infer("a.zarr", "-o", "a.zarr/labels", status=2).stderr
     zarr.create_group("plate.zarr", attributes={"ome": {"plate": {}}})
     assert "is a plate" in infer("plate.zarr", status=2).stderr
     zarr.create_array("b.zarr", data=CELLS, zarr_format=2)

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from tests.images.files import LOSSLESS, Pillow, as_shown, noise, pillow, read, save_oriented, tiff
 from unetcl.errors import InputError
 from unetcl.graph import Window
-from unetcl.images.read import is_image_name, open_image
+from unetcl.images.detect import is_image_name
+from unetcl.images.read import open_image
 
 EVERY_KIND = LOSSLESS | {
     "baseline.jpg": pillow("JPEG"),

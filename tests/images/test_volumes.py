@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from tests.images.files import noise, read
 from unetcl.errors import InputError
 from unetcl.images import canvas
-from unetcl.images.read import is_image_name, open_image, stem_of
+from unetcl.images.detect import is_image_name, stem_of
+from unetcl.images.read import open_image
 from unetcl.images.write import mask_suffix, mask_writer, probability_writer, write_mask
 
 AFFINE = np.array([[0, 0, -2.5, 90], [-0.5, 0, 0, 10], [0, 0.75, 0, -30], [0, 0, 0, 1]])

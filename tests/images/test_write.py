@@ -16,7 +16,6 @@ from unetcl.images.write import (
     mask_writer,
     probability_writer,
     write_mask,
-    write_probabilities,
 )
 
 
@@ -81,7 +80,8 @@ def test_pieces_in_any_order_make_the_whole(tmp_path_factory, size, tile, name, 
 
 
 def test_a_stack_of_probabilities(tmp_path):
-    write_probabilities(tmp_path / "a.npy", values := noise(3, 4, 5, 2, dtype=np.float32))
+    with probability_writer(tmp_path / "a.npy", (3, 4, 5, 2)) as write:
+        write(values := noise(3, 4, 5, 2, dtype=np.float32))
     assert np.array_equal(np.load(tmp_path / "a.npy"), values)
 
 

@@ -14,7 +14,7 @@ from unetcl.batch.advice import one_class_advice
 from unetcl.batch.cases import other_channels
 from unetcl.batch.crew import Crew
 from unetcl.batch.dispatch import Dispatcher
-from unetcl.batch.inputs import Inputs
+from unetcl.batch.inputs import Inputs, check_outside_stores
 from unetcl.batch.names import result_names
 from unetcl.batch.options import Options, Settings
 from unetcl.batch.outputs import file_names
@@ -47,6 +47,7 @@ def infer(
     """Segment the images, and return what run.json holds. `failed` hears of each input that is given up."""
     start = time.perf_counter()
     options = _settled(options, network, inputs.single)
+    check_outside_stores(folder, inputs)
     compares = bool(options.dump or (inputs.single and options.devices[1:]))
     settings = Settings.of(network.source, options)
     if not (options.probabilities or options.dump):

@@ -18,7 +18,7 @@ from unetcl.batch.cases import case_of, renamed
 from unetcl.batch.record import STATE, Record
 from unetcl.batch.results import DUMP_LIST, RUN
 from unetcl.errors import InputError
-from unetcl.images.read import is_image_name, is_store
+from unetcl.images.detect import advice_for_folder, is_image_name, is_store
 from unetcl.segment.network import Network
 
 log = logging.getLogger("unetcl")
@@ -76,6 +76,16 @@ def as_cases(inputs: Inputs, network: Network, arguments: Sequence[str]) -> Inpu
     return Inputs(list(cases.values()), inputs.problems, inputs.single or (named and len(cases) == 1))
 
 
+def check_outside_stores(folder: Path, inputs: Inputs) -> None:
+    real = Path(os.path.realpath(folder))
+    if stores := {str(above) for above in (real, *real.parents) if is_store(above)}:
+        for image in inputs.images:
+            if os.path.realpath(image.path) in stores:
+                raise InputError(
+                    f"{folder} is within {image.path}, which is never changed. Choose another with -o."
+                )
+
+
 class _Search:
     def __init__(self, recursive: bool) -> None:
         self.recursive = recursive
@@ -97,6 +107,8 @@ class _Search:
             found = list(self._images_in(argument, ""))
             deeper = not (found or self.recursive) and any(path.glob("[!.]*/"))
             problem = f"{path} holds no images." + " Add --recursive to look in its folders." * deeper
+            if not found and (advice := advice_for_folder(argument)):
+                problem = f"{path} {advice}"
         elif glob.has_magic(argument):
             fixed = list(takewhile(lambda part: not glob.has_magic(part), path.parts))
             matches = sorted(self._matches(str(Path(*fixed)) if fixed else "", path.parts[len(fixed) :]))

@@ -6,6 +6,7 @@ To add a file: its flag in `Options`, its name in `file_names`, and its writer i
 import logging
 import math
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,11 +15,12 @@ import numpy as np
 from unetcl.batch.options import Options
 from unetcl.batch.picture import Picture
 from unetcl.batch.staging import Staging
+from unetcl.errors import InputError
 from unetcl.graph import Window
 from unetcl.graph.shape import Array
 from unetcl.images.canvas import scratch
 from unetcl.images.overlay import FrameOverlay, VolumeOverlay
-from unetcl.images.raster import Metadata
+from unetcl.images.raster import Metadata, needs_extra
 from unetcl.images.write import mask_suffix, mask_writer, probability_writer
 from unetcl.memory import free_bytes, resident_bytes
 from unetcl.segment.network import Network
@@ -27,10 +29,14 @@ from unetcl.segment.pixels import Piece
 if TYPE_CHECKING:
     from unetcl.images.objects.frames import Planes
 
+_LEAST_ROOM = 16 << 20  # bytes for the table of objects, which the picture's own reserve covers
+
 
 def file_names(name: str, picture: Picture, network: Network, options: Options) -> dict[str, str]:
     """The image's files in the results folder, by kind."""
     suffix = mask_suffix(picture.image, _classes(network), options.format)
+    if options.polygons and picture.image.metadata.geotags and not find_spec("rasterio"):
+        raise InputError(needs_extra("--polygons on a map", "geo"))
     wanted = {
         "probabilities": options.probabilities and ("prob.tif" if options.format == "tif" else "prob.npy"),
         "objects": options.lists_objects and "objects.csv",
@@ -166,6 +172,7 @@ class Outputs:
         options, image = self._options, self._picture.image
         z_step = image.spacing[0] / image.spacing[2] if image.spacing and image.metadata.z_step else 1
         room = options.max_memory - resident_bytes() if options.max_memory else free_bytes()
+        room = max(room, _LEAST_ROOM)
         rules = Rules(planes.depth, options.min_size, options.split, z_step, room)
 
         def found(classes: Array, numbers: Array, frame: int, window: Window, valid: Array | None) -> None:

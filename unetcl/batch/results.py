@@ -16,8 +16,9 @@ import filelock
 from unetcl.batch.options import Settings
 from unetcl.batch.record import STATE, Entry, Record, stamp_of
 from unetcl.batch.stages import Done, Failed, Item, Outcome
-from unetcl.batch.staging import OutputError, Staging, remove
+from unetcl.batch.staging import OutputError, Staging
 from unetcl.errors import InputError
+from unetcl.files import remove
 
 log = logging.getLogger("unetcl")
 RUN = "run.json"

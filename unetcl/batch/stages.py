@@ -11,8 +11,9 @@ import numpy as np
 from unetcl.batch.options import Options
 from unetcl.batch.outputs import Outputs, file_names
 from unetcl.batch.picture import Picture
-from unetcl.batch.staging import Signature, Staging, remove
+from unetcl.batch.staging import Signature, Staging
 from unetcl.errors import DeviceMemoryError, InputError
+from unetcl.files import remove
 from unetcl.segment.pixels import Piece, Pixels
 from unetcl.segment.segmenter import Segmenter
 

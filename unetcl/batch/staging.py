@@ -74,11 +74,3 @@ class Staging:
                 f"{what} need about {size / 1e6:,.0f} MB, but the results' disk has {free / 1e6:,.0f} MB "
                 f"free. Free some space, or {advice}."
             )
-
-
-def remove(path: str | Path) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with suppress(FileNotFoundError):
-            os.unlink(path)

@@ -1,5 +1,6 @@
 """Which reader a file needs, by its content, and what lies beside it."""
 
+import itertools
 import logging
 import os
 import re
@@ -25,7 +26,8 @@ from unetcl.images.read_picture import picture_reader
 
 _PICTURES = "png apng jpg jpeg jpe jfif bmp dib webp gif avif jp2 j2k pbm pgm ppm pnm"
 _TIFFS = "tif tiff btf tf8 svs ndpi scn qptiff"
-_MAPS = "vrt img ntf nitf hgt dem dt0 dt1 dt2 bil bip bsq asc rst sdat pix grd ers gpkg nc grb grb2 grib"
+_MAPS = "vrt img ntf nitf hgt dt0 dt1 dt2 bil bip bsq sdat ers"
+_MAYBE_MAPS = "dem asc rst pix grd gpkg nc grb grb2 grib"  # in a folder, these are as often something else
 _IMAGE_NAME = re.compile(
     rf"\.(?:{'|'.join(f'{_PICTURES} {_TIFFS} {_MAPS} npy nii zarr'.split())}|nii\.gz)\Z", re.I
 )
@@ -51,6 +53,22 @@ def is_image_name(path: Path | str) -> bool:
 def is_store(folder: Path | str) -> bool:
     """Whether a folder is Zarr, and so one image."""
     return any(os.path.isfile(os.path.join(folder, name)) for name in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def advice_for_folder(folder: str) -> str | None:
+    """For one with no image that unetcl reads, such as a DICOM series, from its first few files."""
+    for path in itertools.islice(Path(folder).glob("[!.]*"), 20):
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    if (start := file.read(_START)) and (advice := _advice(start)):
+                        return f"holds no images: {path.name} {advice}"
+    return None
+
+
+def _advice(start: bytes) -> str | None:
+    other = _OTHER.match(start)
+    return list(_OTHERS.values())[(other.lastindex or 0) - 1] if other else None
 
 
 def stem_of(path: Path | str) -> str:
@@ -81,8 +99,8 @@ def open_raster(path: Path, request: Request, resources: ExitStack) -> Raster:
 def _read_file(path: Path, file: BinaryIO, request: Request, resources: ExitStack) -> Raster:
     start = file.read(_START)
     file.seek(0)
-    if other := _OTHER.match(start):
-        raise Unreadable(list(_OTHERS.values())[(other.lastindex or 0) - 1])
+    if advice := _advice(start):
+        raise Unreadable(advice)
     if read := picture_reader(start):
         data = _contents(file)
         raster = read(data, str(path))
@@ -109,7 +127,11 @@ def _read_file(path: Path, file: BinaryIO, request: Request, resources: ExitStac
         from unetcl.images.read_gdal import read_gdal
 
         return read_gdal(path, request, resources)
-    if path.suffix[1:].lower() in _MAPS.split() or start.startswith(TIFF_STARTS) or b"<VRTDataset" in start:
+    if (
+        path.suffix[1:].lower() in f"{_MAPS} {_MAYBE_MAPS}".split()
+        or start.startswith(TIFF_STARTS)
+        or b"<VRTDataset" in start
+    ):
         raise Unreadable("is read through GDAL. " + needs_extra("That", "geo"))
     raise Unreadable(f"{UNKNOWN} {needs_extra('A map in another format', 'geo')}")
 

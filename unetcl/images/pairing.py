@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unetcl.errors import InputError
-from unetcl.images.read import is_image_name, is_store, stem_of
+from unetcl.images.detect import is_image_name, is_store, stem_of
 
 _PREDICTED = r"masks?|pred(?:ictions?|icted)?|seg(?:mentation)?"
 _TRUE = r"(?:ground[_ -]?)?truth|true|gt|labels?|annotations?|manual\d?"

@@ -14,11 +14,9 @@ from unetcl.errors import InputError
 from unetcl.graph import Window
 from unetcl.graph.shape import Array
 from unetcl.images.colour import Converter
-from unetcl.images.detect import is_image_name, is_store, open_raster, stem_of
+from unetcl.images.detect import open_raster
 from unetcl.images.raster import Box, Raster, Request, Unreadable, damaged, times
 from unetcl.images.units import MICROMETRES
-
-__all__ = ["Image", "is_image_name", "is_store", "open_image", "open_stored", "stem_of"]
 
 _PIECE_VALUES = 1 << 22
 _SAME_SPACING = 0.02  # a level this close to the pixel size that is asked for is taken as it is
@@ -221,6 +219,8 @@ def _opened(path: Path, request: Request, spacing: float | None, resources: Exit
         on_map = metadata.geotags and (raster.alpha or raster.dtype.kind == "f")
         if raster.valid or on_map or any(value is not None for value in raster.nodata):
             metadata = replace(metadata, nodata=True)
+        if len(metadata.band_names) not in (0, raster.size("C")):  # OME names three colours as one
+            metadata = replace(metadata, band_names=())
         raster.metadata = metadata
     return raster
 

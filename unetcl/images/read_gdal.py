@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +36,9 @@ _DRIVERS = (
 )
 _REMOTE = re.compile(r"://|/vsi|^\s*[\\/]{2}", re.I)
 _VARIABLE = re.compile(r'(?:NETCDF|HDF5|GPKG):"([^"]+)":[^"]*', re.I)  # one of a file's several rasters
+_FILE_FIELD = re.compile(
+    r"^source(filename|dataset)$|^dempath$|^[xyz]_dataset$|^overview_file$|_dataset_filename"
+)
 _MOST_NESTED = 16
 
 
@@ -89,7 +93,7 @@ def read_gdal(path: Path, request: Request, resources: ExitStack) -> Raster:
     raster = Raster((file.count, height, width), "CYX", np.result_type(*file.dtypes), dataset.read)
     raster.levels, raster.keep = tuple(levels), dataset.keep
     raster.metadata = raster.metadata.coarser(file.width / width, file.height / height)
-    if kinds[-1] == "alpha" and len(kinds) in (2, 4):
+    if kinds[-1] == "alpha" and len(kinds) > 1:
         raster.alpha, kinds = "straight", kinds[:-1]
     if kinds == ["red", "green", "blue"]:
         raster.colour = "rgb"
@@ -160,35 +164,33 @@ def all_sources(path: str) -> list[str]:
     return sorted(found)
 
 
-def _sources(path: str) -> list[tuple[str, bool]]:
-    """The files that a VRT names, and for each whether it is mere bytes. GDAL ignores the case of tags."""
-    sources = []
-    for parent in ElementTree.parse(path).iter():
-        for element in parent:
-            tag, text = element.tag.lower(), element.text or ""
-            attributes = {key.lower(): value for key, value in element.items()}
-            key = attributes.get("key", attributes.get("name", "")).lower()
-            if tag == "mdi" and not re.search("_dataset|_file|_dem", key):
-                continue  # a note, which may well hold an address
-            if any(
-                _REMOTE.search(value)
-                for value in (text, *attributes.values())
-                if "[" not in value or "srs" not in tag
-            ):
+def _sources(path: str) -> Iterator[tuple[str, bool]]:
+    """The files that a VRT names, and for each whether it is mere bytes."""
+    waiting = [(ElementTree.parse(path).getroot(), False, False)]
+    while waiting:
+        element, in_notes, in_raw_band = waiting.pop()
+        # To GDAL, case and namespaces mean nothing, and an attribute is as good as a child.
+        tag = element.tag.rpartition("}")[2].lower()
+        fields = {name.rpartition("}")[2].lower(): value for name, value in element.items()}
+        name = fields.get("key", fields.get("name", "")) if tag in ("mdi", "argument") else tag
+        for key, text in {**fields, name.lower(): (element.text or "").strip()}.items():
+            names_file = text and _FILE_FIELD.search(key)
+            is_text = (
+                in_notes or key == "description" or ("srs" in key and "[" in text)
+            )  # which may cite a URL
+            if _REMOTE.search(text) and (names_file or not is_text):
                 raise Unreadable(
-                    f"names {text.strip() or 'a source'}, but unetcl reads local files only. "
-                    "Copy the data into one with gdal_translate."
+                    f"names {text}, but unetcl reads local files only. Copy the data with gdal_translate."
                 )
-            if tag in ("sourcefilename", "sourcedataset"):
-                name = variable[1] if (variable := _VARIABLE.fullmatch(text)) else text
-                base = (
-                    os.path.dirname(os.path.realpath(path))
-                    if attributes.get("relativetovrt", "0") != "0"
-                    else ""
+            if names_file:
+                file = variable[1] if (variable := _VARIABLE.fullmatch(text)) else text
+                relative = fields.get("relativetovrt", str(int(in_raw_band))) != "0"
+                yield (
+                    os.path.abspath(os.path.join(os.path.dirname(os.path.realpath(path)) * relative, file)),
+                    in_raw_band,
                 )
-                raw = "vrtrawrasterband" in map(str.lower, parent.attrib.values())
-                sources.append((os.path.abspath(os.path.join(base, name)), raw))
-    return sources
+        raw = fields.get("subclass", "").lower() == "vrtrawrasterband"
+        waiting += [(child, in_notes or tag == "metadata", raw) for child in element]
 
 
 def _start(path: str) -> bytes:

@@ -103,6 +103,8 @@ def _read_with_pillow(kind: str, data: bytes, name: str) -> Raster:
 
 
 def _read_png(data: bytes, name: str) -> Raster:
+    if len(data) < 33 or data[12:16] != b"IHDR":
+        raise damaged("its header is missing")
     width, height, bits, colour = struct.unpack_from(">IIBB", data, 16)
     check_decodable((height, width), "a picture")
     by_pillow = colour in (0, 3) or (colour, bits) == (4, 8)

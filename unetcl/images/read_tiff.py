@@ -28,7 +28,7 @@ from unetcl.images.raster import (
     unread,
 )
 from unetcl.images.read_picture import pillow_reader
-from unetcl.images.tiff_metadata import GEOTAGS, read_metadata, read_nodata
+from unetcl.images.tiff_metadata import GEOTAGS, SMALLER_COPY, VALIDITY, read_metadata, read_nodata
 from unetcl.images.tiff_pages import Pages
 
 _GIVE_RGB = (COMPRESSION.JPEG, COMPRESSION.APERIO_JP2000_YCBC)
@@ -39,8 +39,8 @@ _PLAIN = (
     PHOTOMETRIC.PALETTE,
     PHOTOMETRIC.SEPARATED,
 )
+_ALPHAS: dict[int, Any] = {EXTRASAMPLE.UNASSALPHA: "straight", EXTRASAMPLE.ASSOCALPHA: "premultiplied"}
 _PILLOWS = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.OJPEG)
-_SMALLER_COPY, _VALIDITY = 1, 4  # bits of a page's subfile type
 _opening = threading.local()
 
 
@@ -136,11 +136,13 @@ def _main_series(tiff: Any, name: str) -> list[Any]:
         shape = series.keyframe.shape if series.kind == "generic" else series.shape
         return shape, series.dtype, series.keyframe.photometric
 
+    if not tiff.series:
+        raise damaged("no page holds an image")
     main = max(tiff.series, key=lambda series: series.keyframe.imagelength * series.keyframe.imagewidth)
     others = [
         series
         for series in tiff.series
-        if layout(series) != layout(main) and not series.keyframe.subfiletype & (_SMALLER_COPY | _VALIDITY)
+        if layout(series) != layout(main) and not series.keyframe.subfiletype & (SMALLER_COPY | VALIDITY)
     ]
     if main.kind in ("generic", "shaped", "ome") and others:
         logging.getLogger("unetcl").warning(
@@ -234,9 +236,9 @@ def _letters(series: Any, shape: tuple[int, ...], letters: str, request: Request
 def _validity(tiff: Any, file: BinaryIO, lock: Any, raster: Raster) -> Raster | None:
     """GDAL's internal mask: a page of the image's size for each frame."""
     frames, size = raster.size("F") * raster.size("Z"), (raster.size("Y"), raster.size("X"))
-    if len(tiff.pages) == 1 or (frames > 1 and not tiff.pages[-1].keyframe.subfiletype & _VALIDITY):
+    if len(tiff.pages) == 1 or (frames > 1 and not tiff.pages[-1].keyframe.subfiletype & VALIDITY):
         return None
-    masks = [page for page in tiff.pages if page.keyframe.subfiletype & _VALIDITY and page.shape[:2] == size]
+    masks = [page for page in tiff.pages if page.keyframe.subfiletype & VALIDITY and page.shape[:2] == size]
     if len(masks) != frames:
         return None
     outer = raster.size("F"), raster.size("Z")
@@ -270,10 +272,10 @@ def _describe_values(raster: Raster, page: Any, imagej: bool) -> None:
     elif page.photometric == PHOTOMETRIC.PALETTE and not imagej:  # ImageJ's table only tints measurements
         table = np.asarray(page.colormap).T
         raster.palette = (table >> 8 if table.max() > 255 else table).astype(np.uint8)
-    if samples == shown + 1 and len(extra) == 1 and raster.palette is None:
-        raster.alpha = {EXTRASAMPLE.UNASSALPHA: "straight", EXTRASAMPLE.ASSOCALPHA: "premultiplied"}.get(
-            extra[0]
-        )  # type: ignore[assignment]
+    # gdalwarp adds alpha after any number of bands.
+    on_map = any(code in page.tags for code in GEOTAGS)
+    if len(extra) and (samples == shown + 1 or (on_map and samples > shown)) and raster.palette is None:
+        raster.alpha = _ALPHAS.get(extra[-1])
     if samples != shown + (raster.alpha is not None):
         raster.colour = "bands"
 

@@ -12,6 +12,7 @@ from unetcl.images.units import MICROMETRES, SECONDS, length_unit
 # Pixel scale, tie points, transformation, the three GeoKey tags, and a satellite's polynomial model.
 GEOTAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 GDAL_NOTES, GDAL_NODATA = 42112, 42113
+SMALLER_COPY, VALIDITY = 1, 4  # bits of a page's subfile type
 _FINEST_PRINT = 20.0  # µm; a smaller pixel was measured by an instrument
 
 
@@ -69,7 +70,7 @@ def _from_imagej(metadata: Metadata, notes: dict[str, Any], page: Any) -> Metada
         metadata,
         dialect="imagej",
         interval=_length(notes.get("finterval"), SECONDS.get(str(notes.get("tunit", "s")))),
-        band_names=tuple(map(str, labels[:channels])) if isinstance(labels, list) else (),
+        band_names=tuple(map(str, labels[:channels])) if isinstance(labels, list) and channels > 1 else (),
     )
     if not (unit := length_unit(notes.get("unit"))):
         return metadata

@@ -101,12 +101,6 @@ def label_writer(
     )
 
 
-def write_probabilities(path: Path, values: Array) -> None:
-    """Writes H×W×C or frames×H×W×C values as float32."""
-    with probability_writer(path, values.shape) as write:
-        write(values)
-
-
 @contextmanager
 def probability_writer(
     path: Path, shape: tuple[int, ...], metadata: Metadata | None = None

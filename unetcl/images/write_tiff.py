@@ -13,9 +13,7 @@ from unetcl.graph.shape import Array
 from unetcl.images.canvas import Canvas
 from unetcl.images.maps import has_gdal, write_cog
 from unetcl.images.raster import Metadata, needs_extra
-from unetcl.images.tiff_metadata import GDAL_NODATA
-
-_SMALLER_COPY, _VALIDITY = 1, 4  # bits of a page's subfile type
+from unetcl.images.tiff_metadata import GDAL_NODATA, SMALLER_COPY, VALIDITY
 
 
 def write_tiff(
@@ -79,9 +77,9 @@ def _write(
             tiff.write(layer.packed(strips=not tiled), **cut, **options)
 
         for number, level in enumerate(canvas.levels):
-            write(level, common | ({"subfiletype": _SMALLER_COPY} if number else first))
+            write(level, common | ({"subfiletype": SMALLER_COPY} if number else first))
             if valid:
-                kind = _VALIDITY | (_SMALLER_COPY if number else 0)
+                kind = VALIDITY | (SMALLER_COPY if number else 0)
                 write(valid.levels[number], {"subfiletype": kind, "photometric": "mask", "metadata": None})
 
 
