@@ -244,3 +244,13 @@ def test_a_package_of_torchscript_is_converted_only_when_trusted(tmp_path):
     assert check_package(source)["match"]
     with pytest.raises(unetcl.ModelError, match="--trust-code"):  # no cache remembers the trust
         unetcl.load(package)
+
+
+def test_the_documented_wrapper_gives_the_modules_logits():
+    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text(encoding="utf-8")
+    names, module = {"torch": torch, "unetcl": unetcl}, ConvNextUnet()
+    exec(page[page.index("class Unetcl") :].partition("```")[0], names)
+    x = torch.from_numpy(40 * pixels(3, 2, 8, 10))
+    torch.testing.assert_close(
+        names["Unetcl"](module, (2, 8, 10), device="numpy")(x), module(x), atol=1e-3, rtol=0
+    )

@@ -10,8 +10,9 @@ import numpy as np
 
 from unetcl.errors import ModelError
 from unetcl.formats.keras import activations, convolutions, norms, shaping
+from unetcl.formats.keras.arguments import call_function
 from unetcl.formats.keras.config import Layer, Network, Ref, call_numbers, refs
-from unetcl.formats.keras.functions import FUNCTIONS, call_function
+from unetcl.formats.keras.functions import FUNCTIONS
 from unetcl.formats.keras.inputs import add_inputs
 from unetcl.formats.keras.lambdas import FORMS, Rule
 from unetcl.formats.keras.settings import check_settings, refuse_unknown
@@ -183,7 +184,7 @@ class Converter:
             if rule := self.rules.get(layer) or RULES.get(layer.kind):
                 result = rule(site)
             elif layer.kind in FUNCTIONS:
-                result = call_function(site, layer.kind, args, kwargs)
+                result = call_function(FUNCTIONS[layer.kind], site, args, kwargs)
             else:
                 raise Unsupported("its Python code is never run" if layer.kind == "Lambda" else "")
             if isinstance(result, Tensor):

@@ -1,9 +1,8 @@
 """Operators and functions used as layers: `x * y`, `tf.concat`, `keras.ops.relu` and the like.
 
-A rule takes the site and the function's own arguments. One that its signature lacks is refused.
+A rule takes the site and the function's own arguments, by the names that arguments.py gives them.
 """
 
-import inspect
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,44 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unetcl.formats.keras import activations, shaping
-from unetcl.formats.keras.settings import refuse_unknown
 from unetcl.formats.keras.site import Site, Tensor, Unsupported, WrongAxes, as_image, per_channel, real, whole
 from unetcl.graph import ops
 
-# TensorFlow's and Keras 3's names for an argument, by the one that the rules use.
-_SYNONYMS = {
-    synonym: name
-    for name, synonyms in {
-        "axis": "dim reduction_indices",
-        "high": "clip_value_max x_max",
-        "keepdims": "keep_dims",
-        "key": "slice_spec",
-        "low": "clip_value_min x_min",
-        "method": "interpolation",
-        "negative_slope": "alpha",
-        "paddings": "pad_width",
-        "perm": "axes",
-        "shape": "newshape",
-        "x": "x1",
-        "y": "x2 bias",
-    }.items()
-    for synonym in synonyms.split()
-}
-# These change no value. Resizing fills only what `pad_to_aspect_ratio` adds, which is refused.
-_IDLE = ("name", "num", "num_split", "out_type", "fill_mode", "fill_value")
 _OLD_METHODS = {0: "bilinear", 1: "nearest", 2: "bicubic"}  # as TensorFlow 1 numbers them
-
-
-def call_function(site: Site, kind: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    rule = FUNCTIONS[kind]
-    known = inspect.signature(rule).parameters
-    refuse_unknown(
-        "argument", kwargs, [*known, *_IDLE, *(key for key in _SYNONYMS if _SYNONYMS[key] in known)]
-    )
-    given = {key if key in known else _SYNONYMS.get(key, key): value for key, value in kwargs.items()}
-    return rule(
-        site, *args, **{key: value for key, value in given.items() if key in known and value is not None}
-    )
 
 
 class Length(NamedTuple):
