@@ -19,8 +19,8 @@ from unetcl.errors import InputError
 from unetcl.formats.recipe import Method
 from unetcl.formats.source import ReadOptions, Source, fold_names
 from unetcl.graph.shape import Array
+from unetcl.memory import parse_bytes
 from unetcl.segment.budget import Budget
-from unetcl.segment.memory import parse_bytes
 from unetcl.segment.network import Network
 from unetcl.segment.pixels import Request
 from unetcl.segment.pool import selector

@@ -12,7 +12,7 @@ import click
 import numpy as np
 
 import unetcl
-from unetcl.segment.memory import resident_bytes
+from unetcl.memory import resident_bytes
 
 NARROW = Path(__file__).resolve().parents[2] / "tests" / "data" / "zf_unet" / "narrow_weights.h5"
 SLACK = 1.03  # the allocator's own ups and downs

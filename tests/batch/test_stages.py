@@ -150,6 +150,14 @@ def test_threads_keep_the_order_and_run_only_so_far_ahead():
         assert result == -number and len(taken) <= number + 3
 
 
+def test_an_image_past_the_memory_limit_fails_alone(monkeypatch):
+    monkeypatch.setattr("unetcl.segment.budget.resident_bytes", lambda: 0)
+    expected = draw_folder(2)
+    cv2.imwrite("in/huge.png", np.zeros((8000, 8000), np.uint8))
+    assert "huge.png: tiny needs about" in infer("in", "--max-memory", "80M", status=1).stderr
+    assert_masks(expected)
+
+
 def test_large_and_small_images_mix(monkeypatch):
     monkeypatch.setattr("unetcl.batch.picture._SMALL", 1000)
     expected = draw_folder(4) | {

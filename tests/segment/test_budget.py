@@ -10,8 +10,8 @@ from tests.batch import zoo
 from tests.batch.commands import command, read, scratch, use_model  # noqa: F401
 from unetcl.errors import InputError
 from unetcl.graph.builder import RandomGraph, random_unet
+from unetcl.memory import default_limit, parse_bytes, resident_bytes
 from unetcl.model import Model
-from unetcl.segment.memory import default_limit, parse_bytes, resident_bytes
 
 GIB = 1 << 30
 

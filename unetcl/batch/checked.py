@@ -137,7 +137,7 @@ class Check:
     def check_room(self) -> None:
         self._results.check_dumps(self._name)
         size = len(self._engines) * dump_bytes(self._network.source.graph, self._shape)
-        self._results.staging.check_room(size, "The dumps", "pass --no-dump")
+        self._results.drafts.check_room(size, "The dumps", "pass --no-dump")
 
     def run(self, engine: Engine) -> DeviceRun:
         """The mask, the first run's time and, if that was short, a second's."""
@@ -163,7 +163,7 @@ class Check:
     def dump(self, runs: Sequence[DeviceRun]) -> dict[str, Any]:
         """Replace the image's dump folder. Returns its entry in run.json."""
         x = self._part.x
-        (folder := self._results.staging.path()).mkdir()
+        (folder := self._results.drafts.path()).mkdir()
         write_npy(folder / "input.npy", x)
         for label, engine, run in zip(self.labels, self._engines, runs, strict=True):
             start = time.perf_counter()

@@ -101,7 +101,7 @@ class Cluster:
         for item in items:
             with suppress(OSError):
                 stamps[item.name] = stamp_of(item.path)
-        outcomes, unseen, notices = self._ask("files", items, stamps, stages.staging.root)
+        outcomes, unseen, notices = self._ask("files", items, stamps, stages.drafts.root)
         for text, kind in notices:
             log.warning("%s", text, extra={"kind": kind})
         coordinator.deliver(outcomes)

@@ -5,12 +5,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from unetcl.batch.dispatch import Work
+from unetcl.batch.drafts import Drafts
 from unetcl.batch.options import Options
 from unetcl.batch.stages import Stages
-from unetcl.batch.staging import Staging
 from unetcl.cores import usable_cores
+from unetcl.memory import default_limit
 from unetcl.segment.budget import Budget
-from unetcl.segment.memory import default_limit
 from unetcl.segment.network import Network
 from unetcl.segment.pool import EnginePool, describe_engines, open_compared, open_pool
 from unetcl.segment.segmenter import Segmenter
@@ -79,23 +79,23 @@ class Crew:
         """For the large images under way. The small ones have as much, as the stages' allowances."""
         return self.segmenter.budget.image_bytes // 2
 
-    def stages(self, staging: Staging, threads: int = 1) -> Stages:
-        return Stages(self.segmenter, self._options, staging, self.room // threads)
+    def stages(self, drafts: Drafts, threads: int = 1) -> Stages:
+        return Stages(self.segmenter, self._options, drafts, self.room // threads)
 
-    def work(self, staging: Staging, images: int) -> list[Work]:
+    def work(self, drafts: Drafts, images: int) -> list[Work]:
         """What each thread does with a chunk of so many images."""
         self._keep_workers(min(len(self._workers), self._workers_for(images, True)))
         if self._workers:
             from unetcl.batch.workers import setup_of
 
-            stages = self.stages(staging, len(self._workers))
+            stages = self.stages(drafts, len(self._workers))
             return [
                 partial(worker.run, stages, setup) for setup in [setup_of(stages)] for worker in self._workers
             ]
         if self._cluster and images >= self._cluster.workers:  # or else tiles are spread, as pixels
-            return [partial(self._cluster.work, self.stages(staging, self._runs))] * self._runs
+            return [partial(self._cluster.work, self.stages(drafts, self._runs))] * self._runs
         threads = min(max(min(self._cores, self.room // _LEAST_ALLOWANCE), self._runs + 1), max(images, 1))
-        return [self.stages(staging, threads).run] * threads
+        return [self.stages(drafts, threads).run] * threads
 
     def devices(self) -> list[dict[str, Any]]:
         """For run.json."""

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 
+from unetcl.batch.drafts import OutputError
 from unetcl.batch.progress import Progress
 from unetcl.batch.stages import Coordinator, Item, Outcome
-from unetcl.batch.staging import OutputError
 
 # Does a chunk. It may leave some items, which are handed out again.
 Work = Callable[[list[Item], Coordinator], list[Item] | None]

@@ -138,7 +138,7 @@ class _Run:
         runs = [check.run(engine) for engine in self._compared]
         if check.gives_result:
             piece = Piece("mask", 0, Window(0, 0, *picture.size), runs[0].mask[None])
-            done = self._crew.stages(self._results.staging).write(item, picture, [piece])
+            done = self._crew.stages(self._results.drafts).write(item, picture, [piece])
         else:
             done = self._timed(item, picture)
         self.timings["devices"] = {label: run.timings for label, run in zip(check.labels, runs, strict=True)}
@@ -151,7 +151,7 @@ class _Run:
     def _timed(self, item: Item, picture: Picture) -> Done:
         start = time.perf_counter()
         with Progress(1) as progress:
-            done = self._crew.stages(self._results.staging).segment(item, picture, progress.advance)
+            done = self._crew.stages(self._results.drafts).segment(item, picture, progress.advance)
         self.timings["segment_s"] = time.perf_counter() - start
         return done
 
@@ -182,7 +182,7 @@ class _Run:
 
     def _outcomes(self, items: Sequence[Item], progress: Progress) -> Generator[list[Outcome], None, None]:
         if not self._compared:
-            work = self._crew.work(self._results.staging, len(items))
+            work = self._crew.work(self._results.drafts, len(items))
             yield from Dispatcher(items, self._crew.room, progress).outcomes(work)
             return
         for item in items:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from unetcl.batch.drafts import Drafts
 from unetcl.batch.options import Options
 from unetcl.batch.picture import Picture
-from unetcl.batch.staging import Staging
 from unetcl.errors import InputError
 from unetcl.graph import Window
 from unetcl.graph.shape import Array
@@ -60,7 +60,7 @@ class Outputs:
     """The files at `paths`, by kind, are complete once the block ends."""
 
     def __init__(
-        self, paths: dict[str, Path], picture: Picture, network: Network, options: Options, staging: Staging
+        self, paths: dict[str, Path], picture: Picture, network: Network, options: Options, drafts: Drafts
     ) -> None:
         self._paths, self._picture, self._network, self._options = paths, picture, network, options
         image, kinds = picture.image, _masks(network)
@@ -79,7 +79,7 @@ class Outputs:
                 for kind in kinds
             ]
             if options.probabilities:
-                self._write_values = writers.enter_context(self._probability_writer(staging))
+                self._write_values = writers.enter_context(self._probability_writer(drafts))
             if options.overlay and picture.depth > 1:
                 labels = scratch((picture.depth, *picture.size), np.uint8, self._folder)
                 self._overlay = VolumeOverlay(image, writers.enter_context(labels))
@@ -97,7 +97,7 @@ class Outputs:
                 self._waiting = writers.enter_context(scratch(shape, dtype, self._folder))
             self._writers = writers.pop_all()
 
-    def _probability_writer(self, staging: Staging) -> Any:
+    def _probability_writer(self, drafts: Drafts) -> Any:
         picture, network, metadata = self._picture, self._network, self._picture.image.metadata
         frames, *size = self._output_shape = picture.route().output_shape
         stack: tuple[int, ...] = (frames,) * (frames > 1)
@@ -105,7 +105,7 @@ class Outputs:
             volumes = picture.image.frames // picture.image.depth
             stack = (volumes,) * (volumes > 1) + (frames // volumes,)
         shape = *stack, *size, network.classes
-        staging.check_room(4 * math.prod(shape), "The probabilities", "leave out --probabilities")
+        drafts.check_room(4 * math.prod(shape), "The probabilities", "leave out --probabilities")
         # They are on the model's axes, which may not be the file's.
         self._on_image = (
             frames == self._shape[0] and metadata.affine is None and network.recipe.axes in (None, "zyx")

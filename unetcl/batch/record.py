@@ -14,7 +14,7 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-from unetcl.batch.staging import Signature
+from unetcl.batch.drafts import Signature
 from unetcl.errors import InputError
 from unetcl.files import replacing, write_all
 from unetcl.images.detect import companions

@@ -13,12 +13,12 @@ from typing import Any
 
 import filelock
 
+from unetcl.batch.drafts import Drafts, OutputError
 from unetcl.batch.options import Settings
 from unetcl.batch.record import STATE, Entry, Record, stamp_of
 from unetcl.batch.stages import Done, Failed, Item, Outcome
-from unetcl.batch.staging import OutputError, Staging
 from unetcl.errors import InputError
-from unetcl.files import remove
+from unetcl.files import move, remove
 
 log = logging.getLogger("unetcl")
 RUN = "run.json"
@@ -67,7 +67,7 @@ def _lock(folder: Path, stack: ExitStack) -> bool:
 
 
 class Results:
-    """Puts staged files in place. Only the thread that opened the folder may use this."""
+    """Puts drafts in place. Only the thread that opened the folder may use this."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self.record, self._settings = folder, Record(folder), settings
@@ -75,14 +75,14 @@ class Results:
         self.record.prepare()
         root = folder.absolute() / STATE / f"unetcl-{os.getpid()}-{os.urandom(8).hex()}"
         root.mkdir()
-        self.staging = Staging(str(root))
+        self.drafts = Drafts(str(root))
         self._prefix = os.path.join(folder, "")
         self._subfolders = {""}  # that are known to exist
         self._dumped: set[str] = set()  # by this command
 
     def close(self) -> None:
         self.record.close()
-        remove(self.staging.root)
+        remove(self.drafts.root)
 
     def is_done(self, item: Item) -> bool:
         entry = self.record.latest.get(item.name)
@@ -115,9 +115,9 @@ class Results:
             [Entry(one.item.name, one.item.absolute, one.stamp, whole, one.signatures, basis) for one in done]
         )
         for one in done:
-            for file, path in one.staged.items():
+            for file, path in one.paths.items():
                 if os.path.isdir(self._prefix + file):
-                    self._replace_folder(Path(path), self.folder / file)
+                    move(Path(path), self.folder / file)
                 else:
                     os.replace(path, self._prefix + file)
         return list(outcomes)
@@ -126,10 +126,10 @@ class Results:
         item = outcome.item
         if isinstance(outcome, Done):
             try:
-                for file in [file for file in outcome.staged if self.check_file(file)]:
+                for file in [file for file in outcome.paths if self.check_file(file)]:
                     self._keep_if_edited(file)
             except InputError as error:
-                for path in outcome.staged.values():
+                for path in outcome.paths.values():
                     remove(path)
                 return Failed(item, str(error))
             if (subfolder := item.name.rpartition("/")[0]) not in self._subfolders:
@@ -157,19 +157,12 @@ class Results:
         name, now = done.item.name, (done.stamp, self._settings.basis)
         for file, entry in self.record.origins[name].items():
             path = self.folder / file
-            if file not in done.staged and (entry.stamp, entry.basis) != now and path.exists():
+            if file not in done.paths and (entry.stamp, entry.basis) != now and path.exists():
                 kept = _set_aside(path, "outdated")
                 log.warning("%s is from another model, image or options, and is kept as %s.", path, kept.name)
         last, dumps = self.record.latest[name], self.folder / name
         if (last.stamp, last.basis) != now and name not in self._dumped and (dumps / DUMP_LIST).exists():
             log.warning("The dumps in %s are from an earlier run.", dumps)
-
-    def _replace_folder(self, staged: Path, folder: Path) -> None:
-        old = self.staging.path()
-        with suppress(FileNotFoundError):
-            folder.rename(old)
-        staged.rename(folder)
-        remove(old)
 
     def check_dumps(self, name: str) -> None:
         path = self.folder / name
@@ -178,20 +171,20 @@ class Results:
         if path.is_symlink() or not path.is_dir() or any(path.iterdir()):
             raise _in_the_way(path)
 
-    def publish_dumps(self, name: str, staged: Path) -> None:
+    def publish_dumps(self, name: str, draft: Path) -> None:
         """Replace a dump folder whole. Files that the user has put in the old one go into the new one."""
         self.check_dumps(name)
         folder = self.folder / name
-        files = _files(staged)
-        (staged / DUMP_LIST).write_text(json.dumps({"format_version": 1, "files": files}), encoding="ascii")
+        files = _files(draft)
+        (draft / DUMP_LIST).write_text(json.dumps({"format_version": 1, "files": files}), encoding="ascii")
         ours = {DUMP_LIST, *files}
         with suppress(OSError, ValueError, KeyError, TypeError):
             ours.update(json.loads((folder / DUMP_LIST).read_bytes())["files"])
         for file in set(_files(folder)) - ours:
-            (staged / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(folder / file, staged / file, follow_symlinks=False)
+            (draft / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(folder / file, draft / file, follow_symlinks=False)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        self._replace_folder(staged, folder)
+        move(draft, folder)
         self._dumped.add(name)
 
     def _check_run_file(self) -> None:
@@ -206,7 +199,7 @@ class Results:
             raise _in_the_way(path)
 
     def publish_run(self, run: dict[str, Any]) -> None:
-        (path := self.staging.path()).write_text(json.dumps(run, indent=2) + "\n", encoding="ascii")
+        (path := self.drafts.path()).write_text(json.dumps(run, indent=2) + "\n", encoding="ascii")
         os.replace(path, self.folder / RUN)
 
 

@@ -3,15 +3,15 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from unetcl.batch.drafts import Drafts, Signature
 from unetcl.batch.options import Options
 from unetcl.batch.outputs import Outputs, file_names
 from unetcl.batch.picture import Picture
-from unetcl.batch.staging import Signature, Staging
 from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.files import remove
 from unetcl.segment.pixels import Piece, Pixels
@@ -26,11 +26,11 @@ class Item(NamedTuple):
 
 
 class Done(NamedTuple):
-    """An image whose files are staged. Both tables are by a file's name in the results folder."""
+    """An image whose files are drafts. Both tables are by a file's name in the results folder."""
 
     item: Item
     stamp: str
-    staged: dict[str, str]
+    paths: dict[str, str]
     signatures: dict[str, Signature]
     only_class: int | None  # where the mask holds no other
     foreground: float  # the share of pixels that are not class 0
@@ -59,8 +59,8 @@ class Coordinator(Protocol):
 class Stages:
     """Several threads may run these. Each may hold `allowance` bytes of images without asking."""
 
-    def __init__(self, segmenter: Segmenter, options: Options, staging: Staging, allowance: int) -> None:
-        self.segmenter, self.options, self.staging, self.allowance = segmenter, options, staging, allowance
+    def __init__(self, segmenter: Segmenter, options: Options, drafts: Drafts, allowance: int) -> None:
+        self.segmenter, self.options, self.drafts, self.allowance = segmenter, options, drafts, allowance
 
     def run(self, items: Iterable[Item], coordinator: Coordinator) -> None:
         """A file that cannot be used is an outcome; other errors end the run.
@@ -72,13 +72,10 @@ class Stages:
         held = 0
         for item in items:
             try:
-                picture = Picture(item.path, self.segmenter, self.options)
-                batch = picture.route().paying_batch if picture.in_memory else 1
+                picture, batch = self._open(item)
             except InputError as error:
                 coordinator.deliver([Failed(item, _naming(item.path, error))])
                 continue
-            while batch > 1 and batch * picture.held > self.allowance:
-                batch //= 2
             if batch == 1:
                 self._alone(item, picture, coordinator)
                 continue
@@ -92,6 +89,17 @@ class Stages:
                 self._group(group, full, coordinator)
         for group in waiting.values():
             self._group(group, False, coordinator)
+
+    def _open(self, item: Item) -> tuple[Picture, int]:
+        """The image, and how many like it make a batch."""
+        with ExitStack() as on_failure:
+            picture = on_failure.enter_context(Picture(item.path, self.segmenter, self.options))
+            route = picture.route()
+            on_failure.pop_all()
+        batch = route.paying_batch if picture.in_memory else 1
+        while batch > 1 and batch * picture.held > self.allowance:
+            batch //= 2
+        return picture, batch
 
     def _group(self, group: list[tuple[Item, Picture]], together: bool, coordinator: Coordinator) -> None:
         if not (together and (outcomes := self._together(group))):
@@ -115,16 +123,16 @@ class Stages:
         return None
 
     def _alone(self, item: Item, picture: Picture, coordinator: Coordinator) -> None:
-        needed = picture.held + picture.route().bytes_under_way
-        large = not picture.in_memory or needed > self.allowance
         outcome: Outcome
-        with picture:
-            if large:
-                coordinator.reserve(needed)
-            try:
+        large = not picture.in_memory
+        try:
+            with picture:
+                needed = picture.held + picture.route().bytes_under_way
+                if large := large or needed > self.allowance:
+                    coordinator.reserve(needed)
                 outcome = self.segment(item, picture, coordinator.advance if large else lambda _: None)
-            except InputError as error:
-                outcome = Failed(item, str(error))
+        except InputError as error:
+            outcome = Failed(item, _naming(item.path, error))
         if large:
             coordinator.reserve(0)
         coordinator.deliver([outcome])
@@ -152,18 +160,18 @@ class Stages:
     def write(self, item: Item, picture: Picture, pieces: Iterable[Piece]) -> Done:
         network, options = self.segmenter.network, self.options
         names = file_names(item.name, picture, network, options)
-        paths = {kind: self.staging.path(name) for kind, name in names.items()}
+        paths = {kind: self.drafts.path(name) for kind, name in names.items()}
         try:
-            with Outputs(paths, picture, network, options, self.staging) as outputs:
+            with Outputs(paths, picture, network, options, self.drafts) as outputs:
                 for piece in pieces:
                     outputs.add(piece)
         except BaseException:
             for path in paths.values():
                 remove(path)
             raise
-        staged = {names[kind]: os.fspath(path) for kind, path in paths.items()}
-        signatures = {name: Signature.of(path) for name, path in staged.items()}
-        return Done(item, picture.stamp, staged, signatures, outputs.only_class, outputs.foreground)
+        written = {names[kind]: os.fspath(path) for kind, path in paths.items()}
+        signatures = {name: Signature.of(path) for name, path in written.items()}
+        return Done(item, picture.stamp, written, signatures, outputs.only_class, outputs.foreground)
 
 
 def _naming(path: str, error: InputError) -> str:

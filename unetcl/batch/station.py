@@ -12,13 +12,13 @@ from typing import Any
 from unetcl.backends import open_engine
 from unetcl.backends.engine import RunSpec
 from unetcl.batch.dispatch import MemoryGate
+from unetcl.batch.drafts import Drafts
 from unetcl.batch.record import stamp_of
 from unetcl.batch.stages import Item, Outcome, Stages
-from unetcl.batch.staging import Staging
 from unetcl.errors import DeviceMemoryError, UnetclError
 from unetcl.graph.shape import Array
+from unetcl.memory import default_limit
 from unetcl.segment.budget import Budget
-from unetcl.segment.memory import default_limit
 from unetcl.segment.pool import EnginePool
 from unetcl.segment.segmenter import Segmenter
 
@@ -71,14 +71,14 @@ class Station:
             self._fitting.add(shape)
         return runner.run(pixels, spec)
 
-    def files(self, items: list[Item], stamps: dict[str, str], staging: str) -> tuple[Any, ...]:
+    def files(self, items: list[Item], stamps: dict[str, str], drafts: str) -> tuple[Any, ...]:
         """The outcomes, the items that cannot be seen from here, and notices. It may leave some items."""
-        if not os.access(staging, os.W_OK):  # its name is random, so it is the command's
+        if not os.access(drafts, os.W_OK):  # its name is random, so it is the command's
             return [], items, []
         segmenter = self._opened()
         with self._lock:
             allowance = segmenter.budget.image_bytes // _ALLOWANCE_SHARE
-            self._stages = self._stages or Stages(segmenter, self._options, Staging(staging), allowance)
+            self._stages = self._stages or Stages(segmenter, self._options, Drafts(drafts), allowance)
         task = _Task(self._gate)
         unseen = []
 

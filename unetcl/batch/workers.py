@@ -152,7 +152,7 @@ def setup_of(stages: "Stages") -> bytes:
     del budget.runner
     names = "kind", "description", "precision", "ignores_windows"
     facts = {name: getattr(segmenter.runner, name) for name in names}
-    parts = segmenter.network, budget, facts, stages.options, stages.staging.root, stages.allowance
+    parts = segmenter.network, budget, facts, stages.options, stages.drafts.root, stages.allowance
     WithoutWeights(file := io.BytesIO(), 5).dump(parts)
     return file.getvalue()
 
@@ -182,8 +182,8 @@ class Link(logging.Handler):
 def _work(end: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command hears it too, and ends its workers
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    from unetcl.batch.drafts import Drafts
     from unetcl.batch.stages import Stages
-    from unetcl.batch.staging import Staging
     from unetcl.segment.segmenter import Segmenter
 
     channel = _Channel(end)
@@ -197,7 +197,7 @@ def _work(end: socket.socket) -> None:
         while True:
             items = channel.receive()
             try:
-                stages = stages or Stages(Segmenter(network, link, budget), options, Staging(root), allowance)
+                stages = stages or Stages(Segmenter(network, link, budget), options, Drafts(root), allowance)
                 stages.run(items, link)
             except Exception as error:
                 channel.send(("end", error))

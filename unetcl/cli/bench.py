@@ -70,7 +70,7 @@ def command(
     """
     from unetcl.backends import open_engine
     from unetcl.formats.open import find_model
-    from unetcl.segment.memory import default_limit
+    from unetcl.memory import default_limit
     from unetcl.validate import bench
 
     source = find_model(weights, read_options)

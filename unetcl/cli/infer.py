@@ -31,7 +31,7 @@ def _bands(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
 
 
 def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int | None:
-    from unetcl.segment.memory import parse_bytes
+    from unetcl.memory import parse_bytes
 
     return None if text is None else parse_bytes(text)
 

@@ -9,7 +9,7 @@ from typing import Any
 from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.graph import Shape
 from unetcl.graph.shape import Size, ceil_div
-from unetcl.segment.memory import default_limit, resident_bytes
+from unetcl.memory import default_limit, resident_bytes
 from unetcl.segment.network import Network, Runner
 from unetcl.segment.tiling import OVERLAP, Tiling
 

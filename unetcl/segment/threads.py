@@ -8,11 +8,9 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def ordered_map(
-    function: Callable[[A], B], items: Iterable[A], threads: int, ahead: Callable[[], int] | None = None
-) -> Iterator[B]:
-    """Like `map`, on threads. At most `ahead()` items, by default one a thread, are started and not taken."""
-    if threads <= 1 and ahead is None:
+def ordered_map(function: Callable[[A], B], items: Iterable[A], threads: int) -> Iterator[B]:
+    """Like `map`, on threads. At most one item a thread is started and not taken."""
+    if threads <= 1:
         yield from map(function, items)
         return
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +20,7 @@ def ordered_map(
     try:
         for item in items:
             started.append(pool.submit(function, item))
-            while started and (started[0].done() or len(started) >= (ahead() if ahead else threads)):
+            while started and (started[0].done() or len(started) >= threads):
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()

@@ -55,8 +55,8 @@ def _size_and_time(files: list[str | Path]) -> tuple[int, int]:
     return sum(each.st_size for each in found), max((each.st_mtime_ns for each in found), default=0)
 
 
-class Staging:
-    """One process's part of the staging folder. Processes that share a folder would queue for its lock."""
+class Drafts:
+    """One process's folder for them. Processes that share a folder would queue for its lock."""
 
     def __init__(self, root: str) -> None:
         self.root, self._folder = root, Path(root, os.urandom(4).hex())
