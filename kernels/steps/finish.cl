@@ -5,6 +5,16 @@
 // the labels whose channel is above the threshold, or with no labels the largest of the first channels.
 enum { NO_ACTIVATION, SIGMOID, SOFTMAX };
 
+// nnU-Net keeps its means in fp16 too, before and after resampling, which decides between near classes.
+INLINE vec as_stored(vec value) {
+#if HALF
+    WIDE(ushort) halves;
+    WIDE(vstore_half)(value, 0, (half *)&halves);
+    value = WIDE(vload_half)(0, (const half *)&halves);
+#endif
+    return value;
+}
+
 kernel void finish(const global stored *sums, int4 sums_size, int4 taps, const global int *first_z,
                    const global float *weights_z, const global int *first_y, const global float *weights_y,
                    const global int *first_x, const global float *weights_x, int channels, int label_count,
@@ -22,11 +32,14 @@ kernel void finish(const global stored *sums, int4 sums_size, int4 taps, const g
                 const uint sum = voxel_at(sums_size, z, first_y[p.s1] + j, first_x[p.s2] + k) * VECTORS;
                 const Lanes last = {load(sums, sum + VECTORS - 1)};
                 const float weight = weights_z[i * size.s0 + p.s0] * weights_y[j * size.s1 + p.s1] *
-                                     weights_x[k * size.s2 + p.s2] / last.lane[CLASSES % LANES];
-                for (int v = 0; v < VECTORS - 1; v++) mean.vectors[v] += weight * load(sums, sum + v);
-                mean.vectors[VECTORS - 1] += weight * last.all;
+                                     weights_x[k * size.s2 + p.s2];
+                for (int v = 0; v < VECTORS; v++) {
+                    const vec total = v < VECTORS - 1 ? load(sums, sum + v) : last.all;
+                    mean.vectors[v] += weight * as_stored(total / last.lane[CLASSES % LANES]);
+                }
             }
     }
+    for (int v = 0; v < VECTORS; v++) mean.vectors[v] = as_stored(mean.vectors[v]);
     float *values = mean.values;
     float best = -INFINITY, check = 0.0f;
     int label = 0;

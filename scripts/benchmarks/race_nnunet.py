@@ -127,17 +127,8 @@ def main() -> None:
     windows = json.loads((results / "unetcl" / "run.json").read_text())["image"]["tiles"]
     print(f"unetcl   {seconds:7.2f} s {gigabytes:5.2f} GB  {windows} windows; {first[0]:.2f} s at first")
     if arguments.peer:
-        command = [
-            arguments.peer,
-            "-i",
-            scan.parent,
-            "-o",
-            results / "nnunet",
-            "-d",
-            DATASET,
-            "-c",
-            "3d_fullres",
-        ]
+        command = [arguments.peer, "-i", scan.parent, "-o", results / "nnunet"]
+        command += ["-d", DATASET, "-c", "3d_fullres"]
         command += ["-f", 0, "--disable_tta", "-npp", 0, "-nps", 0, "--disable_progress_bar"]
         command += ["-device", "cpu" if arguments.device == "cpu" else "cuda"]
         peer = timed(command, nnUNet_results=str(folder))

@@ -84,7 +84,7 @@ class Canvas(ABC):
 
     @abstractmethod
     def start(self, size: Size, weights: Array | None, half: bool) -> None:
-        """New sums. `weights` are a window's, on the network's axes, and `half` rounds every sum to fp16."""
+        """New sums. `weights` are a window's, on the network's axes, and `half` rounds to fp16."""
 
     @abstractmethod
     def clear(self, slices: range) -> None:
@@ -150,11 +150,11 @@ class HostCanvas(Canvas):
 
     def finish(self, taps: Sequence[Taps], ending: Decision | Activation) -> Array:
         depth = taps[0].reach
-        sums = self._sums.take(depth, 0, mode="wrap").astype(np.float32)
+        sums = self._sums.take(depth, 0, mode="wrap")
         if not np.isfinite(sums).all():
             raise overflow()
         values = taps[0]._replace(first=taps[0].first - depth.start).apply(sums[..., :-1] / sums[..., -1:], 0)
-        values = taps[2].apply(taps[1].apply(values, 1), 2)
+        values = taps[2].apply(taps[1].apply(values, 1), 2).astype(sums.dtype).astype(np.float32)
         if isinstance(ending, Decision):
             return decided(values, ending)
         if ending == "softmax":
