@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from tests.backends.opencl.helpers import offer, plant, toy_family
+from unetcl.backends.opencl.runtime import process
 from unetcl.backends.opencl.runtime.devices import list_devices, select_device
 from unetcl.cli import main
 from unetcl.graph import ops
-from unetcl.validate import processes as workers
 from unetcl.validate.block_cases import block_cases
 from unetcl.validate.op_cases import op_cases
 from unetcl.validate.selftest import Suite, run_case, suites
@@ -135,12 +135,15 @@ def test_command_reports_the_device_and_the_cases_taken(device):
 
 
 def test_crash_is_a_failure_of_its_case(device, monkeypatch):
-    monkeypatch.setattr(workers, "_CHILD", "import os; print('last words', flush=True); os._exit(139)")
+    monkeypatch.setattr(process, "_CHILD", "import os; os.write(2, b'last words'); os._exit(139)")
     result = selftest(device, "--family", "plain", "--match", "prelu", "--json")
     report = json.loads(result.stdout)
     assert result.exit_code == 1 and not report["passed"]
-    (failure,) = report["devices"][0]["families"][0]["failures"]
-    assert failure == {"case": "prelu", "failure": "the process crashed with status 139. last words"}
+    failure = report["devices"][0]["families"][0]["failures"][0]
+    assert failure == {
+        "case": "prelu",
+        "failure": "The process crashed or hung, and ended with status 139. last words",
+    }
 
 
 @pytest.mark.parametrize(
@@ -153,7 +156,7 @@ def test_running_nothing_is_an_error(device, args, words):
 
 
 def test_failures_of_one_kind_are_printed_once(device, monkeypatch):
-    monkeypatch.setattr(workers, "_CHILD", "raise SystemExit(3)")
+    monkeypatch.setattr(process, "_CHILD", "raise SystemExit(3)")
     result = selftest(device, "--family", "plain", "--match", "batch_norm")
     assert result.stdout.count("crashed") == 1 and "(and 2 like it)" in result.stdout
     assert result.stdout.splitlines()[-1].startswith("FAIL: 3 of 3 cases")

@@ -1,83 +1,59 @@
 """Runs self-test suites in child processes: builds then use every core, and a driver's crash is a result."""
 
-import json
-import subprocess
-import sys
-import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from functools import cache
 from typing import Any
 
-from unetcl.backends.opencl.runtime.devices import Device, select_device
+from unetcl.backends.opencl.runtime.devices import Device
+from unetcl.backends.opencl.runtime.process import Crashed, DeviceProcess
+from unetcl.backends.opencl.runtime.programs import Programs
 from unetcl.cores import usable_cores
+from unetcl.validate.cases import Case
 from unetcl.validate.selftest import Outcome, Suite, run_case
 
 _MOST_WORKERS = 4  # each holds a compiler, and a context on the device
 _MOST_CRASHES = 3  # after which the rest of a suite is not run
-_MARK = "unetcl outcome "  # drivers print to stdout too
-_CHILD = (
-    "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "
-    "sys.path, *task = json.load(sys.stdin); from unetcl.validate.processes import serve; serve(*task)"
-)
 
 
 def run_suites(
     device: Device, suites: Sequence[Suite], full: bool, match: str, on_case: Callable[[Suite, str], None]
 ) -> list[dict[str, Any]]:
     """Each suite's results. `on_case` is called, from any thread, as each case ends."""
-    stop = threading.Event()
+    processes = [DeviceProcess(device) for _ in suites]
 
-    def run(suite: Suite) -> dict[str, Any]:
-        started, outcomes = time.monotonic(), dict[str, Outcome]()
+    def run(suite: Suite, process: DeviceProcess) -> dict[str, Any]:
+        started, outcomes, crashes = time.monotonic(), dict[str, Outcome](), 0
         names = [case.name for case in suite.cases(full) if match in case.name]
-        for _ in range(_MOST_CRASHES):
-            if stop.is_set() or not (waiting := names[len(outcomes) :]):
-                break
-            with closing(_in_child(device, suite, full, waiting)) as results:
-                for name, outcome in zip(waiting, results, strict=False):
-                    outcomes[name] = outcome
-                    on_case(suite, name)
-                    if stop.is_set():
-                        break
+        try:
+            for name in names:
+                try:
+                    outcomes[name] = process.call(_run_named, suite, full, name)
+                except Crashed as crash:
+                    outcomes[name], crashes = Outcome(True, failure=str(crash)), crashes + 1
+                on_case(suite, name)
+                if crashes == _MOST_CRASHES:
+                    break
+        finally:
+            process.stop()
         return _summary(suite, names, outcomes, time.monotonic() - started)
 
     with ThreadPoolExecutor(min(usable_cores(), _MOST_WORKERS)) as threads:
         try:
-            return list(threads.map(run, suites[::-1]))[::-1]  # the last take longest to build
+            return list(threads.map(run, suites[::-1], processes))[::-1]  # the last take longest to build
         finally:
-            stop.set()
+            for process in processes:
+                process.close()
 
 
-def _in_child(device: Device, suite: Suite, full: bool, names: list[str]) -> Generator[Outcome, None, None]:
-    """The cases' outcomes. If the child dies, the last is a failure of the case that it was on."""
-    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen([sys.executable, "-c", _CHILD], **pipes, text=True, errors="replace") as child:
-        assert child.stdin and child.stdout
-        try:
-            with suppress(BrokenPipeError), child.stdin:
-                json.dump([list(map(str, sys.path)), device.id, suite, full, names], child.stdin)
-            last_words = ""
-            for line in child.stdout:
-                if _MARK in line:
-                    last_words = ""
-                    yield Outcome(*json.loads(line.partition(_MARK)[2]))
-                else:
-                    last_words = line.strip() or last_words
-            yield Outcome(
-                True, failure=f"the process crashed with status {child.wait()}. {last_words}".strip()
-            )
-        finally:
-            child.kill()
+@cache
+def _cases(suite: Suite, full: bool) -> dict[str, Case]:
+    return {case.name: case for case in suite.cases(full)}
 
 
-def serve(device: str, fields: list[Any], full: bool, names: list[str]) -> None:
-    """The child's side."""
-    suite = Suite(tuple(fields[0]), *fields[1:])
-    cases = {case.name: case for case in suite.cases(full)}
-    for name in names:
-        print(_MARK + json.dumps(run_case(cases[name], select_device(device), suite)), flush=True)
+def _run_named(programs: Programs, suite: Suite, full: bool, name: str) -> Outcome:
+    return run_case(_cases(suite, full)[name], programs.device, suite)
 
 
 def _summary(suite: Suite, names: list[str], outcomes: dict[str, Outcome], seconds: float) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pytest
 
 from tests.backends.opencl.helpers import assert_agrees_with_numpy, forget_programs
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.runtime import helpers, programs
+from unetcl.backends.opencl.runtime import process, programs
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.backends.opencl.runtime.helpers import Helpers
 from unetcl.errors import DeviceError, InputError
@@ -58,11 +58,12 @@ def test_a_crash_or_a_hang_is_an_error_and_a_kill_for_memory_is_not(start, monke
     with start() as pool:
         with pytest.raises(DeviceError, match="crashed"):
             pool.call(end_by, signal.SIGABRT, os.getpid()).result()
-        assert pool.call(end_by, signal.SIGKILL, os.getpid()).result() == "here"
         assert pool.call(process_id).result() != os.getpid()
-        monkeypatch.setattr(helpers, "LONGEST_CALL", 0.1)
+        monkeypatch.setattr(process, "LONGEST_CALL", 0.1)
         with pytest.raises(DeviceError, match="hung"):
             pool.call(hang).result()
+        monkeypatch.setattr(process, "LONGEST_CALL", 100)
+        assert pool.call(end_by, signal.SIGKILL, os.getpid()).result() == "here"
 
 
 def test_leaving_ends_the_calls_under_way(start):

@@ -60,6 +60,7 @@ class OpenCLEngine(Engine):
         families: Sequence[str] | None = None,
         guarded: bool = False,
     ) -> None:
+        check_not_forked()
         self.graph, self.device, self.kind, self.description = graph, device, device.kind, device.description
         hardware = device.hardware
         if device.kind == "cpu":
@@ -75,10 +76,13 @@ class OpenCLEngine(Engine):
         self._pool_type = GuardedPool if guarded else Pool
         self._prepared: dict[Any, Any] = {}  # for `run` a function of the pixels, for `bound` an Executable
         self._idle_slots: list[Slot] = []
+        self._last_needs: tuple[Any, tuple[int, bool]] = None, (0, True)
         self._programs, self._max_memory = programs_for(device), max_memory
         self._constants = Constants(graph, hardware)
-        with self._device():
+        try:
             self._queue = self._programs.queue(threads)
+        except cl.Error as error:
+            raise driver_error(device, error) from error
         self._pool = self._pool_type(self._queue)
         self._staging = Staging(self._queue) if device.kind == "gpu" else None
 
@@ -95,8 +99,7 @@ class OpenCLEngine(Engine):
     def _failure(self, error: Any) -> DeviceError:
         self._prepared.clear()
         self._idle_slots.clear()
-        if "_pool" in vars(self):  # drivers allocate at first use, so a buffer may be a dud
-            self._pool.buffers = []
+        self._pool.buffers = []  # drivers allocate at first use, so one may be a dud
         return driver_error(self.device, error)
 
     @cached_property
@@ -275,14 +278,20 @@ class OpenCLEngine(Engine):
         with self._device():
             self._prepared.clear()
 
-    def _plan_for(self, shape: Shape) -> Plan:
-        return self.planner.tuned((shape.batch, *shape.size, shape.channels), np.float32, RunSpec())
+    def _needs(self, shape: Shape) -> tuple[int, bool]:
+        """A caller asks both of the next two for a shape in turn, and a plan takes milliseconds."""
+        planner, (known, needs) = self.planner, self._last_needs
+        if known != (planner, shape):
+            plan = planner.tuned((shape.batch, *shape.size, shape.channels), np.float32, RunSpec())
+            needs = sum(plan.assign_slots()[1]), self._within_limits(plan)
+            self._last_needs = (planner, shape), needs
+        return needs
 
     def bytes_needed(self, shape: Shape) -> int:
-        return sum(self._plan_for(shape).assign_slots()[1])
+        return self._needs(shape)[0]
 
     def fits(self, shape: Shape) -> bool:
-        return self._within_limits(self._plan_for(shape))
+        return self._needs(shape)[1]
 
     def profile(
         self, pixels: Array, job: RunSpec, *, tuned: bool = True, merged: bool = False, rounds: int = 5
@@ -301,20 +310,11 @@ class OpenCLEngine(Engine):
             queue = cl.CommandQueue(
                 self._programs.context, properties=cl.command_queue_properties.PROFILING_ENABLE
             )
-            executable, samples = self._bind(plan, Pool(queue)), []
-            for _ in range(rounds + 1):
-                events = [
-                    cl.enqueue_copy(queue, executable.buffers[plan.inputs[0]], np.ascontiguousarray(values))
-                ]
-                events += executable.enqueue()
-                events.append(
-                    cl.enqueue_copy(queue, np.empty(result.nbytes, np.uint8), executable.buffers[result])
-                )
-                samples.append([(event.profile.end - event.profile.start) * 1e-9 for event in events])
+            seconds = self._bind(plan, Pool(queue)).timed(values, result, rounds)
         labels = [(launch.layer, launch.family, launch.kernel) for launch in plan.launches]
         labels = [
             (self.graph.input, "transfer", "upload"),
             *labels,
             (self.graph.outputs[0], "transfer", "download"),
         ]
-        return [Timing(*label, float(t)) for label, t in zip(labels, np.median(samples[1:], 0), strict=True)]
+        return [Timing(*label, float(t)) for label, t in zip(labels, seconds, strict=True)]

@@ -105,6 +105,18 @@ class Executable:
         self.enqueue()
         return decoded(self.read(self.plan.result, np.uint8), self.plan, borrowed=False)
 
+    def timed(self, values: Array, result: Memory, rounds: int) -> Array:
+        """On a profiling queue: the median seconds of the upload, of each launch and of the download."""
+        samples = []
+        for _ in range(rounds + 1):
+            events = [
+                cl.enqueue_copy(self.queue, self.buffers[self.plan.inputs[0]], np.ascontiguousarray(values)),
+                *self.enqueue(),
+                cl.enqueue_copy(self.queue, np.empty(result.nbytes, np.uint8), self.buffers[result]),
+            ]
+            samples.append([(event.profile.end - event.profile.start) * 1e-9 for event in events])
+        return np.median(samples[1:], 0)
+
     def tensors(self, inputs: Sequence[Array]) -> Iterator[tuple[str, Array]]:
         """Run step by step, and read each tensor as NCHW before its buffer is used again."""
         self.write(inputs)
