@@ -18,7 +18,7 @@ from unetcl.batch.options import Settings
 from unetcl.batch.record import STATE, Entry, Record, stamp_of
 from unetcl.batch.stages import Done, Failed, Item, Outcome
 from unetcl.errors import InputError
-from unetcl.files import move, remove
+from unetcl.files import remove
 
 log = logging.getLogger("unetcl")
 RUN = "run.json"
@@ -117,7 +117,7 @@ class Results:
         for one in done:
             for file, path in one.paths.items():
                 if os.path.isdir(self._prefix + file):
-                    move(Path(path), self.folder / file)
+                    self._replace_folder(Path(path), self.folder / file)
                 else:
                     os.replace(path, self._prefix + file)
         return list(outcomes)
@@ -164,6 +164,13 @@ class Results:
         if (last.stamp, last.basis) != now and name not in self._dumped and (dumps / DUMP_LIST).exists():
             log.warning("The dumps in %s are from an earlier run.", dumps)
 
+    def _replace_folder(self, draft: Path, folder: Path) -> None:
+        old = self.drafts.path()
+        with suppress(FileNotFoundError):
+            folder.rename(old)
+        draft.rename(folder)
+        remove(old)
+
     def check_dumps(self, name: str) -> None:
         path = self.folder / name
         if not os.path.lexists(path) or (path / DUMP_LIST).is_file():
@@ -184,7 +191,7 @@ class Results:
             (draft / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(folder / file, draft / file, follow_symlinks=False)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        move(draft, folder)
+        self._replace_folder(draft, folder)
         self._dumped.add(name)
 
     def _check_run_file(self) -> None:
