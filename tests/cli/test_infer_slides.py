@@ -182,6 +182,14 @@ def test_a_nifti_has_objects_in_3d_and_an_overlay_of_three_slices():
     assert sorted(boxes) == [(0, 192, 320, 448), (0, 192, 320, 448), (64, 192, 320, 448)]
 
 
+def test_a_tiffs_frames_stand_alone_unless_it_is_called_a_volume():
+    tifffile.imwrite("a.tif", np.stack([CELLS] * 2), imagej=True, metadata={"axes": "ZYX"})
+    infer("a.tif", "--no-dump", "--objects")
+    assert [(row["z"], row["depth"]) for row in rows()] == [("0", "1"), ("1", "1")]
+    infer("a.tif", "--no-dump", "--objects", "--axes", "zyx")
+    assert [(row["z"], row["depth"]) for row in rows()] == [("0", "2")]
+
+
 def save_store(path, version, values, dims="tczyx"):
     scale = {"t": 30, "c": 1, "z": 2, "y": 0.5, "x": 0.25}
     units = {"t": "second"} | dict.fromkeys("zyx", "micrometer")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -138,6 +139,26 @@ def test_more_objects_than_sixteen_bits_hold(tmp_path):
         canvas.write(mask, (0, 0, 0))
         numbers = numbering.Objects(canvas, spare, numbering.Rules()).read(np.s_[0:1, 0:520, 0:520])
     assert np.array_equal(numbers[0, ::2, ::2].ravel(), np.arange(260**2) + 1)
+
+
+def test_memory_grows_only_with_the_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(numbering, "TILE", (1, 128, 128))
+
+    def peak(side):
+        shape = 1, side, side
+        with scratch(shape, "u1", tmp_path, 128) as canvas, scratch(shape, "u4", tmp_path, 128) as spare:
+            canvas.write(
+                np.tile(np.pad(np.ones((1, 2, 2), "u1"), [(0, 0), (1, 1), (1, 1)]), (side // 4,) * 2),
+                (0, 0, 0),
+            )
+            tracemalloc.start()
+            count = numbering.Objects(canvas, spare, numbering.Rules()).count
+            most = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        assert count == side**2 // 16
+        return most
+
+    assert peak(2048) - peak(1024) < 64 * (2048**2 - 1024**2) // 16
 
 
 def test_a_table_that_cannot_fit_is_refused(tmp_path):

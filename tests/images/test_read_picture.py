@@ -109,6 +109,15 @@ def test_bmp_with_colour_masks(tmp_path, masks, alpha):
     assert np.array_equal(read(bmp(tmp_path / "a.bmp", header, b"", words.astype("<u4").tobytes()))[0], rgb)
 
 
+def test_a_kind_that_the_decoder_lacks_is_not_called_damaged(tmp_path):
+    header, masks = (
+        struct.pack("<IiiHHI20x", 40, 1, 1, 1, 32, 3),
+        struct.pack("<3I", 1023 << 20, 1023 << 10, 1023),
+    )
+    with pytest.raises(InputError, match="kind that its decoder lacks"):
+        read(bmp(tmp_path / "a.bmp", header, masks, bytes(4)))
+
+
 def test_a_jpeg_needs_all_its_pixels_but_no_end_marker(tmp_path):
     Pillow.fromarray(noise(32, 40, 3)).save(path := tmp_path / "a.jpg")
     shown, data = as_shown(path), path.read_bytes()

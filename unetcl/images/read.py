@@ -1,6 +1,7 @@
 """Opening any image file: by its content, upright, in a model's channels, and a window at a time."""
 
 import math
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -293,6 +294,12 @@ def _explained(path: Path) -> Iterator[None]:
         if isinstance(error, OSError) and (error.filename or error.errno not in (None, 22)):
             raise InputError(f"{path} cannot be read: {error.strerror}.") from None
         detail = str(error) or type(error).__name__
+        if isinstance(error, NotImplementedError) or re.search(
+            "unsupported|not supported|cannot handle", detail, re.I
+        ):
+            raise InputError(
+                f"{path} is of a kind that its decoder lacks ({detail}). Save it as PNG or TIFF."
+            ) from error
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").startswith("unetcl."):  # no decoder complained
             raise InputError(
