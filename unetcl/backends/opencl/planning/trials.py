@@ -25,7 +25,8 @@ from unetcl.graph.passes import drop_unused
 
 _SCALED = RunSpec((1 / 64,), (-2,))  # for pixels of 0 to 255
 _SIDES = 16, 32, 64, 128, 256, 512  # of the inputs at which a model's steps are tried, before its real size
-_LEAST_PIXELS = 48  # fewer would all be edges, and a norm over them would magnify rounding
+_LEAST_PIXELS = 48  # fewer would all be edges, so only a layer that really is smaller is tried so
+_LEAST_NORMED = 16  # pixels; a norm over fewer magnifies rounding
 _MOST_FLOPS, _MOST_VALUES = 2e10, 1 << 24  # for NumPy to follow a step in about a second
 
 
@@ -151,7 +152,7 @@ def _is_worth_trying(
 
     def least_pixels(name: str) -> int:
         pixels = math.prod(real[name].size)
-        return _LEAST_PIXELS if normed and pixels > 1 else min(_LEAST_PIXELS, pixels)
+        return min(_LEAST_PIXELS, max(pixels, _LEAST_NORMED) if normed and pixels > 1 else pixels)
 
     return (
         all(least_pixels(name) <= math.prod(shapes[name].size) for name in names)
