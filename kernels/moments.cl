@@ -29,3 +29,12 @@ INLINE Moments merged_in_group(Moments own, local Moments *shared, uint item, co
     }
     return own;
 }
+
+// `lanes` counts vectors of LANES channels.
+INLINE void write_moments(global float4 *partials, Moments m, uint sample, int channels, uint lanes, uint part, uint parts) {
+    const Lanes mean = {m.mean}, squares = {m.squares}, peak = {m.peak};
+    partials += ((size_t)sample * channels + lanes * LANES) * parts + part;
+    UNROLL for (int i = 0; i < LANES; i++)
+        if (lanes * LANES + i < channels)
+            partials[(size_t)i * parts] = (float4)(m.count, mean.lane[i], squares.lane[i], peak.lane[i]);
+}

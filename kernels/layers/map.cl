@@ -1,5 +1,5 @@
 // out = activation(op(sources)) in one pass over memory, where each source has a prologue and the op is nothing,
-// a binary op, a pool or a resize. It can give the output's statistics too, or them alone.
+// a binary op, a pool or a resize. It can give the output's statistics too, without the peaks.
 //
 // A work-group computes one part of a sample in one block of channels: `steps` vectors for each work-item. On a
 // processor a group is one item. A block of the layout may be SHARES times as wide as LANES: neighbouring items
@@ -120,7 +120,7 @@ INLINE Place advanced(Place p, Place by, Shape to) {
     return p;
 }
 
-// `slopes` and `out` may be null, and `partials` without STATISTICS. Groups count parts first, then samples, then blocks.
+// `slopes` may be null, and `partials` without STATISTICS. Groups count parts first, then samples, then blocks.
 kernel GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *restrict slopes, Activation activation,
                                 global stored *restrict out, Shape to, int slices, int steps,
                                 global float4 *restrict partials) {
@@ -146,11 +146,11 @@ kernel GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *re
         vec pivot = 0.0f;
         ROLLED for (; at < run_stop; at += STRIDE, p = advanced(p, by, to)) {
             const vec value = zero_padding(sloped_or_curved(COMPUTE(p, at), slope, curve), lanes, to.channels);
-            if (out) store(out, (mine.block * pixels_of(to) + at) * SHARES + item % SHARES, value);
+            store(out, (mine.block * pixels_of(to) + at) * SHARES + item % SHARES, value);
             if (!STATISTICS) continue;
             if (run.count++ == 0.0f) pivot = value;
             const vec deviation = value - pivot;
-            run.mean += deviation, run.squares += deviation * deviation, run.peak = larger(run.peak, value);
+            run.mean += deviation, run.squares += deviation * deviation;
         }
         if (!STATISTICS) continue;
         const vec offset = run.mean * (1.0f / run.count);
@@ -161,11 +161,6 @@ kernel GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *re
 #if STATISTICS
     local Moments shared[ITEMS];
     all = merged_in_group(all, shared, item, SHARES);
-    if (item >= SHARES) return;
-    const Lanes mean = {all.mean}, squares = {all.squares}, peak = {all.peak};
-    partials += ((size_t)sample * to.channels + lanes * LANES) * work.width + part;
-    UNROLL for (int i = 0; i < LANES; i++)
-        if (lanes * LANES + i < to.channels)
-            partials[(size_t)i * work.width] = (float4)(all.count, mean.lane[i], squares.lane[i], peak.lane[i]);
+    if (item < SHARES) write_moments(partials, all, sample, to.channels, lanes, part, work.width);
 #endif
 }

@@ -22,7 +22,7 @@ def assert_close(found, expected, tolerance=1e-4):
     assert np.abs(found - expected).max() <= tolerance * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("group", ["volume", "channel_norm", "concat", "shuffle"])
+@pytest.mark.parametrize("group", ["volume", "global_pool", "channel_norm", "concat", "shuffle"])
 def test_ops_in_the_work_groups_and_half_storage_of_a_gpu(device, group):
     for case in op_cases():
         if case.group == group:
@@ -50,6 +50,22 @@ def test_a_volume_runs_from_pixels_to_result(device, job, threshold):
     expected = NumpyEngine(graph).run(pixels, job)
     assert found.dtype == expected.dtype
     assert_close(found.astype(float), expected)
+
+
+@pytest.mark.parametrize("hardware", [GPU, Hardware("cpu")], ids=["as a GPU", "as a processor"])
+def test_a_norms_variance_does_not_cancel_beside_a_large_mean_or_an_outlier(device, hardware):
+    net = RandomGraph(3)
+    name = net.add(ops.GroupNorm(np.ones(3, np.float32), np.zeros(3, np.float32), 3), net.input)
+    x = net.normal(2, 3, 90, 101) + np.float32(300)
+    x[1, :, 0, 0] = 0
+    engine = OpenCLEngine(net.graph(), select_device(device), families=[], guarded=True)
+    engine.planner = Planner(net.graph(), hardware, "fp32", [])
+    exact = x.astype(np.float64)
+    assert_close(
+        dict(engine.layers(x))[name],
+        (exact - exact.mean((2, 3), keepdims=True)) / exact.std((2, 3), keepdims=True),
+        2e-5,
+    )
 
 
 def test_a_mask_takes_no_softmax_but_still_shows_an_overflow(device):

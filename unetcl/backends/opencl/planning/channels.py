@@ -9,6 +9,7 @@ from unetcl.backends.opencl.planning.plan import Plan, Table, Tensor
 from unetcl.graph import Node, ops
 from unetcl.graph.shape import ceil_div
 
+_SHARED_BLOCKS = 8  # from so many on, a GPU's work-items share out a pixel's channels
 _GATHER_SOURCES = 6
 _GATHER_AT_ONCE = 4  # vectors for each of a GPU's work-items
 _GATHER_RUN = 2048  # and for a processor's
@@ -54,7 +55,8 @@ def _gather(plan: Plan, sources: Sequence[Tensor], picks: list[tuple[int, int]])
 
 def channel_norm(op: ops.ChannelNorm, node: Node, plan: Plan) -> None:
     source, out = plan.input(node.inputs[0], plan.layout), plan.output(node.name)
-    tile = 8 if group_items(plan.hardware) < 16 else 16
+    items, is_deep = group_items(plan.hardware), out.layout.blocks(out.shape.channels) >= _SHARED_BLOCKS
+    tile = max(min(items, 16) if is_deep else items, 8)
     groups = ceil_div(out.shape.batch * out.shape.height * out.shape.width, tile)
     args = source, per_channel(node.name, out.layout, op.gamma, op.beta), float(op.epsilon), out, out.shape
     launch_groups(plan, "channel_norm", out.layout, groups, *args, TILE=tile)

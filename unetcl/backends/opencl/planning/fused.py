@@ -1,4 +1,4 @@
-"""Launches of kernels/layers/map.cl: the fused steps that no family takes, on any device, in any layout."""
+"""Launches of map.cl and measure.cl: the fused steps that no family takes, on any device, in any layout."""
 
 from typing import Any, get_args, get_type_hints
 
@@ -17,6 +17,7 @@ _COPY, _BINARY, _POOL, _RESIZE = range(4)  # the OP macro
 _BINARY_KINDS = get_args(get_type_hints(ops.Binary)["kind"])
 _CPU_STEPS = 1024  # pixels in a group's part. It is the same for any number of threads, and so are the sums.
 _MOST_GPU_STEPS = 32
+_MEASURED_AT_ONCE = 4
 _GROUPS_PER_UNIT = 12  # that keep a GPU's memory busy
 
 
@@ -51,7 +52,7 @@ def emit(step: MapBlock | Scaling, plan: Plan) -> None:
         "SECOND_CURVE": curves[-1],
         "CURVE": terms.curve_of(activation),
     }
-    partials = _launch(plan, layout, step.shape, step.slices, bool(step.scaling), args, **macros)
+    partials = _launch(plan, "map", layout, step.shape, step.slices, bool(step.scaling), args, **macros)
     if step.scaling:
         merge_scaling(step.scaling, partials, plan)
 
@@ -61,12 +62,9 @@ def emit_scaling(scaling: Scaling, plan: Plan) -> None:
     merge_scaling(scaling, measure(plan.input(scaling.source), scaling.slices, plan), plan)
 
 
-def measure(tensor: Tensor, slices: int, plan: Plan) -> Partials:
+def measure(tensor: Tensor, slices: int, plan: Plan, peak: bool = False) -> Partials:
     """Add a launch that takes the partial statistics of a tensor, whose samples have so many slices."""
-    linear = terms.activation_argument(None)
-    args = [tensor, (*tensor.shape, 0, 0), None, None, linear, None, linear, None]
-    macros = {"OP": _COPY, "BROADCASTS": 0, "FIRST_CURVE": 0, "SECOND_CURVE": 0, "CURVE": 0}
-    return _launch(plan, tensor.layout, tensor.shape, slices, True, args, **macros)
+    return _launch(plan, "measure", tensor.layout, tensor.shape, slices, True, [tensor], PEAK=peak)
 
 
 def _activation(prologue: Prologue | None) -> Nonlinearity | None:
@@ -102,7 +100,14 @@ def _op(block: MapBlock) -> tuple[int, tuple[Any, ...]]:
 
 
 def _launch(
-    plan: Plan, layout: Layout, shape: Shape, slices: int, statistics: bool, args: list[Any], **macros: int
+    plan: Plan,
+    kernel: str,
+    layout: Layout,
+    shape: Shape,
+    slices: int,
+    statistics: bool,
+    args: list[Any],
+    **macros: int,
 ) -> Partials:
     hardware, samples, pixels = plan.hardware, shape.batch // slices, slices * shape.height * shape.width
     items, lanes, steps = group_items(hardware, 128), layout.lanes, _CPU_STEPS
@@ -110,15 +115,16 @@ def _launch(
         lanes = min(lanes, 8 if layout.half else 4)  # 16 bytes
         vectors = layout.vectors(shape) * layout.lanes // lanes
         steps = min(ceil_div(vectors, items * _GROUPS_PER_UNIT * hardware.compute_units), _MOST_GPU_STEPS)
-        steps = max(steps, 4) if statistics else min(steps, 8)  # merging a group costs as much as a few steps
+        # Merging a group's statistics costs as much as a few steps.
+        steps = ceil_div(steps, _MEASURED_AT_ONCE) * _MEASURED_AT_ONCE if statistics else min(steps, 8)
     shares = layout.lanes // lanes
     partials = Partials.of(samples, shape.channels, ceil_div(pixels, steps * items // shares))
     macros |= {"ITEMS": items, "SHARES": shares, "STATISTICS": statistics}
-    program = Program.of("layers/map.cl", **layout._replace(lanes=lanes).defines, **macros)
+    program = Program.of(f"layers/{kernel}.cl", **layout._replace(lanes=lanes).defines, **macros)
     groups = layout.blocks(shape.channels) * samples * partials.parts
     plan.launch(
         program,
-        "map",
+        kernel,
         groups * items,
         items,
         *args,

@@ -95,7 +95,8 @@ def _statistics(node: Node, plan: Plan, summary: Summary) -> tuple[Memory, int]:
     """A table of them, and the vectors in each of its rows."""
     source, shape = plan.input(node.inputs[0]), plan.graph_shapes[node.inputs[0]]
     norm = (node.name, node.op) if isinstance(node.op, ops.GroupNorm) else None
-    table = statistics.merge(plan, fused.measure(source, shape.depth, plan), summary, norm)
+    partials = fused.measure(source, shape.depth, plan, peak=summary is Summary.PEAK)
+    table = statistics.merge(plan, partials, summary, norm)
     return table, terms.padded(shape.channels) // source.layout.lanes
 
 
