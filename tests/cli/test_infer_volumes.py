@@ -78,6 +78,11 @@ def test_a_missing_channel_is_never_made_up():
     assert "1 of the model's 3 channels" in nnunet("png", "grey_0000.png", status=2).stderr
 
 
+def test_a_picture_is_not_taken_for_a_volume():
+    Image.fromarray(zoo.noise(40, 40)).save("slice.png")
+    assert "is no volume" in nnunet("plain", "slice.png", status=2).stderr
+
+
 def test_the_flags_match_a_monai_pipeline():
     flags = "--clip -60,160 --preprocess none --mean -60 --std 220 --orient ras --spacing 1.5,1.2,2"
     result = infer(

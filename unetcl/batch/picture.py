@@ -1,6 +1,5 @@
 """An image file, opened for a model."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -33,32 +32,31 @@ class Picture:
 
     def __init__(self, path: str, segmenter: Segmenter, options: Options) -> None:
         self.path, self.segmenter, self.options = path, segmenter, options
-        self._preprocessing = segmenter.network.source.recipe.preprocessing
-        self.channels = segmenter.network.graph.input_channels
-        network, others = segmenter.network, other_channels(path, segmenter.network)
+        network, recipe = segmenter.network, segmenter.network.recipe
+        self.channels, files = network.graph.input_channels, (path, *other_channels(path, network))
         try:
-            self.stamp = stamp_of(
-                path, *others
-            )  # before reading, so that a change meanwhile is seen next time
+            self.stamp = stamp_of(*files)  # before reading, so that a change meanwhile is seen next time
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        recipe, nifti = network.recipe, path.lower().endswith((".nii", ".nii.gz"))
         self._volumes = network.graph.rank == 3 or (recipe.channel_files and recipe.statistics == "stack")
+        self._is_npy, nifti = path.lower().endswith(".npy"), path.lower().endswith((".nii", ".nii.gz"))
         slide_spacing = recipe.spacing[0] if recipe.spacing and not (network.resamples or nifti) else None
         self.image = open_image(
-            [Path(path), *map(Path, others)] if others else path,
+            list(map(Path, files)) if files[1:] else path,
             self.channels,
-            self._preprocessing.channel_order,
+            recipe.preprocessing.channel_order,
             options.channels,
             volume=self._volumes,
             layout=recipe.layout,
             level=options.level,
             spacing=slide_spacing,
         )
-        self._spacing: tuple[float, ...] | None
-        self._spacing = (1.0, slide_spacing, slide_spacing) if slide_spacing else self.image.spacing
-        if recipe.channel_files:
-            self._as_nnunet_reads_it()
+        try:
+            self._check_fit(single_slices=self._is_npy or nifti)
+            self._spacing = (1.0, slide_spacing, slide_spacing) if slide_spacing else self._own_spacing()
+        except InputError:
+            self.image.close()
+            raise
         self.size = self.image.height, self.image.width
         # Of the volumes that objects and the overlay span. To a 2-D network, a TIFF's frames stand alone.
         volumes = self._volumes or recipe.axes or self.image.metadata.dialect in ("nifti", "zarr")
@@ -71,22 +69,29 @@ class Picture:
                 self._pixels = self.image.read()
         self.held = self._bytes_held()
 
-    def _as_nnunet_reads_it(self) -> None:
-        """It never repeats a channel, and takes no spacing from a picture or a TIFF stack."""
-        raster = self.image.raster
-        with ExitStack() as failing:
-            failing.enter_context(self.image)
-            if raster.palette is None and raster.size("C") < self.channels:
-                raise InputError(
-                    f"{self.path} gives {raster.size('C')} of the model's {self.channels} channels. Put them "
-                    f"side by side, with names that end in _0000 to _{self.channels - 1:04}."
-                )
-            rule, metadata = self.segmenter.network.recipe.resampling, self.image.metadata
-            if rule.assumed and metadata.affine is None:
-                self._spacing = spacing_beside(self.path)
-            elif rule.in_millimetres and metadata.affine is not None and self._spacing:
-                self._spacing = tuple(side * MICROMETRES[metadata.unit] / 1000 for side in self._spacing)
-            failing.pop_all()
+    def _check_fit(self, single_slices: bool) -> None:
+        """Refuse what would run, but not as the model was trained."""
+        network, raster = self.segmenter.network, self.image.raster
+        if network.graph.rank == 3 and self.image.depth == 1 and not single_slices:
+            raise InputError(
+                f"{self.path} is no volume, but {network.name} is a 3-D network. Save the slices as one "
+                "TIFF stack or NIfTI file."
+            )
+        if network.recipe.channel_files and raster.palette is None and raster.size("C") < self.channels:
+            raise InputError(
+                f"{self.path} gives {raster.size('C')} of the model's {self.channels} channels. Put them "
+                f"side by side, with names that end in _0000 to _{self.channels - 1:04}."
+            )
+
+    def _own_spacing(self) -> tuple[float, ...] | None:
+        """The file's, or for an nnU-Net what its own reader would find."""
+        rule, metadata = self.segmenter.network.recipe.resampling, self.image.metadata
+        if rule.assumed and metadata.affine is None:
+            return spacing_beside(self.path)
+        spacing = self.image.spacing
+        if spacing and rule.in_millimetres and metadata.affine is not None:
+            return tuple(side * MICROMETRES[metadata.unit] / 1000 for side in spacing)
+        return spacing
 
     @property
     def in_memory(self) -> bool:
@@ -132,7 +137,7 @@ class Picture:
             image.depth if volumes else None,
             self._spacing,
             affine,
-            is_zyx=not self.path.lower().endswith(".npy"),
+            is_zyx=not self._is_npy,
         )
 
     def route(self) -> Route | Sweep:

@@ -1,6 +1,7 @@
 """unetcl extract-weights"""
 
 import logging
+import re
 import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -64,7 +65,7 @@ def command(
     from unetcl.formats.open import WEIGHTS_FOLDER, open_model
     from unetcl.formats.pytorch import Trust
     from unetcl.graph.cost import parameters
-    from unetcl.segment.preprocess import describe
+    from unetcl.segment.describe import describe_scaling
 
     if demo and file:
         raise click.UsageError("Give either FILE or --demo, not both.")
@@ -92,7 +93,7 @@ def command(
     click.echo(
         printable(f"Model:         {source.name} ({source.format}), {layers} layers, {count:,} parameters")
     )
-    click.echo(f"Preprocessing: {describe(source.recipe.preprocessing, source.graph.input_channels)}")
+    click.echo(f"Preprocessing: {describe_scaling(source)}")
     click.echo(printable(f"Extracted to:  {folder} ({format_bytes(written)})"))
     click.echo(printable(f"Next:          unetcl infer IMAGE -w {shlex.quote(str(folder))}"))
 
@@ -111,5 +112,8 @@ def _with_preprocessing(source: "Source", given: dict[str, Any]) -> "Source":
 def _folder_name(source: "Source") -> str:
     """From the path, for a name in a manifest could lead anywhere."""
     assert source.path
-    name = source.path.resolve().name if source.path.is_dir() else source.path.stem
+    if source.recipe.channel_files:  # every data set's training has a folder of the same name
+        return re.sub(r"\W", "_", source.name)[:100] or "model"
+    path = source.path.parent if source.path.suffix in (".yaml", ".yml") else source.path
+    name = path.resolve().name if path.is_dir() else path.stem
     return name.lstrip(".") or "model"

@@ -193,7 +193,7 @@ def command(
         logging.getLogger("unetcl").warning("%s", printable(note))
     if not as_json:
         _line("Model", f"{source.name} ({source.format})" + (f", from {source.path}" if source.path else ""))
-        _line("Scaling", describe_scaling(network))
+        _line("Scaling", describe_scaling(network.source))
         if steps := describe_steps(network):
             _line("Recipe", steps)
         _line("Output", network.output.description.partition(" ")[2])

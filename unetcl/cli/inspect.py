@@ -175,13 +175,12 @@ def _print(source: "Source", report: dict[str, Any]) -> None:
     )
     padded = "" if report["input"][2:] == report["size"] else f", for an image of {_times(report['size'])}"
     field = report["receptive_field"]
-    network = Network.of(source)
     lines = [
         ("Model", f"{source.name} ({source.format})"),
         ("Input", _times(report["input"][1:]) + padded),
         *(("Output", f"{_times(shape[1:])} from {name}") for name, shape in report["outputs"].items()),
-        ("Preprocessing", describe_scaling(network)),
-        *(("Recipe", steps) for steps in [describe_steps(network)] if steps),
+        ("Preprocessing", describe_scaling(source)),
+        *(("Recipe", steps) for steps in [describe_steps(Network.of(source))] if steps),
         ("Parameters", f"{report['parameters']:,}"),
         ("GFLOPs", f"{report['flops'] / 1e9:,.3f}, with a multiply-add as two"),
         ("Stride", _times(report["stride"])),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from unetcl.formats.source import Source
 from unetcl.formats.steps import Step
 from unetcl.segment.network import Network
 from unetcl.segment.preprocess import describe
@@ -15,13 +16,13 @@ def _names(steps: Sequence[Step]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-def describe_scaling(network: Network) -> str:
-    recipe = network.recipe
+def describe_scaling(source: Source) -> str:
+    recipe = source.recipe
     clip = "clipped to {:g}–{:g}, then ".format(*recipe.clip) if recipe.clip else ""
     if recipe.before:
         return f"{clip}the model's own ({_names(recipe.before)})"
     over = f", measured on each {recipe.statistics}" * bool(recipe.statistics)
-    return clip + describe(recipe.preprocessing, network.graph.input_channels) + over
+    return clip + describe(recipe.preprocessing, source.graph.input_channels) + over
 
 
 def describe_steps(network: Network) -> str:

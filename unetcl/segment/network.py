@@ -12,7 +12,7 @@ from unetcl.formats.source import Source
 from unetcl.formats.steps import Sigmoid, Softmax, Step
 from unetcl.graph import Graph, Shape, ops
 from unetcl.graph.geometry import Axis, Geometry
-from unetcl.graph.output import Output, choose_output
+from unetcl.graph.output import Head, Output, choose_output
 from unetcl.graph.shape import Array, Size
 
 
@@ -29,7 +29,9 @@ class Network:
         recipe, names = source.recipe, source.output_names
         output = choose_output(source.graph, recipe.activation, recipe.heads, recipe.multi_label, names)
         geometry = Geometry.of(output.graph, source.trained_size)
-        network = cls(source, output.graph, geometry, output, tuple(_steps_after(source, output)))
+        after = tuple(_steps_after(source, output))
+        output = output._replace(heads=tuple(_activated(head, after) for head in output.heads))
+        network = cls(source, output.graph, geometry, output, after)
         return network._ending_on_logits() if network.patch or network.resamples else network
 
     def for_masks(self) -> "Network":
@@ -53,7 +55,6 @@ class Network:
     def takes_sigmoids_for_classes(self) -> bool:
         heads, recipe = self.output.heads[: self.output.deciding], self.recipe
         sigmoids = all(head.activation in ("sigmoid", "hard_sigmoid") for head in heads)
-        sigmoids = sigmoids or any(isinstance(step, Sigmoid) and not step.channels[0] for step in self.after)
         return sigmoids and self.mask_channels > 1 and not (recipe.multi_label or recipe.regions)
 
     def _ending_on_logits(self) -> "Network":
@@ -131,6 +132,14 @@ def _steps_after(source: Source, output: Output) -> Iterator[Step]:
     for head in output.heads:
         steps = (step for step in source.recipe.after if step.channels == spans[head.name])
         yield from (step.moved(head.channels.start - step.channels[0]) for step in steps)
+
+
+def _activated(head: Head, after: tuple[Step, ...]) -> Head:
+    """With the activation that its steps add."""
+    for step in after:
+        if isinstance(step, Sigmoid | Softmax) and step.channels[0] == head.channels.start:
+            head = head._replace(activation=type(step).__name__.lower(), added=True)
+    return head
 
 
 class Runner(Protocol):
