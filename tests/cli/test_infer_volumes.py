@@ -124,6 +124,16 @@ def test_a_2d_network_takes_a_nifti_slice_by_slice(flags, axis):
     np.testing.assert_array_equal(read("results/a_mask.nii.gz") > 0, shifted(values, axis))
 
 
+def test_each_volume_of_a_series_runs_alone():
+    values = zoo.noise(5, 6, 7, 2)
+    nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), "a.nii.gz")
+    use_model(shifting(1, 1, 3))
+    infer("a.nii.gz", "--no-dump", "--probabilities")
+    np.testing.assert_array_equal(read("results/a_mask.nii.gz") > 0, shifted(values, 2))
+    found = np.load("results/a_prob.npy")[..., 0]
+    np.testing.assert_array_equal(np.moveaxis(found, 0, 3) > 0.5, shifted(values, 2))
+
+
 @pytest.mark.parametrize("rank", [2, 3])
 @pytest.mark.parametrize("statistics", [None, "frame", "stack"])
 def test_statistics_are_a_frames_or_the_stacks(rank, statistics):

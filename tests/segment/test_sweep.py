@@ -15,6 +15,7 @@ from unetcl.errors import DeviceMemoryError
 from unetcl.graph import Graph, Node, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.model import Model
+from unetcl.segment.network import Network
 
 MONAI = Path(__file__).parents[1] / "data" / "monai"
 EXPECTED = np.load(MONAI / "expected.npz")
@@ -126,6 +127,35 @@ def test_columns_change_nothing_but_the_memory(size, spacing, overlap):
     whole = result()
     with with_room(1500):
         np.testing.assert_allclose(result(), whole, atol=1e-6)
+
+
+def shrinking():
+    net = RandomGraph(1, rank=3)
+    net.conv(net.input, 2, (3, 1, 5), padding=(0,) * 6)
+    return net.graph()
+
+
+def coarse_and_fine():
+    net = RandomGraph(1, rank=3)
+    net.conv_transpose(net.conv(net.input, 2, (2, 1, 1), stride=(2, 1, 1)), 2, (1, 1, 2), stride=(1, 1, 2))
+    return net.graph()
+
+
+@pytest.mark.parametrize("make", [shrinking, coarse_and_fine])
+@pytest.mark.parametrize("windows", [{"patch": (6, 5, 8)}, {"halo": (1, 1, 1)}], ids=["patches", "halo"])
+def test_windows_line_up_where_the_output_is_not_the_inputs_size(make, windows):
+    """Each of these windows has all that its outputs depend on."""
+    volume, options = zoo.noise(14, 9, 13), {"tta": True, "flip_axes": (0, 2), "activation": "none"}
+    with mock.patch.object(Network, "patch", (6, 5, 8)):
+        found = model_of(make(), **windows, **options).predict(volume)
+    np.testing.assert_allclose(found, model_of(make(), **options).predict(volume), atol=1e-5)
+
+
+def test_resizing_is_opencvs_with_a_sweep_too():
+    source, image = zoo.source_of(identity(2), trained_size=(7, 20)), zoo.noise(17, 9)
+    swept = Model(replace(source, recipe=replace(source.recipe, axes="zyx")), device="numpy")
+    expected = Model(source, device="numpy").segment(image, resize=True, threshold=0.62)
+    np.testing.assert_array_equal(swept.segment(image, resize=True, threshold=0.62), expected)
 
 
 def test_the_logits_of_a_whole_volume_are_never_held():

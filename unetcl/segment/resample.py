@@ -119,16 +119,15 @@ def unchanged(size: Size) -> Resampled:
     return Resampled(size, (None,) * 3, tuple(map(np.arange, size)))
 
 
+def resizing(before: int, after: int) -> Taps:
+    """Averaged if the axis shrinks, else interpolated."""
+    if after < before:
+        return _averaging(before, after)
+    return interpolation(_centres(before, after), before, int(after > before))
+
+
 def to_size(size: Size, wanted: Size) -> Resampled:
-    """Averaged along an axis that shrinks, else interpolated."""
-    there = tuple(
-        None
-        if old == new
-        else _averaging(old, new)
-        if new < old
-        else interpolation(_centres(old, new), old, 1)
-        for old, new in zip(size, wanted, strict=True)
-    )
+    there = tuple(None if old == new else resizing(old, new) for old, new in zip(size, wanted, strict=True))
     return Resampled(wanted, there, tuple(map(_centres, wanted, size)))
 
 

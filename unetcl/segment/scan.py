@@ -54,7 +54,10 @@ class Course(NamedTuple):
             grid.size, grid.back, grid.back_orders, network.axes, strict=True
         ):
             outputs = axis.outputs(length)
-            if not (recipe.resize or recipe.spacing):
+            if recipe.resize:
+                back.append(resample.resizing(outputs, len(positions)))
+                continue
+            if not recipe.spacing:
                 positions = np.arange(outputs)
             elif axis.step != 1:
                 positions = (positions + 0.5) / float(axis.step) - 0.5
