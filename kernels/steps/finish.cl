@@ -3,7 +3,7 @@
 //
 // With no `channels` the result is the activated values. Otherwise it is a byte for each voxel: the last of
 // the labels whose channel is above the threshold, or with no labels the largest of the first channels.
-enum { NO_ACTIVATION, SIGMOID, SOFTMAX };
+enum { AS_THEY_ARE, BY_SIGMOID, BY_SOFTMAX };
 
 // nnU-Net keeps its means in fp16 too, before and after resampling, which decides between near classes.
 INLINE vec as_stored(vec value) {
@@ -53,10 +53,12 @@ kernel void finish(const global stored *sums, int4 sums_size, int4 taps, const g
         result[id] = label;
         return;
     }
-    float total = activation == SOFTMAX ? 0.0f : 1.0f;
-    for (int c = 0; c < CLASSES; c++) {
-        if (activation == SIGMOID) values[c] = 1.0f / (1.0f + exp(-values[c]));
-        if (activation == SOFTMAX) total += values[c] = exp(values[c] - best);
+    for (int v = 0; v < CEIL_DIV(CLASSES, LANES); v++) {
+        const vec x = mean.vectors[v];
+        if (activation == BY_SIGMOID) mean.vectors[v] = squashed(x);
+        if (activation == BY_SOFTMAX) mean.vectors[v] = decay(x < best ? x - best : (vec)0.0f);
     }
+    float total = activation == BY_SOFTMAX ? 0.0f : 1.0f;
+    if (activation == BY_SOFTMAX) for (int c = 0; c < CLASSES; c++) total += values[c];
     for (int c = 0; c < CLASSES; c++) ((global float *)result)[(size_t)id * CLASSES + c] = values[c] / total;
 }

@@ -4,7 +4,7 @@
 // Every array is [depth][height][width][channel], and an int4 holds a number for each of those axes. The sums
 // have one channel more, the sum of the weights, filled up to whole vectors. They are a ring: slice z lies at
 // z modulo their depth.
-#include "common.cl"
+#include "activation.cl"
 
 #define VECTORS CEIL_DIV(CLASSES + 1, LANES)
 

@@ -208,6 +208,12 @@ def test_progress_hears_of_every_window():
     assert shares == [0.25, 0.5, 0.75, 1]
 
 
+def test_a_sigmoid_comes_after_the_blend(device):
+    volume = zoo.noise(5, 6, 7)
+    found = model_of(identity(), device, patch=(4,), mean=(0.5,), std=(0.05,)).predict(volume)
+    np.testing.assert_allclose(found[..., 0], 1 / (1 + np.exp(10 - volume / 12.75)), atol=1e-5)
+
+
 def test_an_overflow_in_the_sums_is_an_error(device):
     model = model_of(identity(), device, method="none", patch=(4,), half_sums=True, activation="none")
     with pytest.raises(unetcl.InputError, match="overflowed"):

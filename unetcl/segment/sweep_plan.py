@@ -91,6 +91,9 @@ class SweepPlanner(NamedTuple):
         size = self.course.grid.size[-geometry.rank :]
         if patch := self.network.patch or geometry.fixed_size:
             check_patch(geometry, patch)
+            if tile:
+                notice = f"--tile has no effect here: the model runs on windows of {sized(patch)}."
+                self.say(notice, notice)
             yield from self._stacked(self._inexact(size, patch), self._unasked(size, patch))
             return
         stride = math.lcm(*geometry.stride)
@@ -162,12 +165,8 @@ class SweepPlanner(NamedTuple):
         sums = math.prod(schedule.sums_size) * self.canvas.channels * (2 if self.recipe.half_sums else 4)
         slab = 4 * schedule.slab_voxels(self.course.grid) * self.network.graph.input_channels
         piece = 4 * min(RESULT_VALUES, classes * math.prod(len(taps.first) for taps in self.course.back))
-        device = (
-            sums
-            + slab * (1 + self.course.grid.changes)
-            + 4 * window * (1 + self.canvas.channels * bool(self.flips))
-            + piece
-        )
+        mirrored = 4 * window * self.canvas.channels * bool(self.flips)
+        device = sums + slab * (1 + self.course.grid.changes) + 4 * window + mirrored + piece
         host = 2 * slab + 4 * window + 4 * piece  # one slab is read while another runs
         return Bytes(host + device * self.canvas.on_host, device, max(sums, slab))
 
