@@ -6,9 +6,6 @@
 
 #define CURVES_AT_ONCE 4  // one alone is a long chain, in which each step waits for the last
 
-// `leaky` in two instructions: the sign bit chooses.
-INLINE vec sloped(vec x, vec slope) { return WIDE(as_int)(x) < 0 ? x * slope : x; }
-
 #define EACH_CURVE(k) UNROLL for (int k = 0; k < CURVES_AT_ONCE; k++)
 
 // x / (1 + 2^t), where t = -x log2(e) is split into a whole number and a fraction. Swish takes a good share of some

@@ -103,7 +103,7 @@ OUTLINED void multiply_phase(const Layer *l, const Buffers *b, const Target *tar
         b->weights + (long)panel->weights_at * l->steps + phase->first_step * step_weights,
         index_of(l->output.shape, panel->block, image, top * l->stride_y + phase->y, left * l->stride_x + phase->x),
         l->stride_y * l->output.shape.width, l->stride_x, pixels_of(l->output.shape), b->scratch + l->room_at,
-        b->fetches, b->fetches->lines * (phase->stop_step - phase->first_step) / MAX(l->steps, 1)};
+        b->fetches, l->phases};
     if (work.rows <= 0 || work.columns <= 0) return;
     if (l->method == DENSE) multiply_dense(&work);
     else if (l->method == SPARSE) multiply_sparse(&work, (const global Mask *)(b->scratch + l->masks_at) + (work.in - (const global float *)b->scratch) / SPARSE_CHANNELS);

@@ -30,7 +30,7 @@ INLINE void multiply_tile(const Work *w, Terms *terms, const global float *pixel
     global vec *to = (global vec *)w->target->values + at;
     REPEAT(t, ROWS, height) {
         if (t >= count) break;
-        REPEAT(v, VECTORS, vectors) to[v * w->plane] = sloped(sums[t][v], terms->slope[v]);
+        REPEAT(v, VECTORS, vectors) to[v * w->plane] = leaky(sums[t][v], terms->slope[v]);
         to += w->stride;
     }
 }
@@ -43,14 +43,14 @@ OUTLINED void multiply_dense(const Work *work) {
         terms.bias[v] = parameter(w.target, BIAS, w.block + v), terms.slope[v] = early_slope(w.target, w.block + v);
     terms.coming = (const global char *)w.weights + w.steps * step_bytes;
     const int tiles = w.rows * CEIL_DIV(w.columns, ROWS);
-    Pace pace = {0, w.lines, tiles};
+    w.fetches->calls = w.phases * tiles;
     terms.pace = CEIL_DIV((int)step_bytes, tiles);
     ROLLED for (long row = 0; row < w.rows; row++)
         ROLLED for (int column = 0, height; column < w.columns; column += height) {
             const global float *pixels = w.in + row * w.in_pitch + column * step;
             const long at = w.at + row * w.pitch + column * w.stride;
             const int left = w.columns - column;
-            keep_pace(&pace, w.fetches);
+            keep_pace(w.fetches);
             height = w.blocks == VECTORS ? next_height(left) : ROWS;
             if (w.blocks == VECTORS) WITH_HEIGHT(height, multiply_tile, &w, &terms, pixels, at, left, VECTORS);
             else multiply_tile(&w, &terms, pixels, at, left, 1, ROWS);

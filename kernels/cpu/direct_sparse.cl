@@ -49,7 +49,7 @@ INLINE void multiply_steps(const Work *w, const global Mask *masks, const int ve
     const int step_vectors = SPARSE_CHANNELS * vectors, pairs = w->rows * CEIL_DIV(w->columns, 2), burst = LANES / 2;
     const long apart = MIN(CEIL_DIV(step_vectors * (int)sizeof(vec), pairs * burst), CACHE_LINE);
     const global vec *weights = (const global vec *)w->weights;
-    Pace pace = {0, w->lines, pairs * w->steps};
+    w->fetches->calls = w->phases * pairs * w->steps;
     EACH_PAIR_SUM(t, v) w->room[t * vectors + v] = ((const global vec *)w->target->parameters)[w->block + MIN(v, w->blocks - 1)];
     ROLLED for (long step = 0; step < w->steps; step++, weights += step_vectors) {
         const global char *coming = (const global char *)(weights + step_vectors);
@@ -61,7 +61,7 @@ INLINE void multiply_steps(const Work *w, const global Mask *masks, const int ve
             ROLLED for (long left = w->columns; left > 0; left -= 2, mask += 2, in += 2 * SPARSE_CHANNELS, sums += 2 * vectors) {
                 UNROLL for (int i = 0; i < burst; i++) PREFETCH(coming + i * CACHE_LINE);
                 coming += burst * apart;
-                keep_pace(&pace, w->fetches);
+                keep_pace(w->fetches);
                 multiply_pair(in, mask[0] | mask[left > 1], weights, step ? sums : w->room, sums, vectors);
             }
         }
@@ -78,7 +78,7 @@ OUTLINED void multiply_sparse(const Work *work, const global Mask *masks) {
         ROLLED for (long row = 0; row < w.rows; row++) {
             const global vec *sums = w.room + 2 * (row * across + 1) * vectors + v;
             global vec *to = (global vec *)w.target->values + w.at + v * w.plane + row * w.pitch;
-            ROLLED for (long x = 0; x < w.columns; x++) to[x * w.stride] = sloped(sums[x * vectors], slope);
+            ROLLED for (long x = 0; x < w.columns; x++) to[x * w.stride] = leaky(sums[x * vectors], slope);
         }
     }
 }

@@ -38,14 +38,14 @@ OUTLINED void multiply_strips(const Work *work, bool narrow) {
     const vec bias = parameter(w.target, BIAS, w.block), slope = early_slope(w.target, w.block);
     const bool adds_lanes = narrow && !w.planar;
     const long vectors = w.planar ? CEIL_DIV(w.columns, LANES) : w.columns, stride = narrow ? 1 : w.stride;
-    Pace pace = {0, w.lines, w.rows * CEIL_DIV(vectors, STRIP)};
+    w.fetches->calls = w.phases * w.rows * CEIL_DIV(vectors, STRIP);
     const vec start = adds_lanes ? (vec)0.0f : bias;
     ROLLED for (long row = 0; row < w.rows; row++) {
         const long at = w.at + row * w.pitch;
         global vec *to = narrow ? w.room : (global vec *)w.target->values + at;
         ROLLED for (long x = 0; x < vectors; x += STRIP) {
             const global float *first = w.in + row * w.in_pitch + x * LANES;
-            keep_pace(&pace, w.fetches);
+            keep_pace(w.fetches);
             vec sums[STRIP];
             EACH_IN_STRIP(t) sums[t] = start;
             ROLLED for (long step = 0; step < w.steps; step++) {
@@ -53,10 +53,10 @@ OUTLINED void multiply_strips(const Work *work, bool narrow) {
                 EACH_IN_STRIP(t) sums[t] += in[t] * ((const global vec *)w.weights)[step];
             }
             if (adds_lanes) ((global float8 *)to)[x / STRIP] = totals_of(sums);
-            else if (stride == 1 && x + STRIP <= vectors) EACH_IN_STRIP(t) to[x + t] = sloped(sums[t], slope);
-            else EACH_IN_STRIP(t) if (x + t < vectors) to[(x + t) * stride] = sloped(sums[t], slope);
+            else if (stride == 1 && x + STRIP <= vectors) EACH_IN_STRIP(t) to[x + t] = leaky(sums[t], slope);
+            else EACH_IN_STRIP(t) if (x + t < vectors) to[(x + t) * stride] = leaky(sums[t], slope);
         }
-        if (adds_lanes) ROLLED for (long i = 0; i < CEIL_DIV(w.columns, LANES); i++) to[i] = sloped(to[i] + bias, slope);
+        if (adds_lanes) ROLLED for (long i = 0; i < CEIL_DIV(w.columns, LANES); i++) to[i] = leaky(to[i] + bias, slope);
         if (narrow) copy_floats(w.target->values + at, w.stride, (const global float *)to, 1, w.columns);
     }
 }

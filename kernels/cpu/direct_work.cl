@@ -15,5 +15,5 @@ typedef struct {
     long at, pitch, stride, plane;  // the first output pixel, and how far it is to the next row's, column's and block's
     global vec *room;
     Fetches *fetches;
-    int lines;  // of those, to be fetched meanwhile
+    int phases;  // that share those
 } Work;

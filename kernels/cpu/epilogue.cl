@@ -70,11 +70,11 @@ OUTLINED void finish(const Target *t, const Rectangle *rectangle) {
         const global vec *sums = r.sums + y * r.sums_pitch, *residual = r.residual + y * r.residual_pitch;
         global vec *to = r.to + y * r.pitch;
         if (!plain)
-            ROLLED for (long x = 0; x < r.columns; x++) to[x] = sloped(sums[x * r.sums_step] + through(&p, residual[x]), slope);
+            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step] + through(&p, residual[x]), slope);
         else if (t->residual.values)
-            ROLLED for (long x = 0; x < r.columns; x++) to[x] = sloped(sums[x * r.sums_step] + residual[x], slope);
+            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step] + residual[x], slope);
         else if (sums != to)
-            ROLLED for (long x = 0; x < r.columns; x++) to[x] = sloped(sums[x * r.sums_step], slope);
+            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step], slope);
         if (o->curve.kind) curve_row(to, r.columns, &o->curve);
         if (!o->rescale) continue;
         const vec scale = parameter(t, SCALE, r.block), shift = parameter(t, SHIFT, r.block);

@@ -5,12 +5,13 @@
 #define MAX_FETCHES 256
 #define FETCHED_LINES 8  // at a time
 
-// The row at `end` is empty. `lines` counts the cache lines that it takes to fetch them all.
+// The row at `end` is empty. `lines` counts the cache lines that it takes to fetch them all, and `keep_pace` spreads
+// those evenly over so many `calls`.
 typedef struct { const global char *start, *stop; } Fetch;
-typedef struct { Fetch *next, *end, rows[MAX_FETCHES + 1]; long lines; } Fetches;
+typedef struct { Fetch *next, *end; long lines, calls, due; Fetch rows[MAX_FETCHES + 1]; } Fetches;
 
 INLINE void clear_fetches(Fetches *list) {
-    list->next = list->end = list->rows, list->lines = 0;
+    list->next = list->end = list->rows, list->lines = list->due = 0;
     list->end->start = list->end->stop = 0;
 }
 
@@ -34,15 +35,9 @@ INLINE void advance(Fetches *list, long bytes) {
     list->next += row->start >= row->stop;
 }
 
-INLINE void fetch_some(Fetches *list) {
-    if (list->next == list->end) return;
-    UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH(list->next->start + i * CACHE_LINE);
-    advance(list, FETCHED_LINES * CACHE_LINE);
-}
-
-// Spreads the fetching of so many lines evenly over so many calls of `keep_pace`.
-typedef struct { long due, lines, calls; } Pace;
-
-INLINE void keep_pace(Pace *pace, Fetches *list) {
-    ROLLED for (pace->due += pace->lines; pace->due > 0; pace->due -= FETCHED_LINES * pace->calls) fetch_some(list);
+INLINE void keep_pace(Fetches *list) {
+    ROLLED for (list->due += list->lines; list->due > 0 && list->next != list->end; list->due -= FETCHED_LINES * list->calls) {
+        UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH(list->next->start + i * CACHE_LINE);
+        advance(list, FETCHED_LINES * CACHE_LINE);
+    }
 }

@@ -177,7 +177,7 @@ OUTLINED void write_row(const Layer *l, const Patch *p, int y, int first_block, 
         ROLLED for (int x = window.left; x < window.right; x++) {
             vec sum = bias;
             UNROLL for (int j = 0; j < 3; j++) sum += line[(((x + j - 1) >> up) - left) * TAPS + j * VECTORS];
-            r.to[x - window.left] = sloped(sum, slope);
+            r.to[x - window.left] = leaky(sum, slope);
         }
         if (needs_finish(target)) finish(target, &r);
     }

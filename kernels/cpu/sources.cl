@@ -47,7 +47,7 @@ OUTLINED void find_prologue(const Source *s, const Operand *o, int block, int sa
     }
 }
 
-INLINE vec through(const Prologue *p, vec x) { return sloped(x * p->scale + p->shift, p->slope); }
+INLINE vec through(const Prologue *p, vec x) { return leaky(x * p->scale + p->shift, p->slope); }
 
 // A sheet is so many rows and columns of one block and slice, from a first pixel on and by the source's strides.
 // In its copy, `pitch` floats lie from row to row, and `step` from pixel to pixel.

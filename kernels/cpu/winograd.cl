@@ -1,6 +1,6 @@
 // 3x3 convolution by Winograd's F(4x4, 3x3) or F(6x6, 3x3), of joined sources, each of which may be read through a
 // nearest 2x upsample. In a volume the depth taps are further channels. After the epilogue it can also write a 2x2 max
-// pool, or a 1x1 head alone.
+// pool, or a 1x1 head alone. winograd_phases.cl makes it a convolution of stride 2.
 //
 // The output's tiles are numbered along rows, then down, then through the images, and cut into batches.
 // A task is one batch and one panel of outputs (with a head: all panels). Its worker
@@ -33,37 +33,37 @@ INLINE void plan_fetches(Fetches *list, const Layer *l, const Buffers *b, const 
     const Shape pooled = halved(l->output.shape), *shape = &l->output.shape;
     const int block = panel * l->vectors, stop_block = block + l->vectors;
     clear_fetches(list);
-    if (target->residual.values) list_fetches(list, l, 0, target->residual.values, shape, batch, block, stop_block, 0);
-    if (!l->head_channels) list_fetches(list, l, 0, target->values, shape, batch, block, stop_block, 0);
+    list->calls = l->panel_points * batch->tiles / ROWS * 3 / 4 + 1;  // edges leave out some
+    if (target->residual.values) list_fetches(list, l, 0, target->residual.values, shape, batch, block, stop_block, 2);
+    if (!l->head_channels) list_fetches(list, l, 0, target->values, shape, batch, block, stop_block, l->phases == OUTPUT_PHASES ? 4 : 2);
     if (b->pooled) list_fetches(list, l, 0, (global float *)b->pooled, &pooled, batch, block, stop_block, 1);
-    ROLLED for (int i = 0; i < l->source_count; i++) {
+    ROLLED for (int i = 0; i < (l->phases == INPUT_PHASES ? 1 : l->source_count); i++) {
         const Source *s = l->sources + i;
         const int start = blocks_of(s->shape) * panel / panels, stop = blocks_of(s->shape) * (panel + 1) / panels;
-        list_fetches(list, l, s, b->operands[i].values, &s->shape, next, start, stop, s->upsampled);
+        list_fetches(list, l, s, b->operands[i].values, &s->shape, next, start, stop, 2 * s->stride_x >> s->upsampled);
     }
 }
 
 // `part` counts the batches of a sample, and matters only for statistics.
-RARELY void write_panel(const Layer *l, const Buffers *b, const Scratch *scratch, const Target *target, const Batch *batch,
-                        int panel, int part) {
+RARELY void run_panel(const Layer *l, const Buffers *b, const Scratch *scratch, const Target *target, const Batch *batch,
+                      const Points *points, Fetches *fetches, int panel, int part) {
+    const global vec *weights = b->weights + (size_t)panel * l->panel_weights;
     const int first = panel * l->vectors, count = MIN(l->vectors, blocks_of(l->output.shape) - first);
     Tally tallies[WIDE_VECTORS];
     ROLLED for (int v = 0; v < count; v++) tallies[v] = empty_tally();
-    ROLLED for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++)
-        ROLLED for (int v = 0; v < count; v++)
-            write_run(l, batch, run, scratch->products + run->tile * l->vectors + v, first + v, target, scratch->pixels,
-                      b->pooled, tallies + v);
+    ROLLED for (int phase = 0; phase < (l->phases == OUTPUT_PHASES ? 4 : 1); phase++) {
+        weights = multiply_panel(l, batch, points, phase, weights, scratch, fetches);
+        ROLLED for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++)
+            ROLLED for (int v = 0; v < count; v++)
+                write_run(l, batch, run, scratch->products + run->tile * l->vectors + v, first + v, phase, target,
+                          scratch->pixels, b->pooled, tallies + v);
+    }
     if (target->partials)
         ROLLED for (int v = 0; v < count; v++) write_partials(target, tallies + v, first + v, batch->runs[0].sample, part);
 }
 
 RARELY void run_tasks(const Layer *l, const Buffers *b, Scratch *scratch, const Target *target, Queue *queue) {
     const int panels = CEIL_DIV(blocks_of(l->output.shape), l->vectors), ranges = l->head_channels ? 1 : panels;
-    size_t panel_size = 0;
-    ROLLED for (int i = 0; i < l->source_count; i++) {
-        const int side = l->raw ? 3 : l->size + 2 - l->sources[i].upsampled;
-        panel_size += blocks_of(l->sources[i].shape) * l->taps * LANES * l->vectors * side * side;
-    }
     Batch batch, next;
     Points points;
     UNROLL for (int kind = 0; kind < KINDS; kind++) points.ends[kind] = 0;
@@ -86,8 +86,7 @@ RARELY void run_tasks(const Layer *l, const Buffers *b, Scratch *scratch, const 
         // Workers start on different panels, so that they do not all wait for the same weights.
         ROLLED for (int panel = (task + held * ranges / l->batches) % ranges; panel < panels; panel += ranges) {
             plan_fetches(&fetches, l, b, target, &batch, &next, panel, panels);
-            multiply_panel(l, &batch, &points, b->weights + panel * panel_size, scratch, &fetches);
-            write_panel(l, b, scratch, target, &batch, panel, held % l->output.parts);
+            run_panel(l, b, scratch, target, &batch, &points, &fetches, panel, held % l->output.parts);
         }
         if (l->head_channels)
             ROLLED for (int i = 0; i < batch.run_count; i++) write_head(l, &batch, batch.runs + i, b->head, scratch->pixels, target->values);

@@ -13,16 +13,30 @@
 #define RUN_PITCH (MAX_RUN * MAX_SIZE + 2)
 #define RUN_ROOM (MAX_SPAN * RUN_PITCH)
 
+// A stride of 2 is split into phases; see winograd_phases.cl. Those of the input are four sources, row by row.
+enum { NO_PHASES, INPUT_PHASES, OUTPUT_PHASES };
+
+// On one axis: so many taps from the `first` of the three, and the input pixel that the first of the three reads for
+// the first output. Without phases that is all three.
+typedef struct { int first, taps, origin; } Frame;
+
+INLINE bool is_skipped(const Frame *frame, int point) {
+    return point == ZERO ? frame->first > 0 : point == INFINITE && frame->first + frame->taps < 3;
+}
+
 typedef struct {
     Source sources[MAX_SOURCES];  // those that are upsampled come last
-    Output output;                // the window starts on even positions
-    int source_count, pad_top, pad_left;  // 1 each, if any source is upsampled
+    Output output;
+    Window grid;  // that the tiles cover, which starts on even positions. With output phases it is half as large.
+    Frame down[2], along[2];
+    int phases, source_count;
     int taps, tap_distance, pad_front;    // in depth
     int size, last_height, last_width;    // of a tile; and of those in the last row and column, which may be smaller
     int batches;
     int cuts;     // if not zero, each image is cut into so many batches, and the same cut of its next slice comes next
     int rolling;  // then a batch shares all but one of its input slices with the last, and they stay transformed
     int chunk, raw, vectors, head_channels;  // the chunk counts blocks, each with all its depth taps
+    int panel_weights, panel_points;         // in vectors; and counted for each chunk
     int inputs_at, weights_at, live_at, pixels_at, scratch_size;  // a worker's scratch, in vectors; products come first
 } Layer;
 
@@ -91,7 +105,7 @@ INLINE Shape halved(Shape s) {
 
 // Past the last batch it finds an empty one.
 RARELY void find_batch(const Layer *l, int index, Batch *batch) {
-    const Window w = l->output.window;
+    const Window w = l->grid;
     const int size = l->size, across = CEIL_DIV(w.right - w.left, size), down = CEIL_DIV(w.bottom - w.top, size);
     const int slices = l->output.slices, cuts = l->cuts ? l->cuts : l->batches, cut = l->cuts ? index / slices % cuts : index;
     const int first_image = l->cuts ? index / slices / cuts * slices + index % slices : 0;
@@ -118,8 +132,9 @@ RARELY void find_batch(const Layer *l, int index, Batch *batch) {
 }
 
 // Adds what a batch's tiles cover in a range of blocks: of a source, at its last depth tap, or else of an output.
+// The tensor has so many `halves` of a pixel for each position of the grid.
 OUTLINED void list_fetches(Fetches *list, const Layer *l, const Source *source, const global float *tensor,
-                           const Shape *shape, const Batch *batch, int first_block, int stop_block, int shift) {
+                           const Shape *shape, const Batch *batch, int first_block, int stop_block, int halves) {
     const int margin = source != 0;
     const Shape s = *shape;
     const Run *stop_run = batch->runs + batch->run_count;
@@ -127,9 +142,9 @@ OUTLINED void list_fetches(Fetches *list, const Layer *l, const Source *source, 
         ROLLED for (const Run *run = batch->runs, *after = run; run < stop_run; run = after) {
             int right = run->x;
             ROLLED for (; after < stop_run && after->x == right; after++) right += after->count * after->width;
-            const int top = (run->y >> shift) - margin, left = (run->x >> shift) - margin;
+            const int top = run->y * halves / 2 - margin, left = run->x * halves / 2 - margin;
             const int image = source ? run->sample * source->slices + slice_at(l, run, l->taps - 1) : image_of(l, run);
-            add_fetches(list, tensor + index_of(s, block, image, top, left) * LANES, (run->height >> shift) + 2 * margin,
-                        ((right >> shift) + margin - left) * LANES, s.width * LANES);
+            add_fetches(list, tensor + index_of(s, block, image, top, left) * LANES, run->height * halves / 2 + 2 * margin,
+                        (right * halves / 2 + margin - left) * LANES, s.width * LANES);
         }
 }

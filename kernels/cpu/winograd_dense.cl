@@ -82,6 +82,14 @@ INLINE const global vec *start_raw_point(const Chunk *c, Work *w, int i, int j, 
     return u.kept;
 }
 
+INLINE void multiply_tiles(Work *w, Weights finished, int left, Fetches *fetches) {
+    ROLLED for (int height; left > 0; left -= height) {
+        height = next_height(left);
+        WITH_HEIGHT(height, multiply, w, finished, FINISHED);
+        keep_pace(fetches);
+    }
+}
+
 // `room` is null if the weights are finished. Raw ones are prefetched a chunk ahead.
 OUTLINED void multiply_dense(const Chunk *chunk, long step, global vec *room, Fetches *fetches) {
     const Chunk c = *chunk;
@@ -97,11 +105,7 @@ OUTLINED void multiply_dense(const Chunk *chunk, long step, global vec *room, Fe
             Weights u = {next};
             if (room) u.from = start_raw_point(&c, &w, i, point->column, room, &left);
             else w.coming_weights = ahead_of(next, c.plane), next += c.plane;
-            ROLLED for (int height; left > 0; left -= height) {
-                height = next_height(left);
-                WITH_HEIGHT(height, multiply, &w, u, FINISHED);
-                fetch_some(fetches);
-            }
+            multiply_tiles(&w, u, left, fetches);
         }
     }
 }

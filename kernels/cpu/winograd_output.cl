@@ -21,7 +21,7 @@ INLINE void restore_row(const HalfDone *tiles, int count, int y, vec bias, vec s
     ROLLED for (int t = 0; t < count; t++, to += size) {
         vec r[MAX_SIZE];
         transform_output(tiles[t][y], bias, r, size);
-        REPEAT(x, MAX_SIZE, size) to[x] = sloped(r[x], slope);
+        REPEAT(x, MAX_SIZE, size) to[x] = leaky(r[x], slope);
     }
 }
 
@@ -40,15 +40,30 @@ INLINE void write_pool(const Layer *l, const Run *run, const Rectangle *r, globa
     }
 }
 
-// One block of one run.
-OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, const global vec *products, int block,
+// A phase of the output has every other pixel. It is finished where it is, and then spread out.
+INLINE void spread_phase(const Target *target, const Rectangle *r, const Run *run, int phase) {
+    const Shape shape = target->output->shape;
+    ROLLED for (long y = 0; y < r->rows; y++) {
+        global vec *to = (global vec *)target->values + index_of(shape, r->block, r->sample, 2 * (run->y + y) + phase / 2, 2 * run->x + phase % 2);
+        const global vec *from = r->to + y * RUN_PITCH;
+        const long columns = r->columns;
+        ROLLED for (long x = 0; x < columns; x++) to[2 * x] = from[x];
+    }
+}
+
+// One block and phase of one run.
+OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, const global vec *products, int block, int phase,
                         const Target *target, global vec *pixels, global vec *pooled, Tally *tally) {
-    const Window window = {run->y, run->x, MIN(run->y + run->height, l->output.window.bottom),
-                           MIN(run->x + run->count * run->width, l->output.window.right)};
+    const bool spread = l->phases == OUTPUT_PHASES;
+    const Window limit = l->output.window;
+    const Window window = {run->y, run->x, MIN(run->y + run->height, (limit.bottom + spread - phase / 2) >> spread),
+                           MIN(run->x + run->count * run->width, (limit.right + spread - phase % 2) >> spread)};
     Rectangle r = rectangle_at(target, block, image_of(l, run), window);
+    if (r.rows <= 0 || r.columns <= 0) return;
     if (l->head_channels) r.sums = r.to = head_row(l, batch, run, pixels, block, 0), r.sums_pitch = r.pitch = batch->tiles * l->size;
+    if (spread) r.sums = r.to = pixels, r.sums_pitch = r.pitch = RUN_PITCH;
     // Tiles that reach past the window cannot be written in place.
-    const bool in_place = r.columns == run->count * run->width && !target->residual.values;
+    const bool in_place = spread || (r.columns == run->count * run->width && !target->residual.values);
     if (!in_place) r.sums = pixels, r.sums_pitch = RUN_PITCH;
     const vec bias = parameter(target, BIAS, block), slope = in_place ? parameter(target, SLOPE, block) : (vec)1.0f;
     HalfDone tiles[MAX_RUN];
@@ -57,6 +72,7 @@ OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, cons
         WITH_SIZE(run->width, restore_row, tiles, run->count, y, bias, slope, (global vec *)r.sums + y * r.sums_pitch);
     if (!in_place || l->output.curve.kind || l->output.rescale) finish(target, &r);
     if (target->partials) measure(&r, tally);
+    if (spread) spread_phase(target, &r, run, phase);
     if (pooled) write_pool(l, run, &r, pooled);
 }
 

@@ -140,6 +140,31 @@ def test_winograd_takes_depth_taps_whether_or_not_its_batches_roll(vector_width,
         assert_right(engine, pixels)
 
 
+@WIDTHS
+@pytest.mark.parametrize("transposed", [False, True])
+def test_winograd_splits_a_stride_of_two_into_phases(vector_width, transposed):
+    rng = np.random.default_rng([vector_width, transposed])
+    for trial in range(12):
+        rank = 3 if trial % 3 == 2 and not transposed else 2
+        net, options = RandomGraph(70, rank=rank), {"kernel": tuple(rng.integers(3, 5, rank).tolist())}
+        x = normed(net, net.input) if trial % 2 else net.input
+        ends = tuple(rng.integers(0, 2, 2 * rank).tolist())
+        if transposed:
+            y = net.conv_transpose(net.add(ops.Concat(), x, net.input), 29, crop=ends, **options)
+        else:
+            y = net.conv(x, 29, stride=(2,) * rank, padding=ends, **options)
+        normed(net, y) if trial % 2 else net.add(SWISH, y)
+        engine = engine_for(net.graph(), vector_width)
+        size = rng.integers(16, 50, 2) if transposed else rng.integers(35, 80, 2) // (rank - 1)
+        pixels = pixels_of(2, *[10] * (rank - 2), *size, 70)
+        assert f"winograd: {'transposed' if transposed else 'strided'}" in paths_of(engine, pixels)
+        assert_right(engine, pixels)
+        if rank == 2:
+            assert_right(
+                engine, pixels, RunSpec(window=Window(*rng.integers([0, 0, 8, 8], [8, 8, 16, 16]).tolist()))
+            )
+
+
 def test_winograd_joins_six_sources_of_a_volume():
     net = RandomGraph(3, rank=3)
     low = net.relu(net.conv(net.input, 9, stride=(1, 2, 2)))

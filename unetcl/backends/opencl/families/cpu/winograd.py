@@ -6,16 +6,23 @@ from typing import NamedTuple
 import numpy as np
 
 from unetcl.backends.opencl.families.cpu import arguments, launch
+from unetcl.backends.opencl.families.cpu.frames import Phases, frames_of, phases_of
 from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS
-from unetcl.backends.opencl.families.cpu.taps import depth_of, volume_weights
+from unetcl.backends.opencl.families.cpu.taps import depth_of
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile
+from unetcl.backends.opencl.families.cpu.winograd_weights import (
+    Method,
+    head_weights,
+    pack_weights,
+    panel_vectors,
+    source_order,
+)
 from unetcl.backends.opencl.planning import fused
-from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Table
 from unetcl.backends.opencl.planning.statistics import Partials, merge_scaling
 from unetcl.graph import Window
-from unetcl.graph.blocks import ConvBlock, is_dense
-from unetcl.graph.shape import Array, ceil_div
+from unetcl.graph.blocks import ConvBlock, Operand, is_dense
+from unetcl.graph.shape import ceil_div
 
 # As in kernels/cpu/winograd_batch.cl.
 MAX_BATCH, _MAX_CHUNK, _RUN_PITCH, _MAX_SPAN, _GAP, _SPARE_ROWS = 96, 128, 4 * 6 + 2, 8, 2, 5
@@ -24,21 +31,23 @@ _INPUT_BYTES = 16 << 20  # of a batch's transformed inputs, at most
 _LEAST_TILES = 4  # fewer take no less time
 _RAW_COST = 2  # tiles whose products take as long as transforming the weights
 _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
-_POINTS = (-1, 0, math.inf, 1, 2, -2, 0.5, -0.5)
-
-
-class Method(NamedTuple):
-    size: int  # of a tile of outputs
-    raw: bool  # the kernel transforms the weights
-    chunk: int  # channels multiplied at a time, each with all its depth taps
-    batch: int  # tiles that a worker transforms at a time, at most
+# With fewer than these, a stride of 2 gains less from Winograd than it loses to the transforms.
+_PHASED_PIXELS, _PHASED_WEIGHTS = 16 * 16, 32 * 32  # the second counts inputs times outputs
+_SMALL_BATCH, _BATCH, _RAW_BATCH = 24, 36, 60  # tiles
 
 
 def accepts(block: ConvBlock) -> bool:
+    if phases_of(block):
+        pixels = depth_of(block).outputs * min(
+            each.height * each.width for each in (block.shape, block.input_shape)
+        )
+        inputs, outputs = block.input_shape.channels, block.shape.channels
+        wide = min(inputs, outputs) >= 16 and inputs * outputs >= _PHASED_WEIGHTS
+        return wide and pixels >= _PHASED_PIXELS
     small_head = not block.head or block.head.shape.channels <= _MAX_HEAD_CHANNELS
     upsampled = any(source.upsampled for source in block.sources)
     suits = block.is_same_3x3 if upsampled else is_dense(block.conv, (3, 3))
-    wide = block.input_shape.channels > FEW_CHANNELS and (block.shape.channels >= FEW_CHANNELS)
+    wide = block.input_shape.channels > FEW_CHANNELS and block.shape.channels >= FEW_CHANNELS
     return suits and wide and small_head
 
 
@@ -55,7 +64,8 @@ def panel_tile(block: ConvBlock, tile: RegisterTile, raw: bool) -> RegisterTile:
 
 def _is_raw(block: ConvBlock) -> bool:
     """Transformed weights are 4 to 7 times as large: too much to keep, or to read, for a wide layer."""
-    return block.shape.channels > 128 or block.input_shape.channels * depth_of(block).taps > 512
+    wide = block.shape.channels > 128 or block.input_shape.channels * depth_of(block).taps > 512
+    return wide or bool(phases_of(block))
 
 
 def last_tile(length: int, size: int) -> int:
@@ -80,10 +90,17 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
 
     size = 6 if products(6) < _LARGE_TILE_GAIN * products(4) else 4
     chunk = max((64 if raw else _MAX_CHUNK) // taps // 16, 1) * 16
+    if phases_of(block) == Phases.OF_INPUT:
+        inputs *= 4
     if raw:
-        return Method(size, raw, chunk, batch=min(60, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2)))
+        return Method(
+            size,
+            raw,
+            chunk,
+            batch=min(_RAW_BATCH, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2)),
+        )
     # Few weights need only a small batch to pay for reading them, and that stays in the core's cache.
-    return Method(size, raw, chunk, batch=24 if outputs <= 64 and inputs <= 192 else 36)
+    return Method(size, raw, chunk, batch=_SMALL_BATCH if outputs <= 64 and inputs <= 192 else _BATCH)
 
 
 def count_batches(tiles: int, most: int, parts: int, tile: RegisterTile, workers: int) -> int:
@@ -93,45 +110,33 @@ def count_batches(tiles: int, most: int, parts: int, tile: RegisterTile, workers
     return min(units, max(fitting, ceil_div(launch.TASKS_PER_WORKER * workers, parts)))
 
 
-def _source_order(block: ConvBlock) -> list[int]:
-    return sorted(range(len(block.sources)), key=lambda index: block.sources[index].upsampled)
+def _operands(block: ConvBlock) -> list[Operand]:
+    """The kernel's sources."""
+    return [block.sources[index] for index in source_order(block)] * (
+        4 if phases_of(block) == Phases.OF_INPUT else 1
+    )
 
 
-def _transformed(taps: Array, size: int, upsampled: bool) -> Array:
-    """Along the first axis, a + p b + p² c at each point; for an upsampled source, times 1 + p."""
-    a, b, c = taps
-    points = _POINTS[upsampled : size + 2]
-    values = np.array([c if p == math.inf else a + p * p * c + p * b for p in points])
-    if upsampled:
-        for value, p in zip(values[2:], points[2:], strict=True):
-            value *= 1 + p
-    return values
+def _frames(block: ConvBlock) -> list[int]:
+    """The fields of both phases, down the columns and then along the rows."""
+    if phases_of(block):
+        return [field for axis in (0, 1) for frame in frames_of(block, axis) for field in frame.fields]
+    return [field for pad in block.pads[:2] for field in (0, 3, -pad) * 2]
 
 
-def pack_weights(block: ConvBlock, method: Method, tile: RegisterTile) -> Array:
-    starts = np.cumsum([source.shape.channels for source in block.sources])[:-1]
-    kernels, parts = np.split(volume_weights(block), starts, axis=1), []
-    for index in _source_order(block):
-        weights = tile.split_outputs(pad_axis(kernels[index], 1, tile.lanes))
-        kind = method.size, block.sources[index].upsampled
-        for first in range(0, weights.shape[3], method.chunk):
-            # [3 rows][3 columns][panel][depth tap][channel][vector][lane]
-            chunk = weights[:, :, :, first : first + method.chunk].transpose(5, 6, 0, 4, 3, 1, 2)
-            if not method.raw:
-                along = _transformed(np.ascontiguousarray(chunk.swapaxes(0, 1)), *kind)
-                chunk = _transformed(along.swapaxes(0, 1), *kind)
-            parts.append(np.moveaxis(chunk, 2, 0))
-    ends = np.cumsum([part[0].size for part in parts])
-    packed = np.empty((len(parts[0]), ends[-1]), np.float32)
-    for part, place in zip(parts, np.split(packed, ends[:-1], axis=1), strict=True):
-        place.reshape(part.shape)[...] = part
-    return packed
+def _panel_points(block: ConvBlock, method: Method) -> int:
+    """The points of all of a panel's chunks and phases."""
+    sides = [2 * method.size - 2 + size if phases_of(block) else method.size + 2 for size in block.kernel]
+    return sum(
+        ceil_div(source.shape.channels, method.chunk) * math.prod(side - source.upsampled for side in sides)
+        for source in block.sources
+    )
 
 
 def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles: int) -> list[int]:
     """A worker's needs for a batch: products, inputs, weights, live channels, and pixels on their way out."""
     span, inputs, lists, taps = method.size + 2, _SPARE_ROWS, 0, depth_of(block).taps
-    for source in block.sources:
+    for source in _operands(block):
         chunks = ceil_div(source.shape.channels, method.chunk)
         blocks = taps * ceil_div(min(source.shape.channels, method.chunk), tile.lanes)
         inputs += ((method.size >> source.upsampled) + 2) ** 2 * chunks * (blocks * tiles + _GAP)
@@ -146,14 +151,6 @@ def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles
         ceil_div(lists * (_MAX_CHUNK + 1), tile.lanes),
         _MAX_SPAN * _RUN_PITCH + for_head,
     ]
-
-
-def _head_weights(head: ConvBlock, lanes: int) -> Constant:
-    def pack() -> Array:
-        parts = head.bias()[:, None], volume_weights(head)[:, :, 0, 0, 0]
-        return np.concatenate([pad_axis(part, 1, lanes) for part in parts], axis=1)
-
-    return Constant((head.nodes, "cpu head", lanes), pack)
 
 
 class Batches(NamedTuple):
@@ -183,13 +180,14 @@ def cut_batches(
 
 def emit(block: ConvBlock, plan: Plan) -> None:
     lanes, depth, workers = plan.layout.lanes, depth_of(block), plan.hardware.compute_units
-    operands = [block.sources[index] for index in _source_order(block)]
+    phases, operands = phases_of(block), _operands(block)
+    strides = depth.stride, *((2, 2) if phases == Phases.OF_INPUT else (1, 1))
     sources = arguments.joined(
-        [arguments.conv_source(plan, block, operand, False, (depth.stride, 1, 1)) for operand in operands]
+        [arguments.conv_source(plan, block, each, False, strides) for each in operands]
     )
     target = arguments.conv_target(plan, block)
-    top, left, bottom, right = target.window
-    window = Window(top & ~1, left & ~1, bottom, right)
+    (top, left, bottom, right), scale = target.window, 2 if phases == Phases.OF_OUTPUT else 1
+    window = Window(top // scale & ~1, left // scale & ~1, ceil_div(bottom, scale), ceil_div(right, scale))
 
     register_tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
     method = choose_method(block, window)
@@ -205,8 +203,8 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     parts, partials = max(batches.cuts, 1) * depth.outputs, None
     if block.scaling and batches.cuts:
         partials = Partials.of(block.scaling.samples, block.shape.channels, parts)
-    output = target._replace(window=window).arguments(parts, partials)
-    reach = len(operands), *block.pads[:2], depth.taps, depth.dilation, depth.pad
+    output = target.arguments(parts, partials)
+    reach = *window, *_frames(block), phases, len(operands), depth.taps, depth.dilation, depth.pad
     tiling = method.size, last_tile(window.height, method.size), last_tile(window.width, method.size)
     head_channels = block.head.shape.channels if block.head else 0
     options = (
@@ -217,8 +215,10 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         method.raw,
         tile.vectors,
         head_channels,
+        panel_vectors(block, method, tile),
+        _panel_points(block, method),
     )
-    packing = "raw" if method.raw else method.size, method.chunk
+    packing = "raw" if method.raw else method.size, method.chunk, block.pads if phases else ()
     reading = tuple((source.shape.channels, source.upsampled) for source in block.sources)
     launch.launch_workers(
         plan,
@@ -233,16 +233,18 @@ def emit(block: ConvBlock, plan: Plan) -> None:
             (block.nodes, "cpu winograd", tile[:2], packing, reading),
             lambda: pack_weights(block, method, tile),
         ),
-        _head_weights(block.head, lanes) if block.head else None,
+        head_weights(block.head, lanes) if block.head else None,
         plan.output(block.pool) if block.pool else None,
-        Constant(("cpu zeros", lanes), lambda: np.zeros((_RUN_PITCH, lanes), np.float32)),  # a row of padding
+        Constant(("cpu zeros", lanes), lambda: np.zeros((2 * _RUN_PITCH, lanes), np.float32)),
         scratch,
         Table(np.zeros(batches.total * blocks, np.uint32)) if shared else None,
     )
     launch.note_paths(
         plan,
         "winograd",
-        raw=method.raw,
+        raw=method.raw and not phases,
+        strided=phases == Phases.OF_INPUT,
+        transposed=phases == Phases.OF_OUTPUT,
         skipping=tile != register_tile,
         upsampled=operands[-1].upsampled,
         **dict.fromkeys(block.features, True),
