@@ -1,6 +1,7 @@
 """Maps through `unetcl infer`. GDAL writes the inputs and reads the results."""
 
 import csv
+import errno
 import json
 import os
 import socket
@@ -26,7 +27,7 @@ from tests.batch.commands import counts, infer, listing, scratch, use_model  # n
 from tests.images.files import noise, read, save_map
 from unetcl.cli import main
 from unetcl.graph import ops
-from unetcl.images.maps import gdal
+from unetcl.images.maps import gdal, write_cog
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 Y, X = np.mgrid[:40, :50]
@@ -225,6 +226,22 @@ def test_large_results_are_cloud_optimized():
         assert np.array_equal(half.read(1) > 0, scene[::2, ::2] == 200)
         assert np.array_equal(half.dataset_mask() > 0, valid[::2, ::2])
     assert not list(Path("results").rglob(".unetcl-*"))
+
+
+@pytest.mark.parametrize("lost", [3, 20_000, 900_000])
+def test_a_cog_that_a_full_disk_cuts_short_is_an_error(lost):
+    resource = pytest.importorskip("resource")
+    with rasterio.open(source := save_map(Path("a.tif"), noise(1100, 1100), tiled=True), "r+") as file:
+        file.build_overviews([2, 4])
+    write_cog(Path("whole.tif"), source, 512)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("whole.tif") - lost, limits[1]))
+    try:
+        with pytest.raises(OSError) as caught:
+            write_cog(Path("cut.tif"), source, 512)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.ENOSPC
 
 
 def test_smaller_probabilities_cover_the_same_ground():

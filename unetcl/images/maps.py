@@ -1,5 +1,6 @@
 """Places on a map, through rasterio. unetcl carries them as GeoTIFF tags, which need no GDAL to copy."""
 
+import errno
 import io
 import math
 import warnings
@@ -158,5 +159,11 @@ def write_cog(path: Path, source: Path, block: int) -> None:
         try:
             with rasterio.open(source.absolute(), driver="GTiff") as dataset:
                 copy(dataset, path.absolute(), driver="COG", compress="DEFLATE", **options)
-        except Exception as error:  # GDAL's errors have no public base class
-            raise OSError(None, f"GDAL could not write it ({error})", str(path)) from error
+            # GDAL may only print that a write failed. It repeats each block's last four bytes after it.
+            with tifffile.TiffFile(path) as tiff:
+                spans = np.hstack([(page.dataoffsets, page.databytecounts) for page in tiff.pages])
+                whole = spans.all() and spans.sum(0).max() + 4 <= tiff.filehandle.size
+        except Exception as error:  # GDAL's errors have no public base class, and do not give the cause
+            raise OSError(errno.ENOSPC, f"GDAL says: {error}") from error
+    if not whole:
+        raise OSError(errno.ENOSPC, "a write was cut short")

@@ -90,6 +90,8 @@ class Pages:
         chunk, index = _segment_shape(page.keyframe), 0
         for number, size, side in zip(cell[1:], self._key.shaped, chunk, strict=True):
             index = index * -(-size // side) + number
+        if index >= len(page.dataoffsets):
+            raise damaged("its list of strips or tiles is incomplete")
         if not page.dataoffsets[index] or not page.databytecounts[index]:  # a sparse file leaves it out
             return np.broadcast_to(np.array(self._key.nodata).astype(self._key.dtype), (1, *chunk))
         with self._file_lock:
