@@ -135,6 +135,12 @@ def test_plans_that_cannot_be_followed_are_refused_with_the_reason(folder, keys,
     assert said in refusal(folder)
 
 
+def test_a_trainer_of_ones_own_gets_a_note(folder):
+    assert not open_model(folder).notes
+    repacked(folder / CHECKPOINT, lambda name, old: old.replace(b"nnUNetTrainer", b"MyOwnTrainer1"))
+    assert "MyOwnTrainer1 is not one of" in open_model(folder).notes[0]
+
+
 def test_another_datasets_labels_do_not_fit(folder):
     edit(folder / "dataset.json", "labels", {"background": 0, "one": 1})
     assert "do not fit" in refusal(folder)

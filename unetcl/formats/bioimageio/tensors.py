@@ -71,7 +71,7 @@ def _axes(fields: Field) -> list[Axis]:
     for field in fields:
         kind, size = field["type"].text(), field["size"]
         least, fixed = None, True
-        if kind == "channel" and field["channel_names"]:
+        if kind == "channel" and isinstance(field["channel_names"].value, list):
             least = len(list(field["channel_names"]))
         elif isinstance(size.value, dict) and size["min"]:
             least, fixed = size["min"].count(), size["step"].count(0) == 0

@@ -67,16 +67,11 @@ def read_nnunet(folder: Folder) -> Source:
     for file in folder.checkpoints:
         with open_checkpoint(file) as saved:
             checkpoint = Field(saved, str(file))
-            if file == folder.checkpoints[0]:
-                name, trainer = (
-                    checkpoint["init_args"]["configuration"].text(),
-                    checkpoint["trainer_name"].text(),
-                )
-                config = planned.configuration(plans, name)
-                design = planned.architecture(config)
-                mirroring = _mirroring(
-                    checkpoint["inference_allowed_mirroring_axes"], len(planned.patch_of(config))
-                )
+            if not folds:  # the first fold speaks for all, as in nnU-Net
+                name = checkpoint["init_args"]["configuration"].text()
+                trainer, config = checkpoint["trainer_name"].text(), planned.configuration(plans, name)
+                design, rank = planned.architecture(config), len(planned.patch_of(config))
+                mirroring = _mirroring(checkpoint["inference_allowed_mirroring_axes"], rank)
                 if trainer.startswith("nnUNetTrainerBN"):
                     design = design._replace(norm="BatchNorm", norm_options=config.holding(None))
             weights = {key: field.value for key, field in checkpoint["network_weights"].items()}
@@ -84,12 +79,14 @@ def read_nnunet(folder: Folder) -> Source:
             folds.append(FoldBuilder(design, weights, str(file), prefix).nodes(channels, classes))
     recipe = planned.recipe(plans, config, dataset, mirroring, len(folds))
     used = ", ".join(file.parent.name.removeprefix("fold_") for file in folder.checkpoints)
+    note = f"{trainer[:100]} is not one of nnU-Net's trainers. It is taken to build the network of the plans."
     return Source(
         name=f"{plans['dataset_name'].text('nnU-Net')}_{name}",
-        graph=ensemble(folds, channels, classes, len(planned.patch_of(config))),
+        graph=ensemble(folds, channels, classes, rank),
         format=f"nnU-Net v2 {name}, fold{'s' * bool(folds[1:])} {used}",
         recipe=recipe,
         trained_size=recipe.patch,
+        notes=() if trainer.startswith("nnUNetTrainer") else (note,),
     )
 
 
