@@ -37,19 +37,9 @@ def replacing(path: Path, label: str = "") -> Iterator[Path]:
     temporary = path.with_name(f"{TEMPORARY}{label or os.getpid()}-{os.urandom(4).hex()}{path.suffix}")
     try:
         yield temporary
-        move(temporary, path)
+        os.replace(temporary, path)
     finally:
         remove(temporary)
-
-
-def move(source: Path, target: Path) -> None:
-    """Puts a file or a folder in place of what is there. A folder there goes only once the new one stands."""
-    if not (source.is_dir() and target.is_dir()):
-        return os.replace(source, target)
-    aside = source.with_name(f"{source.name}-old")
-    os.replace(target, aside)
-    os.replace(source, target)
-    remove(aside)
 
 
 def remove(path: str | Path) -> None:
