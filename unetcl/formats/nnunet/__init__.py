@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unetcl.errors import ModelError
 from unetcl.formats.fields import Field, read_json
 from unetcl.formats.source import Source
+from unetcl.graph import Node
 
 _CHECKPOINT = "checkpoint_final.pth"
 
@@ -63,7 +64,8 @@ def read_nnunet(folder: Folder) -> Source:
     from unetcl.formats.nnunet.network import FoldBuilder, ensemble
 
     plans, dataset = map(read_json, folder.files[-2:])
-    channels, classes, folds = planned.input_channels(dataset), planned.outputs(dataset)[0], []
+    channels, classes = planned.input_channels(dataset), planned.outputs(dataset)[0]
+    folds: list[list[Node]] = []
     for file in folder.checkpoints:
         with open_checkpoint(file) as saved:
             checkpoint = Field(saved, str(file))
