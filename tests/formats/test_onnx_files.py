@@ -156,6 +156,11 @@ REFUSED = {
     "training mode": (SQUARE, 13, lambda n: n.Dropout("x", 0.5, True)),
     "quantised": (SQUARE, 13, lambda n: n.QuantizeLinear("x", 0.1)),
     "export the model with a fixed size": (FREE, 13, to_a_multiple),
+    "follows the image's size": (
+        FREE,
+        13,
+        lambda n: n.MaxPool(to_a_multiple(n), kernel_shape=[32, 32], strides=[32, 32]),
+    ),
     "has 1-D convolutions": ((1, 4, 8), 13, lambda n: n.Conv("x", WEIGHTS[..., 0])),
     "is 2-D, in a 3-D network": (
         (1, 4, 8, 8, 8),

@@ -102,6 +102,9 @@ NO_NORMS = {
     "channel_attention": channel_attention,
     "maximum_in_groups": lambda n: n.ReduceMax(in_groups(n, "x"), axes=[2], keepdims=0),
     "one_group_picked": lambda n: n.Gather(in_groups(n, "x"), 1, axis=2),
+    "strided_view": lambda n: n.Add(
+        "x", n.Gather(n.Reshape(n.GlobalMaxPool("x"), [-1]), [[[[3]], [[2]], [[1]], [[0]]]])
+    ),
     "padded_channels": lambda n: n.Pad("x", [0, 1, 2, 0, 0, 2, 0, 1], 0.5),
     "every_other_pixel": lambda n: n.Slice("x", [1, 0], [2**62, -1], [2, 3], [2, 3]),
     "missing_level": lambda n: n.Concat(
@@ -114,6 +117,15 @@ NO_NORMS = {
 def test_other_arithmetic_runs_as_it_is_written(folder, name):
     NO_NORMS[name](net := Net())
     assert not {ops.GroupNorm, ops.ChannelNorm} & set(kinds(agree(folder, net)))
+
+
+def test_a_pooling_frozen_inside_a_model_declared_free_gives_its_size_and_becomes_global(folder):
+    net = Net()
+    low = net.MaxPool("x", kernel_shape=[2, 2], strides=[2, 2])
+    vector = net.Flatten(net.AveragePool(low, kernel_shape=[5, 7], strides=[5, 7]))
+    net.Add("x", net.Unsqueeze(net.Gemm(vector, normal(4, 4)), [2, 3]))
+    assert ops.GlobalPool in kinds(agree(folder, net, [(10, 14)]))
+    assert read(folder, net).trained_size == (10, 14)
 
 
 @pytest.mark.parametrize("opset", [9, 15])

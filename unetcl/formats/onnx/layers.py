@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from unetcl.errors import ShapeError
 from unetcl.formats.onnx.constants import bounded
 from unetcl.formats.onnx.trace import Trace
-from unetcl.formats.onnx.values import Call, Padded, Tensor, Unsupported
+from unetcl.formats.onnx.values import Call, Padded, Probe, Tensor, Unsupported
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
 
@@ -53,9 +54,22 @@ def _slide(trace: Trace, call: Call, op: ops.Conv | ops.Pool, neutral: float | N
 
 def _mix(trace: Trace, call: Call, matrix: Array, bias: Array) -> Tensor:
     """The last axis, which must be the channels, times a matrix of outputs × inputs."""
-    axes = trace.channel_axes(call.tensor(), -1)
+    x = call.tensor()
+
+    def fits(probe: Probe) -> None:
+        if x.dims[probe][-1] != matrix.shape[1]:
+            raise ValueError
+
+    try:
+        trace.each(fits)
+    except ValueError:
+        found = "×".join(map(str, x.dims[trace.probes[-1]]))
+        raise ShapeError(
+            f"Layer {call.name!r} cannot take {found}: its weights are for {matrix.shape[1]} values."
+        ) from None
+    axes = trace.channel_axes(x, -1)
     weights = np.ascontiguousarray(matrix).reshape(*matrix.shape, *[1] * trace.rank)
-    return trace.view(trace.add(call, ops.Conv(weights, bias), call.tensor().node), axes)
+    return trace.view(trace.add(call, ops.Conv(weights, bias), x.node), axes)
 
 
 def _conv_along_channels(trace: Trace, call: Call) -> Tensor:
@@ -127,6 +141,10 @@ def _pool(trace: Trace, call: Call) -> Tensor:
     # An exporter writes adaptive pooling of a fixed size as one window over everything.
     if trace.fixed and padding == trace.no_pads and x.dims[trace.probes[0]][2:] == kernel and max(kernel) > 3:
         return _global_pool(trace, call)
+    if max(kernel) > 3 and padding == trace.no_pads and tuple(call.get("strides", ())) == kernel:
+        probe = trace.probes[0]
+        steps = np.rint(np.divide(probe, x.dims[probe][2:]))
+        trace.frozen_size = tuple(np.multiply(kernel, np.maximum(steps, 1)).astype(int).tolist())
     counted, ceil_mode = bool(call.get("count_include_pad")), bool(call.get("ceil_mode"))
     op = ops.Pool(_kind(call), kernel, call.ints("strides", trace.rank, 1), padding, counted, ceil_mode)
     return _slide(trace, call, op, -np.inf if op.kind == "max" else None)

@@ -1,5 +1,6 @@
 """From an ONNX file to a Source: its input, the sizes to trace it at, and its outputs."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -67,22 +68,25 @@ def _read_as(file: OnnxFile, inputs: Inputs) -> Source:
             f"{file.path.name} does not say how many channels it takes. Export it with that fixed."
         )
 
-    def attempt(probes: list[Probe]) -> tuple[Trace, Source]:
-        first, *others = inputs.channels
-        trace = Trace("inputs" if others else readable(text(first)) or "input", inputs.shapes(probes))
-        walk = Walk(file, trace)
-        return trace, _finish(walk, walk.graph(file.model.graph, _split_input(trace, inputs)))
+    traces: list[Trace] = []
 
-    try:
-        trace, source = attempt(PROBES)
-        enough = trace.fixed or len(trace.probes) > 2
-    except ShapeError:
-        enough = False
-    if not enough:
-        trace, source = attempt(PROBES + MORE_PROBES)
-    if len(trace.probes) == 1 and not trace.fixed:  # declared as free, but with its size frozen inside
-        trace, source = attempt(trace.probes)
-    return source
+    def attempt(probes: list[Probe]) -> Source:
+        first, *others = inputs.channels
+        traces.append(Trace("inputs" if others else readable(text(first)) or "input", inputs.shapes(probes)))
+        walk = Walk(file, traces[-1])
+        return _finish(walk, walk.graph(file.model.graph, _split_input(walk.trace, inputs)))
+
+    with suppress(ShapeError):
+        source = attempt(PROBES)
+        if traces[0].fixed or len(traces[0].probes) > 2:
+            return source
+    # It runs at few sizes. It may be declared free with one frozen inside, as in a pooling over a whole map.
+    frozen = [traces[0].frozen_size] if traces[0].frozen_size else []
+    source = attempt([*frozen, *PROBES, *MORE_PROBES])
+    running = traces[-1].probes
+    if running[:1] == frozen and np.less(running, np.multiply(frozen, 2)).all():
+        running = frozen
+    return attempt(running) if len(running) == 1 and not traces[-1].fixed else source
 
 
 def _split_input(trace: Trace, inputs: Inputs) -> dict[str, Tensor]:

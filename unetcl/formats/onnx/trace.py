@@ -39,6 +39,7 @@ class Trace:
         self.nodes = {name: Node(name, ops.Input.of(shape.channels, self.rank))}
         self.shapes = {name: inputs}
         self.pooled: set[str] = set()  # the nodes whose size is the same for any input
+        self.frozen_size: Probe | None = None  # the input at which its last wide pooling covers everything
         self.notes: list[str] = []  # for the user
         self._taken = {name.lower(): 1}
 

@@ -204,10 +204,9 @@ def _gather(trace: Trace, call: Call) -> Tensor:
     axes, channels = Groups.of(trace, x)
     if indices.size == 1 and not axes[axis]:  # such as the only image of the batch
         return Tensor(_new_dims(trace, call), x.node, x.order)
-    if indices.ndim > 1 or indices.size > MAX_CHANNELS:
-        raise Unsupported("its indices are no list of channels")
     if axes[axis] not in ("", "c"):
         raise Unsupported(f"it works along axis {axis}, which is not the channels")
+    constants.bounded([channels.size // channels.shape[axis], indices.size])
     axes[axis] = "c"
     return Tensor(
         _new_dims(trace, call), pick(trace, call, x.node, channels.take(indices, axis)), order_of(axes)

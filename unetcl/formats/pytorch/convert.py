@@ -4,6 +4,7 @@ import contextlib
 import copy
 import operator
 import re
+import reprlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -42,7 +43,7 @@ def convert_script(path: Path, shapes: Shapes, size: Size) -> Source:
         module = torch.jit.load(path, map_location="cpu")
     except (RuntimeError, ValueError) as error:
         raise ModelError(f"PyTorch {torch.__version__} cannot load {path.name}: {_gist(error)}") from None
-    return _convert(module, shapes or _guessed_shapes(module, size), path.stem, "TorchScript")
+    return _convert(module, shapes or _guessed_shapes(module, size, path.name), path.stem, "TorchScript")
 
 
 def _shapes(shape: Any) -> Shapes:
@@ -53,25 +54,31 @@ def _shapes(shape: Any) -> Shapes:
         shapes = []
     if len({one[1:] for one in shapes}) != 1 or len(shapes[0]) not in (3, 4) or min(map(min, shapes)) < 1:
         raise InputError(
-            f"The shape is {shape!r}, but must be (channels, height, width) or (channels, depth, height, "
-            "width), with no batch axis. For several inputs, give a list of shapes that differ only in "
-            "their channels."
+            f"The shape is {reprlib.repr(shape)}, but must be (channels, height, width) or (channels, "
+            "depth, height, width), with no batch axis. For several inputs, give a list of shapes that "
+            "differ only in their channels."
         )
     return shapes
 
 
-def _guessed_shapes(module: Any, size: Size) -> Shapes:
+def _guessed_shapes(module: Any, size: Size, name: str) -> Shapes:
     """TorchScript keeps no shapes. The channels are the first count at which the module runs."""
     count = sum(not argument.has_default_value() for argument in module.forward.schema.arguments[1:])
     kernels = [weights.shape[1] for weights in module.parameters() if weights.ndim == 2 + len(size)]
     guesses = [n // parts for n in kernels for parts in (1, count or 1) if parts <= n <= _MOST_CHANNELS]
     candidates = [[(channels, *size)] * (count or 1) for channels in dict.fromkeys([*guesses, 1, 3, 2, 4])]
+    failures = []
     with _for_inference(module) as runnable:
         for shapes in candidates:
-            with contextlib.suppress(RuntimeError, torch.jit.Error):
+            try:
                 runnable(*_example(shapes, 0))
                 return shapes
-    return candidates[0]  # whose failure is then reported
+            except (RuntimeError, torch.jit.Error) as error:
+                failures.append(_gist(error))
+    raise InputError(
+        f"{name} does not run on an input of {'×'.join(map(str, candidates[0][0]))}, nor with other "
+        f"channels: {failures[0]} Give a --size that it takes: HxW, or DxHxW for a 3-D network."
+    )
 
 
 def _example(shapes: Shapes, seed: int) -> tuple[Any, ...]:
