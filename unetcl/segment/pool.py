@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from unetcl.graph import Graph, Shape
 from unetcl.graph.shape import Array
 
 log = logging.getLogger("unetcl")
+_SHAPES_KEPT = 256
 _GPU_RUNS = 3  # under way at once, so that one's copies overlap another's kernels
 
 
@@ -41,7 +42,8 @@ class EnginePool:
             for engine in engines:
                 if turn < _runs(engine):
                     self._idle.put(engine)
-        self._turns = count()
+        self._turns, self._planning = count(), threading.Lock()
+        self._fits = lru_cache(_SHAPES_KEPT)(lambda shape: all(engine.fits(shape) for engine in self.engines))
 
     def run(self, pixels: Array, spec: RunSpec) -> Array:
         engine = self._take()
@@ -70,7 +72,8 @@ class EnginePool:
         return sum(engine.bytes_needed(shape) for engine in self._on_host)
 
     def fits(self, shape: Shape) -> bool:
-        return all(engine.fits(shape) for engine in self.engines)
+        with self._planning:  # every worker asks the same at once, and each answer takes a plan
+            return self._fits(shape)
 
 
 def _runs(engine: Engine) -> int:
