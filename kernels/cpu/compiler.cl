@@ -18,6 +18,8 @@
 // function, even a constant one. So loop to a literal limit and test the bound inside.
 #define REPEAT(i, limit, bound) UNROLL for (int i = 0; i < (limit); i++) if (i < (bound))
 
+typedef vec loose_vec __attribute__((aligned(4)));  // that may start at any float
+
 #define CACHE_LINE 64
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__) || defined(__INTEL_LLVM_COMPILER))
 #define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 3)

@@ -24,7 +24,6 @@ typedef struct { const global float *values, *scaling, *terms; } Operand;
 #define SOURCE_ARGUMENTS OPERAND(s0), OPERAND(s1), OPERAND(s2), OPERAND(s3), OPERAND(s4), OPERAND(s5)
 #define SOURCE_OPERANDS {OPERAND_OF(s0), OPERAND_OF(s1), OPERAND_OF(s2), OPERAND_OF(s3), OPERAND_OF(s4), OPERAND_OF(s5)}
 
-typedef vec loose_vec __attribute__((aligned(4)));
 typedef struct { vec scale, shift, slope; } Prologue;
 
 // From a row with a number for each channel, those that go with the vectors of a block.
@@ -99,6 +98,11 @@ OUTLINED void copy_floats(global float *to, long step, const global float *from,
     long i = 0;
     if (step == 1 && stride == 1)
         ROLLED for (; i + LANES <= count; i += LANES) *(global loose_vec *)(to + i) = *(const global loose_vec *)(from + i);
+    if (step == 1 && stride == 2)  // the last pair's second value must exist
+        ROLLED for (; i + LANES < count; i += LANES) {
+            const vec first = *(const global loose_vec *)(from + 2 * i), second = *(const global loose_vec *)(from + 2 * i + LANES);
+            *(global loose_vec *)(to + i) = (vec)(first.even, second.even);
+        }
     ROLLED for (; i + 4 <= count; i += 4) UNROLL for (int k = 0; k < 4; k++) to[(i + k) * step] = from[(i + k) * stride];
     ROLLED for (; i < count; i++) to[i * step] = from[i * stride];
 }

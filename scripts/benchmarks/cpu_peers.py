@@ -1,39 +1,23 @@
-"""The engines that cpu.py compares unetcl with, each in fp32 and at its best settings.
+"""The engines that race_cpu.py compares unetcl with, each in fp32 and at its best settings.
 
-A peer is a function from the network's input to its output, both NCHW.
+A peer is a function from the network's input to its output, both with channels first.
 """
 
+import importlib.util
+import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from unetcl.graph import Graph, Node, Shape, ops
+from unetcl.graph import Graph, Shape, ops
 from unetcl.graph.passes import simplify
 from unetcl.graph.shape import Array
 
 Peer = Callable[[Array], Array]
-
-
-def fold_batch_norms(graph: Graph) -> Graph:
-    """Do for the peers what their converters would: merge each batch norm into its convolution."""
-    graph, nodes = simplify(graph), {}
-    for node in graph:
-        if isinstance(node.op, ops.BatchNorm):
-            before, affine = nodes.pop(node.inputs[0]), node.op.as_affine()
-            weights, bias = (
-                before.op.weights * affine.scale[:, None, None, None],
-                before.op.bias * affine.scale,
-            )
-            node = Node(
-                node.name, replace(before.op, weights=weights, bias=bias + affine.shift), before.inputs
-            )
-        nodes[node.name] = node
-    return Graph(tuple(nodes.values()), graph.outputs)
 
 
 def _onnx_node(op: ops.Op, source: Shape) -> tuple[str, list[Array | None], dict[str, Any]]:
@@ -48,6 +32,8 @@ def _onnx_node(op: ops.Op, source: Shape) -> tuple[str, list[Array | None], dict
                 [op.weights.swapaxes(0, 1), op.bias],
                 {"strides": op.stride, "pads": op.crop},
             )
+        case ops.BatchNorm():
+            return "BatchNormalization", [op.gamma, op.beta, op.rmean, op.rvar], {"epsilon": op.epsilon}
         case ops.Pool():
             window = {"kernel_shape": op.kernel, "strides": op.stride, "pads": op.pads(source)}
             return "MaxPool" if op.kind == "max" else "AveragePool", [], window
@@ -64,11 +50,11 @@ def _onnx_node(op: ops.Op, source: Shape) -> tuple[str, list[Array | None], dict
 
 
 def write_onnx(graph: Graph, shape: Shape, path: Path) -> Path:
-    """With a fixed size, which lets the peers optimise the most."""
+    """A Keras model for the peers. A fixed size lets them optimise the most."""
     import onnx
     from onnx import helper, numpy_helper
 
-    graph, nodes, constants = fold_batch_norms(graph), [], []
+    graph, nodes, constants = simplify(graph), [], []
     shapes = graph.shapes(shape)
     for node in graph.nodes[1:]:
         kind, arrays, attributes = _onnx_node(node.op, shapes[node.inputs[0]])
@@ -83,6 +69,20 @@ def write_onnx(graph: Graph, shape: Shape, path: Path) -> Path:
     )
     body = helper.make_graph(nodes, "unet", [first], [last], constants)
     onnx.save(helper.make_model(body, ir_version=8, opset_imports=[helper.make_opsetid("", 13)]), path)
+    return path
+
+
+def resized_onnx(model: Path, shape: Shape, path: Path) -> Path:
+    """An ONNX file with its input fixed at this shape."""
+    import onnx
+
+    proto = onnx.load(model)
+    for axis, length in zip(proto.graph.input[0].type.tensor_type.shape.dim, shape, strict=True):
+        axis.dim_value = length
+    proto.graph.ClearField("value_info")
+    for output in proto.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    onnx.save(onnx.shape_inference.infer_shapes(proto), path)
     return path
 
 
@@ -115,44 +115,7 @@ def openvino(model: Path, threads: int) -> Peer:
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
-def _write_ncnn(graph: Graph, shape: Shape, stem: Path) -> None:
-    """ZF_UNET_224's ops only. A blob has one reader there, so a tensor with several is split."""
-    graph, lines, data = fold_batch_norms(graph), [], []
-    blobs: dict[str, list[str]] = {}
-    for node in graph:
-        op, inputs = node.op, [blobs[name].pop() for name in node.inputs]
-        match op:
-            case ops.Activation():  # part of its convolution
-                lines[-1] += f" 9={ {'relu': 1, 'sigmoid': 4}[op.kind] }"
-                name, kind = inputs[0], None
-            case ops.Input():
-                kind, options = "Input", f"0={shape.width} 1={shape.height} 2={shape.channels}"
-            case ops.Conv():
-                side = op.weights.shape[2]
-                kind, options = (
-                    "Convolution",
-                    f"0={len(op.bias)} 1={side} 4={side // 2} 5=1 6={op.weights.size}",
-                )
-                data += [bytes(4), op.weights.tobytes(), op.bias.tobytes()]
-            case ops.Pool():
-                kind, options = "Pooling", "0=0 1=2 2=2"
-            case ops.Resize():
-                kind, options = "Interp", "0=1 1=2.0 2=2.0"
-            case _:
-                kind, options = "Concat", ""
-        if kind:
-            name = f"t{len(lines)}"
-            lines.append(f"{kind} n{len(lines)} {len(inputs)} 1 {' '.join([*inputs, name])} {options}")
-        blobs[node.name] = [name]
-        if (count := len(graph.readers[node.name])) > 1:
-            blobs[node.name] = [f"{name}_{index}" for index in range(count)]
-            lines.append(f"Split n{len(lines)} 1 {count} {name} {' '.join(blobs[node.name])}")
-    total = sum(int(line.split()[3]) for line in lines)
-    stem.with_suffix(".param").write_text("\n".join(["7767517", f"{len(lines)} {total}", *lines, ""]))
-    stem.with_suffix(".bin").write_bytes(b"".join(data))
-
-
-def _load_ncnn(stem: Path, threads: int, settings: dict[str, bool]) -> Peer:
+def _load_ncnn(model: Path, threads: int, settings: dict[str, bool]) -> Peer:
     import ncnn
 
     net = ncnn.Net()
@@ -161,8 +124,10 @@ def _load_ncnn(stem: Path, threads: int, settings: dict[str, bool]) -> Peer:
     net.opt.use_bf16_storage = False
     for name, value in settings.items():
         setattr(net.opt, name, value)
-    if net.load_param(str(stem.with_suffix(".param"))) or net.load_model(str(stem.with_suffix(".bin"))):
-        raise SystemExit("ncnn could not load the exported model.")
+    if net.load_param(str(model.with_suffix(".ncnn.param"))) or net.load_model(
+        str(model.with_suffix(".ncnn.bin"))
+    ):
+        raise ValueError("it cannot load the converted model")
 
     def run(x: Array) -> Array:
         extractor, planes = net.create_extractor(), x[0]
@@ -172,10 +137,13 @@ def _load_ncnn(stem: Path, threads: int, settings: dict[str, bool]) -> Peer:
     return run
 
 
-def ncnn(graph: Graph, x: Array, stem: Path, threads: int) -> Peer:
+def ncnn(model: Path, threads: int, x: Array) -> Peer:
     """The faster of its own choice of Winograd tiles, and of that choice without the largest."""
-    _write_ncnn(graph, Shape(*x.shape), stem)
-    peers = [_load_ncnn(stem, threads, settings) for settings in ({}, {"use_winograd63_convolution": False})]
+    if not ((package := importlib.util.find_spec("pnnx")) and package.origin):  # importing it needs torch
+        raise ValueError("its converter is missing: pip install --no-deps pnnx")
+    converter = Path(package.origin).with_name("pnnx")
+    subprocess.run([converter, model.name, "fp16=0"], cwd=model.parent, capture_output=True, check=True)
+    peers = [_load_ncnn(model, threads, settings) for settings in ({}, {"use_winograd63_convolution": False})]
     times = np.zeros((4, len(peers)))
     for attempt, index in np.ndindex(times.shape):
         start = time.perf_counter()
