@@ -138,13 +138,13 @@ RARELY void run_panel(const Layer *l, const Buffers *b, const Target *target, co
     if (target->residual.values) fetch_outputs(l, b, target->residual.values, c, panel);
     ROLLED for (const global Phase *phase = b->phases; phase < b->phases + l->phases; phase++)
         if (c.first + phase->z < c.stop) multiply_phase(l, b, target, p, panel, phase, c.first + phase->z);
-    if (!needs_finish(target)) return;
+    if (!needs_finish(target) && !target->partials) return;
     ROLLED for (int block = panel->block; block < panel->block + panel->blocks; block++) {
         Tally tally = empty_tally();
         ROLLED for (int image = c.first; image < c.stop; image++) {
             const Rectangle r = rectangle_at(target, block, image, w);
             if (o->planar) finish_planar(target, block, image, w, b->scratch + l->room_at, &tally);
-            else finish(target, &r);
+            else if (needs_finish(target)) finish(target, &r);
             if (target->partials && !o->planar) measure(&r, &tally);
         }
         if (target->partials) write_partials(target, &tally, block, p->sample, p->part);

@@ -37,7 +37,7 @@ INLINE vec parameter(const Target *t, int row, int block) {
 INLINE vec early_slope(const Target *t, int block) { return t->residual.values ? (vec)1.0f : parameter(t, SLOPE, block); }
 
 INLINE bool needs_finish(const Target *t) {
-    return t->residual.values || t->output->curve.kind || t->output->rescale || t->partials;
+    return t->residual.values || t->output->curve.kind || t->output->rescale;
 }
 
 // Vectors of one block, and how many lie from row to row. Sums that are not in their place yet have had no slope.
@@ -45,7 +45,7 @@ typedef struct {
     int block, sample, rows, columns;
     const global vec *sums, *residual;
     global vec *to;
-    long sums_pitch, sums_step, residual_pitch, pitch;
+    long sums_pitch, sums_step, residual_pitch, residual_step, pitch;
 } Rectangle;
 
 // A window of the output, whose sums are in their place.
@@ -54,7 +54,7 @@ INLINE Rectangle rectangle_at(const Target *t, int block, int image, Window w) {
     const size_t at = index_of(shape, block, image, w.top, w.left);
     global vec *to = (global vec *)t->values + at;
     const Rectangle r = {block, image / t->output->slices, w.bottom - w.top, w.right - w.left,
-                         to, (const global vec *)t->residual.values + at, to, shape.width, 1, shape.width, shape.width};
+                         to, (const global vec *)t->residual.values + at, to, shape.width, 1, shape.width, 1, shape.width};
     return r;
 }
 
@@ -70,9 +70,9 @@ OUTLINED void finish(const Target *t, const Rectangle *rectangle) {
         const global vec *sums = r.sums + y * r.sums_pitch, *residual = r.residual + y * r.residual_pitch;
         global vec *to = r.to + y * r.pitch;
         if (!plain)
-            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step] + through(&p, residual[x]), slope);
+            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step] + through(&p, residual[x * r.residual_step]), slope);
         else if (t->residual.values)
-            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step] + residual[x], slope);
+            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step] + residual[x * r.residual_step], slope);
         else if (sums != to)
             ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step], slope);
         if (o->curve.kind) curve_row(to, r.columns, &o->curve);
@@ -132,7 +132,7 @@ OUTLINED void write_partials(const Target *t, const Tally *tally, int block, int
 // makes a trip through `room`, which holds two.
 OUTLINED void finish_planar(const Target *t, int channel, int image, Window w, global vec *room, Tally *tally) {
     const int count = w.right - w.left, vectors = CEIL_DIV(count, LANES);
-    const Rectangle r = {channel, image / t->output->slices, 1, vectors, room, room + vectors, room, 0, 1, 0, 0};
+    const Rectangle r = {channel, image / t->output->slices, 1, vectors, room, room + vectors, room, 0, 1, 0, 1, 0};
     global float *row = (global float *)room;
     ROLLED for (int y = w.top; y < w.bottom; y++) {
         const size_t at = index_of(t->output->shape, channel, image, y, w.left);

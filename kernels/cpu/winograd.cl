@@ -31,11 +31,11 @@ typedef struct {
 INLINE void plan_fetches(Fetches *list, const Layer *l, const Buffers *b, const Target *target, const Batch *batch,
                          const Batch *next, int panel, int panels) {
     const Shape pooled = halved(l->output.shape), *shape = &l->output.shape;
-    const int block = panel * l->vectors, stop_block = block + l->vectors;
+    const int block = panel * l->vectors, stop_block = block + l->vectors, halves = l->phases == OUTPUT_PHASES ? 4 : 2;
     clear_fetches(list);
     list->calls = l->panel_points * batch->tiles / ROWS * 3 / 4 + 1;  // edges leave out some
-    if (target->residual.values) list_fetches(list, l, 0, target->residual.values, shape, batch, block, stop_block, 2);
-    if (!l->head_channels) list_fetches(list, l, 0, target->values, shape, batch, block, stop_block, l->phases == OUTPUT_PHASES ? 4 : 2);
+    if (target->residual.values) list_fetches(list, l, 0, target->residual.values, shape, batch, block, stop_block, halves);
+    if (!l->head_channels) list_fetches(list, l, 0, target->values, shape, batch, block, stop_block, halves);
     if (b->pooled) list_fetches(list, l, 0, (global float *)b->pooled, &pooled, batch, block, stop_block, 1);
     ROLLED for (int i = 0; i < (l->phases == INPUT_PHASES ? 1 : l->source_count); i++) {
         const Source *s = l->sources + i;

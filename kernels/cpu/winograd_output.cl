@@ -40,13 +40,11 @@ INLINE void write_pool(const Layer *l, const Run *run, const Rectangle *r, globa
     }
 }
 
-// A phase of the output has every other pixel. It is finished where it is, and then spread out.
-INLINE void spread_phase(const Target *target, const Rectangle *r, const Run *run, int phase) {
-    const Shape shape = target->output->shape;
-    ROLLED for (long y = 0; y < r->rows; y++) {
-        global vec *to = (global vec *)target->values + index_of(shape, r->block, r->sample, 2 * (run->y + y) + phase / 2, 2 * run->x + phase % 2);
+// A phase of the output has every other pixel. It is finished in the scratch, and then spread out.
+INLINE void spread_phase(const Rectangle *r, global vec *to, long pitch) {
+    const long columns = r->columns;
+    ROLLED for (long y = 0; y < r->rows; y++, to += pitch) {
         const global vec *from = r->to + y * RUN_PITCH;
-        const long columns = r->columns;
         ROLLED for (long x = 0; x < columns; x++) to[2 * x] = from[x];
     }
 }
@@ -55,24 +53,29 @@ INLINE void spread_phase(const Target *target, const Rectangle *r, const Run *ru
 OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, const global vec *products, int block, int phase,
                         const Target *target, global vec *pixels, global vec *pooled, Tally *tally) {
     const bool spread = l->phases == OUTPUT_PHASES;
+    const Shape shape = l->output.shape;
     const Window limit = l->output.window;
     const Window window = {run->y, run->x, MIN(run->y + run->height, (limit.bottom + spread - phase / 2) >> spread),
                            MIN(run->x + run->count * run->width, (limit.right + spread - phase % 2) >> spread)};
     Rectangle r = rectangle_at(target, block, image_of(l, run), window);
     if (r.rows <= 0 || r.columns <= 0) return;
     if (l->head_channels) r.sums = r.to = head_row(l, batch, run, pixels, block, 0), r.sums_pitch = r.pitch = batch->tiles * l->size;
-    if (spread) r.sums = r.to = pixels, r.sums_pitch = r.pitch = RUN_PITCH;
+    const size_t phase_at = index_of(shape, block, run->sample, 2 * run->y + phase / 2, 2 * run->x + phase % 2);
+    if (spread) {
+        r.sums = r.to = pixels, r.sums_pitch = r.pitch = RUN_PITCH;
+        r.residual = (const global vec *)target->residual.values + phase_at, r.residual_pitch *= 2, r.residual_step = 2;
+    }
     // Tiles that reach past the window cannot be written in place.
-    const bool in_place = spread || (r.columns == run->count * run->width && !target->residual.values);
+    const bool in_place = spread || r.columns == run->count * run->width;
     if (!in_place) r.sums = pixels, r.sums_pitch = RUN_PITCH;
-    const vec bias = parameter(target, BIAS, block), slope = in_place ? parameter(target, SLOPE, block) : (vec)1.0f;
+    const vec bias = parameter(target, BIAS, block), slope = in_place ? early_slope(target, block) : (vec)1.0f;
     HalfDone tiles[MAX_RUN];
     WITH_SIZE(run->height, restore_columns, products, product_pitch(l, batch), l->size + 2, l->vectors, run, tiles);
     ROLLED for (int y = 0; y < r.rows; y++)
         WITH_SIZE(run->width, restore_row, tiles, run->count, y, bias, slope, (global vec *)r.sums + y * r.sums_pitch);
-    if (!in_place || l->output.curve.kind || l->output.rescale) finish(target, &r);
+    if (!in_place || needs_finish(target)) finish(target, &r);
     if (target->partials) measure(&r, tally);
-    if (spread) spread_phase(target, &r, run, phase);
+    if (spread) spread_phase(&r, (global vec *)target->values + phase_at, 2 * shape.width);
     if (pooled) write_pool(l, run, &r, pooled);
 }
 

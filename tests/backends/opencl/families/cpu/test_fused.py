@@ -153,6 +153,8 @@ def test_winograd_splits_a_stride_of_two_into_phases(vector_width, transposed):
             y = net.conv_transpose(net.add(ops.Concat(), x, net.input), 29, crop=ends, **options)
         else:
             y = net.conv(x, 29, stride=(2,) * rank, padding=ends, **options)
+        if trial % 4 > 1:  # the same layer again, with the first as its residual
+            y = net.add(ops.Binary("add"), net.relu(y), net.add(net.nodes[-2].op, *net.nodes[-2].inputs))
         normed(net, y) if trial % 2 else net.add(SWISH, y)
         engine = engine_for(net.graph(), vector_width)
         size = rng.integers(16, 50, 2) if transposed else rng.integers(35, 80, 2) // (rank - 1)

@@ -38,7 +38,7 @@ def phases_of(block: ConvBlock) -> Phases:
     if isinstance(conv, ops.Conv):
         return Phases.OF_INPUT if len(block.sources) == 1 else Phases.NONE
     fits = all(0 <= crop <= 1 for crop in block.pads[:2])
-    return Phases.OF_OUTPUT if fits and not (block.depth or block.residual) else Phases.NONE
+    return Phases.OF_OUTPUT if fits and not block.depth else Phases.NONE
 
 
 def frames_of(block: ConvBlock, axis: int) -> list[Frame]:

@@ -50,13 +50,22 @@ def _suits_sparse(block: ConvBlock, lanes: int) -> bool:
     return fits and rectified and block.conv.groups == 1 and all(geometry.phase_taps(block).values())
 
 
+def is_narrow(block: ConvBlock) -> bool:
+    """Whether its output is planar. Four channels also make a small U-Net's first level, which is faster in
+    blocks, so there this is only for a head."""
+    outputs = block.shape.channels
+    return block.conv.groups == 1 and (
+        outputs < FEW_CHANNELS or (outputs == FEW_CHANNELS and block.kernel == (1, 1))
+    )
+
+
 def choose_method(block: ConvBlock, tile: RegisterTile, planar: bool) -> Method:
     lanes, outputs, groups = tile.lanes, block.shape.channels, block.conv.groups
     blocks = ceil_div(outputs, lanes)
     if 1 < groups == outputs == block.input_shape.channels:
         return Method(Kind.DEPTHWISE, False, 1, lanes, (lanes,) * blocks)
     planar = planar and groups == 1
-    if outputs <= FEW_CHANNELS and groups == 1:
+    if is_narrow(block):
         channels = 1 if planar else lanes
         return Method(Kind.NARROW, planar, channels, channels, (1,) * outputs)
     if _suits_sparse(block, lanes):

@@ -7,7 +7,7 @@ import numpy as np
 
 from unetcl.backends.opencl.families.cpu import arguments, launch
 from unetcl.backends.opencl.families.cpu.frames import Phases, frames_of, phases_of
-from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS
+from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS, is_narrow
 from unetcl.backends.opencl.families.cpu.taps import depth_of
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile
 from unetcl.backends.opencl.families.cpu.winograd_weights import (
@@ -37,18 +37,19 @@ _SMALL_BATCH, _BATCH, _RAW_BATCH = 24, 36, 60  # tiles
 
 
 def accepts(block: ConvBlock) -> bool:
+    inputs, outputs = block.input_shape.channels, block.shape.channels
     if phases_of(block):
         pixels = depth_of(block).outputs * min(
             each.height * each.width for each in (block.shape, block.input_shape)
         )
-        inputs, outputs = block.input_shape.channels, block.shape.channels
         wide = min(inputs, outputs) >= 16 and inputs * outputs >= _PHASED_WEIGHTS
         return wide and pixels >= _PHASED_PIXELS
     small_head = not block.head or block.head.shape.channels <= _MAX_HEAD_CHANNELS
     upsampled = any(source.upsampled for source in block.sources)
     suits = block.is_same_3x3 if upsampled else is_dense(block.conv, (3, 3))
-    wide = block.input_shape.channels > FEW_CHANNELS and block.shape.channels >= FEW_CHANNELS
-    return suits and wide and small_head
+    # The direct kernel reads an image of few channels with no padding lanes, which pays with many outputs.
+    image = inputs < FEW_CHANNELS or (inputs == FEW_CHANNELS and outputs > 8)
+    return suits and small_head and not (image or is_narrow(block))
 
 
 def panel_tile(block: ConvBlock, tile: RegisterTile, raw: bool) -> RegisterTile:
