@@ -38,18 +38,19 @@ INLINE void multiply(Work *w, Weights weights, const int form, const int height)
         EACH_SUM(t, v, height) sums[t][v] = w->products[t * VECTORS + v];
     }
     const global vec *inputs = w->inputs + w->turn * w->pitch;
-    int blocks = w->blocks;
-    ROLLED do {
-        UNROLL for (int k = 0; k < LANES; k++) {
-            vec u[VECTORS];
-            if (k % PREFETCH_EVERY == 0) PREFETCH(w->coming_weights), w->coming_weights += w->step;
-            if (k * CACHE_LINE < ROWS * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
-            UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(&weights, k * VECTORS + v, form);
-            EACH_SUM(t, v, height) sums[t][v] += ((const global float *)inputs)[t * LANES + k] * u[v];
-        }
-        inputs = blocks - 1 == w->turn ? w->inputs : inputs + w->pitch, w->coming_inputs += ROWS * sizeof(vec);
-        weights.from += LANES * VECTORS, weights.kept += LANES * VECTORS;
-    } while (--blocks);
+    // To the end of the ring, and then from its start.
+    ROLLED for (int blocks = w->blocks - w->turn, rest = w->turn; blocks; blocks = rest, rest = 0, inputs = w->inputs)
+        ROLLED do {
+            UNROLL for (int k = 0; k < LANES; k++) {
+                vec u[VECTORS];
+                if (k % PREFETCH_EVERY == 0) PREFETCH(w->coming_weights), w->coming_weights += w->step;
+                if (k * CACHE_LINE < ROWS * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
+                UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(&weights, k * VECTORS + v, form);
+                EACH_SUM(t, v, height) sums[t][v] += ((const global float *)inputs)[t * LANES + k] * u[v];
+            }
+            inputs += w->pitch, w->coming_inputs += ROWS * sizeof(vec);
+            weights.from += LANES * VECTORS, weights.kept += LANES * VECTORS;
+        } while (--blocks);
     EACH_SUM(t, v, height) w->products[t * VECTORS + v] = sums[t][v];
     w->inputs += height, w->products += height * VECTORS;
 }
