@@ -203,3 +203,11 @@ def test_small_trials_reach_every_path_of_a_full_size_run(hardware, precision, g
     for family in planner.families:
         paths = plan.paths_of(family.name)
         assert not paths.difference(*(each.paths for each in choose_attempts(planner, plan, family, paths)))
+
+
+def test_a_step_may_take_only_its_size_from_a_tensor_that_its_trial_lacks(device, trials):
+    net = RandomGraph(3)
+    skip = net.conv(net.input, 16)
+    low = net.conv(net.add(ops.Pool("max", (2, 2), (2, 2)), skip), 16)
+    net.conv(net.conv(net.conv(net.add(ops.Resize("nearest"), low, skip), 16), 16, (1, 1)), 2, (1, 1))
+    assert used(device, net.graph())[0] in trials

@@ -22,7 +22,7 @@ from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.backends.opencl.runtime.helpers import Helpers
 from unetcl.backends.opencl.runtime.trial import packed_plan, run_plan
 from unetcl.errors import DeviceError, DeviceMemoryError
-from unetcl.graph import Graph, ops
+from unetcl.graph import Graph, Shape, ops
 from unetcl.graph.shape import Array
 
 log = logging.getLogger("unetcl")
@@ -100,7 +100,8 @@ class _Trial:
             batch, channels, *size = attempt.inputs[graph.input]
             self._inputs = [rng.integers(0, 256, (batch, *size, channels)).astype(plan.pixels.dtype)]
             given = {graph.input: attempt.job.network_input(self._inputs[0])}
-            self._expected = {"": np.moveaxis(_computed(graph, given, graph.outputs)[0], 1, -1)}
+            shapes = graph.shapes(attempt.inputs[graph.input])
+            self._expected = {"": np.moveaxis(_computed(graph, shapes, given, graph.outputs)[0], 1, -1)}
         else:
             given = {name: rng.standard_normal(shape, np.float32) for name, shape in attempt.inputs.items()}
             for name in given:  # some kernels skip a ReLU's zeros
@@ -108,7 +109,7 @@ class _Trial:
                     given[name] = evaluate(op, given[name])
             self._inputs = [plan.layout.pack(values) for values in given.values()]
             names = tuple(name for name in plan.ready if name not in given)
-            self._expected = dict(zip(names, _computed(graph, given, names), strict=True))
+            self._expected = dict(zip(names, _computed(graph, plan.graph_shapes, given, names), strict=True))
         # Noise may not suit a layer, such as a division or a root.
         self.is_fair = all(np.abs(values).max() < _LARGEST for values in self._expected.values())
 
@@ -140,9 +141,16 @@ class _Trial:
         return None
 
 
-def _computed(graph: Graph, given: Mapping[str, Array], names: tuple[str, ...]) -> list[Array]:
+def _computed(
+    graph: Graph, shapes: Mapping[str, Shape], given: Mapping[str, Array], names: tuple[str, ...]
+) -> list[Array]:
     @memoized
     def value(name: str) -> Array:
-        return given[name] if name in given else evaluate(graph[name].op, *map(value, graph[name].inputs))
+        if name in given:
+            return given[name]
+        node = graph[name]
+        read = node.op.operands(node.inputs)
+        sized = (np.broadcast_to(np.float32(0), shapes[other]) for other in node.inputs[len(read) :])
+        return evaluate(node.op, *map(value, read), *sized)
 
     return [value(name) for name in names]

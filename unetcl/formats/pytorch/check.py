@@ -2,17 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from unetcl.backends.engine import RunSpec
 from unetcl.backends.torch import TorchEngine
 from unetcl.errors import ModelError
 from unetcl.formats.source import Source
-from unetcl.graph.passes import drop_unused
 from unetcl.graph.shape import Array
 
 TOLERANCE = 1e-4
@@ -35,9 +32,11 @@ def named_outputs(result: Any, name: str = "") -> dict[str, Any]:
 
 def check(source: Source, module: Any, inputs: tuple[Any, ...], expected: dict[str, Any]) -> None:
     """Raises unless the graph gives what the module gave for these inputs."""
-    pixels = np.moveaxis(torch.cat(inputs, 1).numpy(), 1, -1)
-    for node, name in zip(source.graph.outputs, source.output_names, strict=True):
-        found = TorchEngine(drop_unused(replace(source.graph, outputs=(node,)))).run(pixels, RunSpec())
+    graph = source.graph
+    tensors = TorchEngine(graph).tensors(torch.cat(inputs, 1).numpy())
+    outputs = {node.name: values for node, values in tensors if node.name in graph.outputs}
+    for node, name in zip(graph.outputs, source.output_names, strict=True):
+        found = np.moveaxis(outputs[node], 1, -1)
         error = _error(found, expected[name].numpy())
         if not error <= TOLERANCE and not _is_rounding(found, module, inputs, name, expected[name].numpy()):
             raise ModelError(
