@@ -1,6 +1,6 @@
 // The activations that are more than a slope below zero, on rows that are in the cache.
 //
-// Every program has those of COMMON_CURVES on the host, so that a model needs few programs, and the one in RARE_CURVE.
+// Every program has the common ones, so that a model needs few programs. The host defines one more, RARE_CURVE, or 0.
 #include "activation.cl"
 #include "cpu/compiler.cl"
 

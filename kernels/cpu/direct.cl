@@ -51,9 +51,12 @@ RARELY void find_patch(const Layer *l, int index, Patch *p) {
     // A patch's next slice comes next, since that reads some of the same.
     const int part = index % parts, place = part / l->grid_slices;
     const int top = l->grid.top + place / across * l->patch_rows, left = l->grid.left + place % across * l->patch_columns;
-    const Window window = {top, left, MIN(top + l->patch_rows, l->grid.bottom), MIN(left + l->patch_columns, l->grid.right)};
+    const Window window = {top, left, MIN(top + l->patch_rows, l->grid.bottom),
+                           MIN(left + l->patch_columns, l->grid.right)};
     p->sample = index / parts, p->part = part, p->z = part % l->grid_slices, p->window = window;
 }
+
+INLINE global Mask *masks_of(const Layer *l, const Buffers *b) { return (global Mask *)(b->scratch + l->masks_at); }
 
 INLINE Sheet sheet_of(const Layer *l, const Patch *p, const global SheetPlace *place, int first_block) {
     const Source *s = l->sources + place->source;
@@ -84,21 +87,22 @@ OUTLINED void read_patch(const Layer *l, const Buffers *b, const Patch *p, int f
         if (s->planar) read_planar_sheet(s, b->operands + place->source, &sheet, to);
         else read_sheet(s, b->operands + place->source, &sheet, (global vec *)to);
     }
-    if (l->method == SPARSE) find_masks(b->scratch, l->masks_at, (global Mask *)(b->scratch + l->masks_at));
+    if (l->method == SPARSE) find_masks(b->scratch, l->masks_at, masks_of(l, b));
 }
 
 // One phase and panel of a patch. Grid positions whose pixel is outside the output's window are left out.
-OUTLINED void multiply_phase(const Layer *l, const Buffers *b, const Target *target, const Patch *p, const global Panel *panel,
-                             const global Phase *phase, int image) {
+OUTLINED void multiply_phase(const Layer *l, const Buffers *b, const Target *target, const Patch *p,
+                             const global Panel *panel, const global Phase *phase, int image) {
     const Window window = l->output.window, w = p->window;
     const int top = w.top + (w.top * l->stride_y + phase->y < window.top);
     const int left = w.left + (w.left * l->stride_x + phase->x < window.left);
     const int bottom = w.bottom - ((w.bottom - 1) * l->stride_y + phase->y >= window.bottom);
     const int right = w.right - ((w.right - 1) * l->stride_x + phase->x >= window.right);
-    const long step_weights = (panel + 1)->weights_at - panel->weights_at;
+    const long first = (top - w.top) * l->pitch + (left - w.left) * l->step;
+    const long step_weights = panel[1].weights_at - panel->weights_at;
     const Work work = {
         target, panel->block, panel->blocks, bottom - top, right - left, l->sources[0].planar,
-        (const global float *)b->scratch + (top - w.top) * l->pitch + (left - w.left) * l->step, l->pitch,
+        (const global float *)b->scratch + first, l->pitch,
         b->offsets + phase->first_step, phase->stop_step - phase->first_step,
         b->weights + (long)panel->weights_at * l->steps + phase->first_step * step_weights,
         index_of(l->output.shape, panel->block, image, top * l->stride_y + phase->y, left * l->stride_x + phase->x),
@@ -106,7 +110,7 @@ OUTLINED void multiply_phase(const Layer *l, const Buffers *b, const Target *tar
         b->fetches, l->phases};
     if (work.rows <= 0 || work.columns <= 0) return;
     if (l->method == DENSE) multiply_dense(&work);
-    else if (l->method == SPARSE) multiply_sparse(&work, (const global Mask *)(b->scratch + l->masks_at) + (work.in - (const global float *)b->scratch) / SPARSE_CHANNELS);
+    else if (l->method == SPARSE) multiply_sparse(&work, masks_of(l, b) + first / SPARSE_CHANNELS);
     else multiply_strips(&work, l->method == NARROW);
 }
 
@@ -122,12 +126,15 @@ INLINE Cover cover_of(const Layer *l, const Patch *p) {
     return cover;
 }
 
-INLINE void fetch_outputs(const Layer *l, const Buffers *b, const global float *tensor, Cover c, const global Panel *panel) {
+INLINE void fetch_outputs(const Layer *l, const Buffers *b, const global float *tensor, Cover c,
+                          const global Panel *panel) {
+    const Shape shape = l->output.shape;
+    const Window w = c.window;
     const long lanes = l->output.planar ? 1 : LANES;
     ROLLED for (int image = c.first; image < c.stop; image++)
         ROLLED for (int block = panel->block; block < panel->block + panel->blocks; block++)
-            add_fetches(b->fetches, tensor + index_of(l->output.shape, block, image, c.window.top, c.window.left) * lanes,
-                        c.window.bottom - c.window.top, (c.window.right - c.window.left) * lanes, l->output.shape.width * lanes);
+            add_fetches(b->fetches, tensor + index_of(shape, block, image, w.top, w.left) * lanes, w.bottom - w.top,
+                        (w.right - w.left) * lanes, shape.width * lanes);
 }
 
 RARELY void run_panel(const Layer *l, const Buffers *b, const Target *target, const Patch *p, const global Panel *panel) {
@@ -176,8 +183,8 @@ WORKER void direct(const Layer layer, SOURCE_ARGUMENTS, TARGET_ARGUMENTS, const 
                    const global float *weights, global vec *scratch, volatile global Stretch *stretches) {
     const Layer l = layer;
     Fetches fetches;
-    const Buffers buffers = {SOURCE_OPERANDS, sheets, phases, panels, offsets, weights, scratch + get_global_id(0) * l.scratch_size,
-                             &fetches};
+    const Buffers buffers = {SOURCE_OPERANDS, sheets, phases, panels, offsets, weights,
+                             scratch + get_global_id(0) * l.scratch_size, &fetches};
     const Target target = TARGET_OF(&l.output);
     Queue queue = open_queue(stretches);
     run_tasks(&l, &buffers, &target, &queue);

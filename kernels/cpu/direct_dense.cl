@@ -17,13 +17,15 @@ INLINE void multiply_tile(const Work *w, Terms *terms, const global float *pixel
     vec sums[ROWS][VECTORS];
     EACH_PANEL_SUM(t, v) sums[t][v] = terms->bias[v];
     if (w->planar) {
-        ROLLED for (; offset < stop; offset++, weights += vectors) EACH_PANEL_SUM(t, v) sums[t][v] += pixels[*offset + (long)t] * weights[v];
+        ROLLED for (; offset < stop; offset++, weights += vectors)
+            EACH_PANEL_SUM(t, v) sums[t][v] += pixels[*offset + (long)t] * weights[v];
     } else {
         const global char *coming = terms->coming;
         ROLLED for (; offset < stop; offset++, weights += DENSE_CHANNELS * vectors, coming += terms->pace) {
             const global float *in = pixels + *offset;
             PREFETCH(coming);
-            UNROLL for (int k = 0; k < DENSE_CHANNELS; k++) EACH_PANEL_SUM(t, v) sums[t][v] += in[t * LANES + k] * weights[k * vectors + v];
+            UNROLL for (int k = 0; k < DENSE_CHANNELS; k++)
+                EACH_PANEL_SUM(t, v) sums[t][v] += in[t * LANES + k] * weights[k * vectors + v];
         }
         terms->coming = coming;
     }

@@ -50,7 +50,8 @@ INLINE void multiply_steps(const Work *w, const global Mask *masks, const int ve
     const long apart = MIN(CEIL_DIV(step_vectors * (int)sizeof(vec), pairs * burst), CACHE_LINE);
     const global vec *weights = (const global vec *)w->weights;
     w->fetches->calls = w->phases * pairs * w->steps;
-    EACH_PAIR_SUM(t, v) w->room[t * vectors + v] = ((const global vec *)w->target->parameters)[w->block + MIN(v, w->blocks - 1)];
+    EACH_PAIR_SUM(t, v)
+        w->room[t * vectors + v] = ((const global vec *)w->target->parameters)[w->block + MIN(v, w->blocks - 1)];
     ROLLED for (long step = 0; step < w->steps; step++, weights += step_vectors) {
         const global char *coming = (const global char *)(weights + step_vectors);
         global vec *sums = w->room + 2 * vectors;
@@ -58,7 +59,8 @@ INLINE void multiply_steps(const Work *w, const global Mask *masks, const int ve
             const ulong first = w->offsets[step] + row * w->in_pitch;
             const global Mask *mask = masks + first / SPARSE_CHANNELS;
             const global float *in = w->in + first;
-            ROLLED for (long left = w->columns; left > 0; left -= 2, mask += 2, in += 2 * SPARSE_CHANNELS, sums += 2 * vectors) {
+            ROLLED for (long left = w->columns; left > 0; left -= 2, mask += 2, in += 2 * SPARSE_CHANNELS,
+                        sums += 2 * vectors) {
                 UNROLL for (int i = 0; i < burst; i++) PREFETCH(coming + i * CACHE_LINE);
                 coming += burst * apart;
                 keep_pace(w->fetches);

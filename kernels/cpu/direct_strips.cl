@@ -27,7 +27,8 @@ INLINE float8 add_pairs(float8 a, float8 b) {
 // The sum of each vector's lanes.
 INLINE float8 totals_of(const vec *sums) {
     float8 pairs[STRIP / 2];
-    UNROLL for (int t = 0; t < STRIP / 2; t++) pairs[t] = add_pairs(in_eight_lanes(sums[2 * t]), in_eight_lanes(sums[2 * t + 1]));
+    UNROLL for (int t = 0; t < STRIP / 2; t++)
+        pairs[t] = add_pairs(in_eight_lanes(sums[2 * t]), in_eight_lanes(sums[2 * t + 1]));
     const float8 first = add_pairs(pairs[0], pairs[1]), second = add_pairs(pairs[2], pairs[3]);
     return (float8)(first.lo, second.lo) + (float8)(first.hi, second.hi);
 }

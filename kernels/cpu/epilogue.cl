@@ -70,9 +70,11 @@ OUTLINED void finish(const Target *t, const Rectangle *rectangle) {
         const global vec *sums = r.sums + y * r.sums_pitch, *residual = r.residual + y * r.residual_pitch;
         global vec *to = r.to + y * r.pitch;
         if (!plain)
-            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step] + through(&p, residual[x * r.residual_step]), slope);
+            ROLLED for (long x = 0; x < r.columns; x++)
+                to[x] = leaky(sums[x * r.sums_step] + through(&p, residual[x * r.residual_step]), slope);
         else if (t->residual.values)
-            ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step] + residual[x * r.residual_step], slope);
+            ROLLED for (long x = 0; x < r.columns; x++)
+                to[x] = leaky(sums[x * r.sums_step] + residual[x * r.residual_step], slope);
         else if (sums != to)
             ROLLED for (long x = 0; x < r.columns; x++) to[x] = leaky(sums[x * r.sums_step], slope);
         if (o->curve.kind) curve_row(to, r.columns, &o->curve);
@@ -89,6 +91,8 @@ INLINE Tally empty_tally(void) {
     const Tally none = {(vec)0.0f, (vec)0.0f, 0.0f};
     return none;
 }
+
+INLINE void sum_up(vec deviation, vec *sum, vec *squares) { *sum += deviation, *squares += deviation * deviation; }
 
 // Takes in so many values, by the sums of their deviations from the tally's mean and of the squares of those.
 INLINE void add_deviations(Tally *tally, vec sum, vec squares, float count) {
@@ -111,11 +115,11 @@ OUTLINED void measure(const Rectangle *r, Tally *tally) {
             const global vec *row = r->to + y * r->pitch;
             long x = 0;
             ROLLED for (; x + 4 <= columns; x += 4)
-                UNROLL for (int k = 0; k < 4; k++) sums[k] += row[x + k] - mean, squares[k] += (row[x + k] - mean) * (row[x + k] - mean);
-            ROLLED for (; x < columns; x++) sums[0] += row[x] - mean, squares[0] += (row[x] - mean) * (row[x] - mean);
+                UNROLL for (int k = 0; k < 4; k++) sum_up(row[x + k] - mean, sums + k, squares + k);
+            ROLLED for (; x < columns; x++) sum_up(row[x] - mean, sums, squares);
         }
-        add_deviations(tally, (sums[0] + sums[1]) + (sums[2] + sums[3]), (squares[0] + squares[1]) + (squares[2] + squares[3]),
-                       rows * columns);
+        add_deviations(tally, (sums[0] + sums[1]) + (sums[2] + sums[3]),
+                       (squares[0] + squares[1]) + (squares[2] + squares[3]), rows * columns);
     }
 }
 
@@ -144,7 +148,7 @@ OUTLINED void finish_planar(const Target *t, int channel, int image, Window w, g
         if (tally->count == 0.0f) tally->mean = row[count / 2];
         ROLLED for (int x = count; x < vectors * LANES; x++) row[x] = tally->mean.s0;
         vec sum = 0.0f, squares = 0.0f;
-        ROLLED for (int i = 0; i < vectors; i++) sum += room[i] - tally->mean, squares += (room[i] - tally->mean) * (room[i] - tally->mean);
+        ROLLED for (int i = 0; i < vectors; i++) sum_up(room[i] - tally->mean, &sum, &squares);
         add_deviations(tally, sum_of_lanes(sum), sum_of_lanes(squares), count);
     }
 }

@@ -36,7 +36,8 @@ INLINE void advance(Fetches *list, long bytes) {
 }
 
 INLINE void keep_pace(Fetches *list) {
-    ROLLED for (list->due += list->lines; list->due > 0 && list->next != list->end; list->due -= FETCHED_LINES * list->calls) {
+    list->due += list->lines;
+    ROLLED for (; list->due > 0 && list->next != list->end; list->due -= FETCHED_LINES * list->calls) {
         UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH(list->next->start + i * CACHE_LINE);
         advance(list, FETCHED_LINES * CACHE_LINE);
     }

@@ -23,7 +23,8 @@ OUTLINED void import_row(const global uchar *pixels, int type, size_t first, lon
     if (type == UINT8 && !left)  // the usual cases, with nothing to mirror
         ROLLED for (; x < MIN(width, out_width); x++) out[x * lanes] = pixels[first + x * channels] * scale + shift;
     if (type == FLOAT32 && !left)
-        ROLLED for (; x < MIN(width, out_width); x++) out[x * lanes] = pixel_value(pixels, FLOAT32, first + x * channels) * scale + shift;
+        ROLLED for (; x < MIN(width, out_width); x++)
+            out[x * lanes] = pixel_value(pixels, FLOAT32, first + x * channels) * scale + shift;
     ROLLED for (; x < out_width; x++)
         out[x * lanes] = pixel_value(pixels, type, first + mirror(x - left, width, 0) * channels) * scale + shift;
 }

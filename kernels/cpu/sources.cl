@@ -100,7 +100,8 @@ OUTLINED void copy_floats(global float *to, long step, const global float *from,
         ROLLED for (; i + LANES <= count; i += LANES) *(global loose_vec *)(to + i) = *(const global loose_vec *)(from + i);
     if (step == 1 && stride == 2)  // the last pair's second value must exist
         ROLLED for (; i + LANES < count; i += LANES) {
-            const vec first = *(const global loose_vec *)(from + 2 * i), second = *(const global loose_vec *)(from + 2 * i + LANES);
+            const vec first = *(const global loose_vec *)(from + 2 * i);
+            const vec second = *(const global loose_vec *)(from + 2 * i + LANES);
             *(global loose_vec *)(to + i) = (vec)(first.even, second.even);
         }
     ROLLED for (; i + 4 <= count; i += 4) UNROLL for (int k = 0; k < 4; k++) to[(i + k) * step] = from[(i + k) * stride];

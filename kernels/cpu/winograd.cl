@@ -80,7 +80,8 @@ RARELY void run_tasks(const Layer *l, const Buffers *b, Scratch *scratch, const 
                 scratch->inputs = b->scratch + (size_t)held * l->scratch_size + l->inputs_at;
                 scratch->states = b->states + held * input_blocks(l);
             }
-            const int first_tap = moved > 0 ? MAX(l->taps - moved, 0) : 0, stop_tap = moved > 0 ? l->taps : MIN(-moved, l->taps);
+            const int first_tap = moved > 0 ? MAX(l->taps - moved, 0) : 0;
+            const int stop_tap = moved > 0 ? l->taps : MIN(-moved, l->taps);
             transform_batch(l, &batch, b->operands, first_tap, stop_tap, scratch, queue);
         }
         // Workers start on different panels, so that they do not all wait for the same weights.
@@ -89,17 +90,19 @@ RARELY void run_tasks(const Layer *l, const Buffers *b, Scratch *scratch, const 
             run_panel(l, b, scratch, target, &batch, &points, &fetches, panel, held % l->output.parts);
         }
         if (l->head_channels)
-            ROLLED for (int i = 0; i < batch.run_count; i++) write_head(l, &batch, batch.runs + i, b->head, scratch->pixels, target->values);
+            ROLLED for (int i = 0; i < batch.run_count; i++)
+                write_head(l, &batch, batch.runs + i, b->head, scratch->pixels, target->values);
     }
 }
 
-WORKER void winograd(const Layer layer, SOURCE_ARGUMENTS, TARGET_ARGUMENTS, const global vec *weights, const global vec *head,
-                     global vec *pooled, const global vec *zeros, global vec *all_scratch, volatile global uint *states,
-                     volatile global Stretch *stretches) {
+WORKER void winograd(const Layer layer, SOURCE_ARGUMENTS, TARGET_ARGUMENTS, const global vec *weights,
+                     const global vec *head, global vec *pooled, const global vec *zeros, global vec *all_scratch,
+                     volatile global uint *states, volatile global Stretch *stretches) {
     const Layer l = layer;
     global vec *own = all_scratch + get_global_id(0) * l.scratch_size;
     const Buffers buffers = {SOURCE_OPERANDS, weights, head, pooled, all_scratch, states};
-    Scratch scratch = {own, own + l.inputs_at, own + l.weights_at, own + l.pixels_at, (global Live *)(own + l.live_at), 0, zeros};
+    Scratch scratch = {own, own + l.inputs_at, own + l.weights_at, own + l.pixels_at, (global Live *)(own + l.live_at),
+                       0, zeros};
     const Target target = TARGET_OF(&l.output);
     Queue queue = open_queue(stretches);
     run_tasks(&l, &buffers, &scratch, &target, &queue);

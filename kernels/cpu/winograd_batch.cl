@@ -107,12 +107,14 @@ INLINE Shape halved(Shape s) {
 RARELY void find_batch(const Layer *l, int index, Batch *batch) {
     const Window w = l->grid;
     const int size = l->size, across = CEIL_DIV(w.right - w.left, size), down = CEIL_DIV(w.bottom - w.top, size);
-    const int slices = l->output.slices, cuts = l->cuts ? l->cuts : l->batches, cut = l->cuts ? index / slices % cuts : index;
+    const int slices = l->output.slices, cuts = l->cuts ? l->cuts : l->batches;
+    const int cut = l->cuts ? index / slices % cuts : index;
     const int first_image = l->cuts ? index / slices / cuts * slices + index % slices : 0;
     const int total = (l->cuts ? 1 : l->output.shape.batch) * down * across, full_columns = across - (l->last_width < size);
     // Batches are whole register tiles, and as equal as that allows.
     const long units = CEIL_DIV(total, ROWS);
-    const int start = units * cut / cuts * ROWS, stop = index < l->batches ? MIN(units * (cut + 1) / cuts * ROWS, total) : 0;
+    const int start = units * cut / cuts * ROWS;
+    const int stop = index < l->batches ? MIN(units * (cut + 1) / cuts * ROWS, total) : 0;
     batch->tiles = batch->run_count = 0;
     ROLLED for (int kind = 0; kind < KINDS; batch->ends[kind++] = batch->tiles)
         ROLLED for (int row = start / across; row * across < stop; row++) {

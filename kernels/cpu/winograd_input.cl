@@ -14,7 +14,8 @@ INLINE void transform_line(const vec *d, vec *r, const int up, const int size) {
 typedef struct { const global vec *rows[MAX_SPAN]; long start, stop, stride; } Pixels;
 
 // Returns the OR of all the pixels. The prologue may be null.
-INLINE Bits transform_columns(const Pixels *pixels, const Prologue *prologue, Column *columns, const int up, const int size) {
+INLINE Bits transform_columns(const Pixels *pixels, const Prologue *prologue, Column *columns, const int up,
+                              const int size) {
     const Pixels p = *pixels;
     Bits seen = 0;
     ROLLED for (long x = p.start; x < p.stop; x++) {
@@ -29,7 +30,8 @@ INLINE Bits transform_columns(const Pixels *pixels, const Prologue *prologue, Co
 }
 
 // They are read in place, unless they are `staged` through their prologue.
-INLINE void find_pixels(const Source *s, const Operand *o, const Sheet *sheet, const Scratch *scratch, bool staged, Pixels *p) {
+INLINE void find_pixels(const Source *s, const Operand *o, const Sheet *sheet, const Scratch *scratch, bool staged,
+                        Pixels *p) {
     const Window w = s->window;
     if (staged) {
         read_sheet(s, o, sheet, scratch->pixels);
@@ -100,7 +102,8 @@ INLINE void list_live(const Bits *seen, int groups, int block, global Live *live
 }
 
 // One block of channels, counted through all sources, at one depth tap.
-OUTLINED void transform_block(const Layer *l, const Batch *batch, const Operand *o, int block, int tap, const Scratch *scratch) {
+OUTLINED void transform_block(const Layer *l, const Batch *batch, const Operand *o, int block, int tap,
+                              const Scratch *scratch) {
     const int pitch = input_pitch(l, batch), groups = CEIL_DIV(batch->tiles, GROUP);
     const Source *s = l->sources;
     global vec *to = scratch->inputs;
@@ -118,7 +121,8 @@ OUTLINED void transform_block(const Layer *l, const Batch *batch, const Operand 
     ROLLED for (const Run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
         const uint group = (uint)run->tile / GROUP, in_group = (uint)run->tile % GROUP;
         const int at = skips_zeros(l) ? (group * blocks + within) * GROUP + in_group : within * pitch + run->tile;
-        const Sheet sheet = {block, run->sample, slice_at(l, run, tap), (run->y >> up) * s->stride_y + l->down[phase / 2].origin,
+        const Sheet sheet = {block, run->sample, slice_at(l, run, tap),
+                             (run->y >> up) * s->stride_y + l->down[phase / 2].origin,
                              (run->x >> up) * s->stride_x + l->along[phase % 2].origin,
                              (run->height >> up) + 2, (run->count * run->width >> up) + 2, RUN_PITCH * LANES, LANES};
         transform_run(s, o, &sheet, run, scratch, to + at, slot_pitch(l, s, pitch), slots_along(l, s), seen + group);

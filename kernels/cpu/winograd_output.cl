@@ -50,8 +50,8 @@ INLINE void spread_phase(const Rectangle *r, global vec *to, long pitch) {
 }
 
 // One block and phase of one run.
-OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, const global vec *products, int block, int phase,
-                        const Target *target, global vec *pixels, global vec *pooled, Tally *tally) {
+OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, const global vec *products, int block,
+                        int phase, const Target *target, global vec *pixels, global vec *pooled, Tally *tally) {
     const bool spread = l->phases == OUTPUT_PHASES;
     const Shape shape = l->output.shape;
     const Window limit = l->output.window;
@@ -59,7 +59,8 @@ OUTLINED void write_run(const Layer *l, const Batch *batch, const Run *run, cons
                            MIN(run->x + run->count * run->width, (limit.right + spread - phase % 2) >> spread)};
     Rectangle r = rectangle_at(target, block, image_of(l, run), window);
     if (r.rows <= 0 || r.columns <= 0) return;
-    if (l->head_channels) r.sums = r.to = head_row(l, batch, run, pixels, block, 0), r.sums_pitch = r.pitch = batch->tiles * l->size;
+    if (l->head_channels)
+        r.sums = r.to = head_row(l, batch, run, pixels, block, 0), r.sums_pitch = r.pitch = batch->tiles * l->size;
     const size_t phase_at = index_of(shape, block, run->sample, 2 * run->y + phase / 2, 2 * run->x + phase % 2);
     if (spread) {
         r.sums = r.to = pixels, r.sums_pitch = r.pitch = RUN_PITCH;

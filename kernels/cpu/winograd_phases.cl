@@ -12,8 +12,10 @@ INLINE float tap_factor(int place, int point) {
 OUTLINED void mix_taps(const global vec *taps, long count, const Frame *frame, int point, float factor, global vec *to) {
     const float a = factor * tap_factor(frame->first, point), b = factor * tap_factor(frame->first + 1, point);
     const global vec *second = taps + count;
-    if (frame->taps == 1) ROLLED for (long i = 0; i < count; i += 4) UNROLL for (int k = 0; k < 4; k++) to[i + k] = a * taps[i + k];
-    else ROLLED for (long i = 0; i < count; i += 4) UNROLL for (int k = 0; k < 4; k++) to[i + k] = a * taps[i + k] + b * second[i + k];
+    ROLLED for (long i = 0; i < count; i += 4) {
+        if (frame->taps == 1) UNROLL for (int k = 0; k < 4; k++) to[i + k] = a * taps[i + k];
+        else UNROLL for (int k = 0; k < 4; k++) to[i + k] = a * taps[i + k] + b * second[i + k];
+    }
 }
 
 // `step` paces the prefetches of the weights that come next.

@@ -135,6 +135,13 @@ def _blocks(full: bool) -> Iterator[Case]:
         yield _block("narrow", Shape(2, 3, 21, 38), inputs=(16,), outputs=outputs, activation=None)
     yield _block("narrow", EVEN, inputs=(32,), outputs=16, upsampled=(0,))
     yield _block("narrow", ODD, inputs=(32,), outputs=2, transposed=True, kernel=(3, 3), crop=(1, 1, 0, 0))
+    for outputs in 96, 155:  # many of a ReLU's zeros
+        yield _block("1x1", ODD, inputs=(128, 60), outputs=outputs, kernel=(1, 1), residual=True)
+    # At these sizes a stride of 2 is split into phases.
+    for kernel, ends in ((3, 3), (1, 1, 0, 0)), ((4, 3), (1, 0, 1, 1)):
+        sizes = {"inputs": (40,), "outputs": 29, "kernel": kernel}
+        yield _block("strided", Shape(2, 3, 35, 45), **sizes, stride=(2, 2), padding=ends)
+        yield _block("transposed", Shape(2, 3, 15, 21), **sizes, transposed=True, crop=ends)
     for outputs, head in (32, 1), (32, 2), (64, 5), (13, 1), (16, 19):
         yield _block("head", ODD, outputs=outputs, head=head)
     yield _block("head", ODD, norm_after=True, residual=True, head=3)

@@ -102,6 +102,13 @@ def residual_unit(net: RandomGraph, width: int) -> str:
     return subject
 
 
+def normed_shortcut(net: RandomGraph, width: int) -> str:
+    """A convolution's normed input is also its residual, and a PReLU follows the sum."""
+    x = _norm(net, net.conv(net.input, width), "prelu")
+    _activate(net, net.add(ADD, subject := net.conv(x, width), x), "prelu")
+    return subject
+
+
 def normed_sum(net: RandomGraph, width: int) -> str:
     """As in nnU-Net's residual encoder: both sides of a sum have a norm."""
     x = _norm(net, net.conv(net.input, width), LEAKY)
@@ -191,6 +198,7 @@ def _norms(full: bool) -> Iterator[Case]:
         yield case_of("norm", EVEN, preactivated, width=width, groups=2)
         yield case_of("norm", ODD, residual_unit, width=width)
         yield case_of("norm", EVEN, normed_sum, width=width)
+        yield case_of("norm", ODD, normed_shortcut, width=width)
     job = RunSpec(window=Window(2, 5, 9, 16), threshold=0.5)
     yield replace(case_of("norm", ODD, normed, classes=5), job=job)
     yield replace(case_of("kernels", EVEN, skipped, width=24, nearest=True), settings="each kernel")

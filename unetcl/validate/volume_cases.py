@@ -34,6 +34,8 @@ def volume_cases(full: bool = False) -> Iterator[Case]:
         ):
             yield case_of("volume", ODD, normed, inputs=inputs, outputs=outputs, **options)
     yield case_of("volume", Shape(3, 1, 1, 18, 20), normed, inputs=16, outputs=16, norm_groups=2)
+    for stride in (1, 1, 1), (2, 2, 2):  # slices that are large enough to be cut into parts
+        yield case_of("volume", Shape(1, 1, 5, 27, 38), normed, inputs=40, outputs=32, stride=stride)
     yield case_of("volume", ODD, normed, inputs=24, outputs=48, groups=3)
     yield replace(case_of("volume", ODD, normed, mean=100), fp16=False)
     yield case_of("volume", ODD, pieces.inverted, width=20, kernel=(5, 3, 3), stride=(2, 1, 1))

@@ -16,6 +16,7 @@ from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.graph import Graph, Shape, Window, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.graph.fusion import fuse
+from unetcl.validate.block_cases import block_cases
 
 AVX2 = choose_tile(8, 8, 32)
 
@@ -115,6 +116,30 @@ def test_neither_an_upsample_nor_a_transposed_stride_costs_products():
     net = RandomGraph(8)
     net.conv_transpose(net.input, 8, (3, 3), crop=(0, 0, 1, 1))
     assert [len(each) for each in taps.phase_taps(last_block(net)).values()] == [4, 2, 2, 1]
+
+
+def test_the_quick_self_test_takes_every_branch_of_the_kernels():
+    processor, taken = Hardware("cpu", compute_units=2), set()
+    for case in block_cases():
+        planner = Planner(case.graph()[0], processor, "fp32", [CpuFamily(processor, "fp32")])
+        plan = planner.tuned(case.pixels(case.shape).shape, case.dtype, case.job)
+        taken |= plan.paths["cpu"] | {launch.kernel for launch in plan.launches}
+    both = ["depth", "prelu", "prologue", "residual prologue", "scaling"]
+    branches = {
+        "direct": [
+            "dense",
+            "dense of planar sources",
+            "sparse",
+            "depthwise",
+            "narrow",
+            "narrow of planar sources",
+        ],
+        "winograd": ["raw", "skipping", "upsampled", "strided", "transposed", "rolling", "statistics"],
+    }
+    assert taken >= {
+        "scatter",
+        *(f"{kernel}: {name}" for kernel in branches for name in branches[kernel] + both),
+    }
 
 
 def test_only_a_relu_makes_skipping_zeros_worth_while(zf_unet):

@@ -42,8 +42,8 @@ class Cut(NamedTuple):
 def patch_limits(method: Method, position_bytes: int, tile: RegisterTile) -> tuple[int, int, int]:
     """A patch's positions and its columns at most, and what its columns should be a multiple of."""
     fitting = _PATCH_BYTES // position_bytes
-    if method.kind == Kind.SPARSE:  # each step's weights are read once for a patch, however wide the sources
-        return 128, 128, 2
+    if method.kind == Kind.SPARSE:  # a step's weights are read once for a patch, so it may outgrow the cache
+        return min(max(16 * fitting, 16), 128), 128, 2
     if method.kind == Kind.DENSE:
         return min(max(fitting, 4 * tile.rows), 1024), 256, tile.rows
     if method.planar:
@@ -66,7 +66,7 @@ def cut_work(
     return Cut(rows, columns, min(panels, ceil_div(4 * wanted, images * Cut(rows, columns, 1).patches(grid))))
 
 
-class Scratch(NamedTuple):
+class SheetLayout(NamedTuple):
     """How the sheets lie in a worker's scratch."""
 
     places: Array  # SheetPlace in the kernel
@@ -78,7 +78,7 @@ class Scratch(NamedTuple):
 
 def lay_out(
     reads: list[tuple[Sheets, Size]], channels: list[int], method: Method, cut: Cut, lanes: int
-) -> Scratch:
+) -> SheetLayout:
     """`channels` says how many are read of each source."""
     halos: dict[Sheets, int] = {}
     for sheets, (down, _) in reads:
@@ -101,7 +101,22 @@ def lay_out(
             for block, start in enumerate(at[::block_channels].tolist())
         ]
     offsets = [steps[sheets] + down * pitch + along * side for sheets, (down, along) in reads]
-    return Scratch(np.array(places, np.int32), offsets, halo, pitch, floats)
+    return SheetLayout(np.array(places, np.int32), offsets, halo, pitch, floats)
+
+
+def _scratch_vectors(
+    method: Method, cut: Cut, laid: SheetLayout, tile: RegisterTile, stride: int
+) -> list[int]:
+    """A worker's needs: the sheets, their masks and the room. A last tile may read past its sheet."""
+    lanes, side = tile.lanes, method.sheet_channels
+    if method.kind == Kind.SPARSE:
+        masks = ceil_div(2 * laid.floats // side + side, lanes)
+        return [laid.floats // lanes, masks, (cut.rows * (cut.columns + 1) + 2) * max(method.widths) // lanes]
+    return [
+        laid.floats // lanes + max(tile.rows, _STRIP),
+        0,
+        2 * ceil_div(cut.columns * stride, lanes) + _STRIP,
+    ]
 
 
 def _is_planar(name: str, plan: Plan) -> bool:
@@ -144,17 +159,13 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     laid = lay_out(reads, channels, method, cut, lanes)
     stops = np.cumsum([0, *map(len, laid.offsets)])[np.cumsum([0, *map(len, phases.values())])]
 
-    # A register tile or a strip that is not full reads on past its sheet.
-    spare, masks, room = max(tile.rows, _STRIP), 0, 2 * ceil_div(cut.columns * strides[2], lanes) + _STRIP
-    if method.kind == Kind.SPARSE:
-        spare, masks = 0, ceil_div(2 * laid.floats // side, lanes) + side // lanes
-        room = (cut.rows * (cut.columns + 1) + 2) * max(method.widths) // lanes
-    scratch, places = launch.scratch(plan, [laid.floats // lanes + spare, masks, room])
+    scratch, places = launch.scratch(plan, _scratch_vectors(method, cut, laid, tile, strides[2]))
 
     parts = slices * cut.patches(grid)
     partials = Partials.of(samples, block.shape.channels, parts) if block.scaling else None
     output = target.arguments(parts, partials)
     counts = method.kind, block.conv.groups > 1, len(laid.places), len(phases), stops[-1], panels
+    pitches = laid.halo, laid.pitch, side
     # "same" padding, and so the taps, can depend on the image's size.
     reading = tuple((source.shape.channels, source.upsampled) for source in block.sources)
     key = block.nodes, "cpu direct", method, lanes, block.pads, geometry.depth_of(block).pad, reading
@@ -164,19 +175,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         block,
         tile.defines,
         samples * parts * cut.ranges,
-        (
-            *sources.fields,
-            *output.fields,
-            *grid,
-            slices,
-            *strides,
-            *counts,
-            *cut,
-            laid.halo,
-            laid.pitch,
-            side,
-            *places,
-        ),
+        (*sources.fields, *output.fields, *grid, slices, *strides, *counts, *cut, *pitches, *places),
         *sources.pointers,
         *output.pointers,
         Table(laid.places),

@@ -208,17 +208,8 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     reach = *window, *_frames(block), phases, len(operands), depth.taps, depth.dilation, depth.pad
     tiling = method.size, last_tile(window.height, method.size), last_tile(window.width, method.size)
     head_channels = block.head.shape.channels if block.head else 0
-    options = (
-        batches.total,
-        batches.cuts,
-        rolling,
-        method.chunk // lanes,
-        method.raw,
-        tile.vectors,
-        head_channels,
-        panel_vectors(block, method, tile),
-        _panel_points(block, method),
-    )
+    options = *batches[:2], rolling, method.chunk // lanes, method.raw, tile.vectors, head_channels
+    panel = panel_vectors(block, method, tile), _panel_points(block, method)
     packing = "raw" if method.raw else method.size, method.chunk, block.pads if phases else ()
     reading = tuple((source.shape.channels, source.upsampled) for source in block.sources)
     launch.launch_workers(
@@ -227,7 +218,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         block,
         register_tile.defines,
         batches.total * ranges,
-        (*sources.fields, *output.fields, *reach, *tiling, *options, *places),
+        (*sources.fields, *output.fields, *reach, *tiling, *options, *panel, *places),
         *sources.pointers,
         *output.pointers,
         Constant(
@@ -246,6 +237,8 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         raw=method.raw and not phases,
         strided=phases == Phases.OF_INPUT,
         transposed=phases == Phases.OF_OUTPUT,
+        rolling=rolling,
+        statistics=partials,
         skipping=tile != register_tile,
         upsampled=operands[-1].upsampled,
         **dict.fromkeys(block.features, True),
