@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import unetcl
 from tests.batch import zoo
 from unetcl.backends.canvas import HostCanvas, Room
+from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.errors import DeviceMemoryError
 from unetcl.graph import Graph, Node, ops
 from unetcl.graph.builder import RandomGraph, random_unet
@@ -206,6 +207,21 @@ def test_progress_hears_of_every_window():
     shares = []
     model_of(identity(), patch=(4,), overlap=0).segment(zoo.noise(8, 4, 8), progress=shares.append)
     assert shares == [0.25, 0.5, 0.75, 1]
+
+
+def test_a_gpu_is_prepared_once_for_the_shape_that_then_runs(device, monkeypatch):
+    shapes, bound, canvas = [], OpenCLEngine.bound, OpenCLEngine.canvas
+
+    def on_a_gpu(engine):
+        (made := canvas(engine)).on_host = False
+        return made
+
+    monkeypatch.setattr(OpenCLEngine, "canvas", on_a_gpu)
+    monkeypatch.setattr(OpenCLEngine, "bound", lambda *given: shapes.append(given[1]) or bound(*given))
+    model, volume = model_of(identity(), device, patch=(4,), activation="none"), zoo.noise(4, 4, 6)
+    for _ in range(2):
+        np.testing.assert_allclose(model.predict(volume)[..., 0], volume / 255, atol=1e-6)
+    assert shapes == [(1, 4, 4, 4, 1)] * 5
 
 
 def test_a_sigmoid_comes_after_the_blend(device):

@@ -11,7 +11,7 @@ import numpy as np
 
 from unetcl.errors import InputError
 from unetcl.graph.placement import Place
-from unetcl.graph.shape import Array, Size
+from unetcl.graph.shape import Array, Shape, Size
 
 Activation = Literal["none", "sigmoid", "softmax"]
 
@@ -101,6 +101,9 @@ class Canvas(ABC):
     @abstractmethod
     def finish(self, taps: Sequence[Taps], ending: Decision | Activation) -> Array:
         """The weighted means, resampled on each axis: as a D×H×W uint8 mask, or activated."""
+
+    def prepare(self, shape: Shape) -> None:  # noqa: B027
+        """Do ahead of time what the first window of this shape would wait for."""
 
     def room(self, network_bytes: int) -> Room:
         """What the device has left beside the network's working memory."""

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from unetcl.segment.route import Progress, decide, flip_sets
 from unetcl.segment.scan import Course, Scan, model_axes, network_axes
 from unetcl.segment.schedule import Schedule
 from unetcl.segment.sweep_plan import SweepPlanner
+from unetcl.segment.threads import ordered_map
 from unetcl.segment.tiling import middle, to_image_scale
 from unetcl.segment.volume import Orientation, Volume, moved, parts, whole
 
@@ -65,7 +68,11 @@ class Sweep:
         self._windows, self._blended = 0, False
         canvas = self._canvas()
         course, schedule = self.plan(pixels, self._size, canvas, pixels.held)
-        self.bytes_under_way = self._planner(course, canvas).bytes(schedule).host
+        planner = self._planner(course, canvas)
+        self.bytes_under_way = planner.bytes(schedule).host
+        # A GPU gets ready for its patches while the first volume is read and measured.
+        ahead = rank == 3 and schedule.runs > 1 and network.patch and not canvas.on_host
+        self._unprepared = planner.shape(schedule.windows) if ahead else None
         self.spec = self._whole_spec(pixels, self._single_run(course, schedule))
 
     def _canvas(self) -> Canvas:
@@ -158,7 +165,11 @@ class Sweep:
         canvas = self._canvas()
         frames = {"mask": self._depth, "probabilities": self.output_shape[0] // self._volumes}
         for number in range(self._volumes):
-            scan = self.scan(pixels, number)
+            jobs: list[Callable[[], Any]] = [partial(self.scan, pixels, number)]
+            if shape := self._unprepared:
+                self._unprepared = None
+                jobs.append(partial(canvas.prepare, shape))
+            scan, *_ = ordered_map(call, jobs, len(jobs))
             course, schedule = self.plan(pixels, scan.box.size, canvas, pixels.held + self._held(scan))
             try:
                 finished = self._finished(scan, course, schedule, canvas, progress)

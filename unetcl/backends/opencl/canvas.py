@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, get_args
 
 import numpy as np
@@ -15,8 +15,9 @@ from unetcl.backends.opencl.planning.transfers import RESULT_HEADER
 from unetcl.backends.opencl.runtime.buffers import upload
 from unetcl.backends.opencl.runtime.executable import Executable
 from unetcl.backends.opencl.runtime.programs import Programs
+from unetcl.errors import DeviceMemoryError
 from unetcl.graph import Graph
-from unetcl.graph.shape import Array, Size, ceil_div
+from unetcl.graph.shape import Array, Shape, Size, ceil_div
 
 Bind = Callable[[tuple[int, ...], Any, RunSpec], AbstractContextManager[Executable]]
 _GROUP = 64
@@ -46,6 +47,12 @@ class OpenCLCanvas(Canvas):
         weights = sum(node.op.weights.nbytes for node in self._graph if hasattr(node.op, "weights"))
         total = 0.9 * self._hardware.global_bytes - network_bytes - weights
         return Room(min(self._hardware.max_allocation, _MOST_BYTES), total)
+
+    def prepare(self, shape: Shape) -> None:
+        """Builds the kernels and uploads the weights. A lack of memory is met again when the window runs."""
+        pixels = shape.batch, *shape.size, shape.channels
+        with suppress(DeviceMemoryError), self._bind(pixels, np.float32, RunSpec()):
+            pass
 
     def _buffer(self, name: str, nbytes: int) -> Any:
         """Kept from slab to slab, since allocating waits for the device."""
@@ -87,7 +94,7 @@ class OpenCLCanvas(Canvas):
         with self._device() as queue:
             for index in slices:
                 offset = index % self._size[0] * self._slice_bytes
-                cl.enqueue_fill_buffer(queue, self._buffers["sums"], np.uint16(0), offset, self._slice_bytes)
+                cl.enqueue_fill_buffer(queue, self._buffers["sums"], np.uint32(0), offset, self._slice_bytes)
 
     def load(self, values: Array, passes: Sequence[Pass]) -> None:
         shape = list(values.shape)
