@@ -158,6 +158,17 @@ def test_an_image_past_the_memory_limit_fails_alone(monkeypatch):
     assert_masks(expected)
 
 
+def test_tiles_that_are_written_on_several_threads_give_the_same_files(monkeypatch):
+    monkeypatch.setattr("unetcl.batch.picture._SMALL", 0)
+    draw("a.npy", 90, 110)
+    flags = "a.npy", "--no-dump", "--tile", 16, "--probabilities"
+    alone = report(*flags, "-o", "alone")
+    monkeypatch.setattr("unetcl.batch.stages.Stages._writing_threads", lambda *_: 4)
+    assert report(*flags)["image"] == alone["image"]
+    for name in "a_mask.png", "a_overlay.png", "a_prob.npy":
+        assert Path("results", name).read_bytes() == Path("alone", name).read_bytes()
+
+
 def test_large_and_small_images_mix(monkeypatch):
     monkeypatch.setattr("unetcl.batch.picture._SMALL", 1000)
     expected = draw_folder(4) | {

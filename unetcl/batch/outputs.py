@@ -5,6 +5,7 @@ To add a file: its flag in `Options`, its name in `file_names`, and its writer i
 
 import logging
 import math
+import threading
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,7 +58,7 @@ def _classes(network: Network) -> int:
 
 
 class Outputs:
-    """The files at `paths`, by kind, are complete once the block ends."""
+    """The files at `paths`, by kind, are complete once the block ends. Several threads may add pieces."""
 
     def __init__(
         self, paths: dict[str, Path], picture: Picture, network: Network, options: Options, drafts: Drafts
@@ -65,6 +66,7 @@ class Outputs:
         self._paths, self._picture, self._network, self._options = paths, picture, network, options
         image, kinds = picture.image, _masks(network)
         self._shape, self._folder = (image.frames, *picture.size), paths[kinds[0]].parent
+        self._tallying = threading.Lock()
         self._set = 0  # pixels that are not class 0
         self._classes: set[int] = set()  # not all that were seen, but two if there were two
         self._overlay: FrameOverlay | VolumeOverlay | None = None
@@ -157,11 +159,13 @@ class Outputs:
         classes = masks[0]
         if len(masks) > 1:  # of several labels, the last shows
             classes = (masks * np.arange(1, len(masks) + 1, dtype=np.uint8)[:, None, None, None]).max(0)
-        self._set += (count := int(np.count_nonzero(classes)))
-        if 0 < count < classes.size:
-            self._classes |= {0, -1}  # -1 stands for whichever other class it is
-        elif len(self._classes) < 2:
-            self._classes |= {int(classes.min()), int(classes.max())}
+        count = int(np.count_nonzero(classes))
+        with self._tallying:
+            self._set += count
+            if 0 < count < classes.size:
+                self._classes |= {0, -1}  # -1 stands for whichever other class it is
+            elif len(self._classes) < 2:
+                self._classes |= {int(classes.min()), int(classes.max())}
         if self._overlay:
             self._overlay.add(classes if numbers is None else numbers.max(0), frame, window)
 

@@ -111,12 +111,13 @@ class Results:
         outcomes = [self._make_way(outcome) for outcome in outcomes]
         done = [outcome for outcome in outcomes if isinstance(outcome, Done)]
         whole, basis = self._settings
+        replaced = {file for one in done for file in one.paths if file in self.record.written}
         self.record.add(
             [Entry(one.item.name, one.item.absolute, one.stamp, whole, one.signatures, basis) for one in done]
         )
         for one in done:
             for file, path in one.paths.items():
-                if os.path.isdir(self._prefix + file):
+                if file in replaced and os.path.isdir(self._prefix + file):
                     self._replace_folder(Path(path), self.folder / file)
                 else:
                     os.replace(path, self._prefix + file)

@@ -1,7 +1,7 @@
 """The stages of every image: read, segment, write. Threads, worker processes and Dask all run these."""
 
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,11 @@ from unetcl.batch.picture import Picture
 from unetcl.errors import DeviceMemoryError, InputError
 from unetcl.files import remove
 from unetcl.segment.pixels import Piece, Pixels
+from unetcl.segment.route import Route
 from unetcl.segment.segmenter import Segmenter
+from unetcl.segment.threads import ordered_map
+
+_WRITING_FOR_A_GPU = 4  # threads
 
 
 class Item(NamedTuple):
@@ -163,8 +167,7 @@ class Stages:
         paths = {kind: self.drafts.path(name) for kind, name in names.items()}
         try:
             with Outputs(paths, picture, network, options, self.drafts) as outputs:
-                for piece in pieces:
-                    outputs.add(piece)
+                deque(ordered_map(outputs.add, pieces, self._writing_threads(picture)), 0)
         except BaseException:
             for path in paths.values():
                 remove(path)
@@ -172,6 +175,13 @@ class Stages:
         written = {names[kind]: os.fspath(path) for kind, path in paths.items()}
         signatures = {name: Signature.of(path) for name, path in written.items()}
         return Done(item, picture.stamp, written, signatures, outputs.only_class, outputs.foreground)
+
+    def _writing_threads(self, picture: Picture) -> int:
+        """A GPU makes a large image's tiles sooner than one thread can write them."""
+        if picture.in_memory or self.segmenter.runner.kind != "gpu":
+            return 1
+        route = picture.route()
+        return min(len(route.tiling), _WRITING_FOR_A_GPU) if isinstance(route, Route) else 1
 
 
 def _naming(path: str, error: InputError) -> str:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # a worker sets its environment before it imports NumPy
 
 log = logging.getLogger("unetcl")
 _LENGTH = 8  # bytes
+_NICENESS = 10  # every worker waits for the command, so that must never wait for a core
 
 
 class _Hangup(Exception):
@@ -181,6 +182,8 @@ class Link(logging.Handler):
 
 def _work(end: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command hears it too, and ends its workers
+    if hasattr(os, "nice"):
+        os.nice(_NICENESS)
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
     from unetcl.batch.drafts import Drafts
     from unetcl.batch.stages import Stages

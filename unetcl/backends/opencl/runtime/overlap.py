@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from unetcl.backends.opencl.runtime.copying import PAGE, copy_for
+from unetcl.backends.opencl.runtime.copying import PAGE
 from unetcl.backends.opencl.runtime.executable import Executable, decoded
 from unetcl.backends.opencl.runtime.staging import Staging
 from unetcl.graph.shape import Array, ceil_div
@@ -41,8 +41,8 @@ class OverlappedRun:
         self._plan, start = plan, ceil_div(pixels.nbytes, PAGE) * PAGE
         pinned, waiting = slot.take(start + plan.result.nbytes)
         sent, self._result = pinned[: pixels.nbytes], pinned[start:]
-        copy_for(len(sent))(sent, np.ascontiguousarray(pixels).reshape(-1).view(np.uint8))
         self.pixels = sent.view(pixels.dtype).reshape(pixels.shape)
+        np.copyto(self.pixels, pixels)  # on one core: OpenCV's threads would spin on those that decode
 
         # pyopencl waits for a transfer when its event is dropped, so both are kept.
         self._upload = cl.enqueue_copy(slot.queue, waiting, sent, is_blocking=False)
