@@ -32,7 +32,7 @@ typedef struct {
     int phases, source_count;
     int taps, tap_distance, pad_front;    // in depth
     int size, last_height, last_width;    // of a tile; and of those in the last row and column, which may be smaller
-    int batches;
+    int batches, unit;                    // a batch has whole units of so many tiles
     int cuts;     // if not zero, each image is cut into so many batches, and the same cut of its next slice comes next
     int rolling;  // then a batch shares all but one of its input slices with the last, and they stay transformed
     int chunk, raw, vectors, head_channels;  // the chunk counts blocks, each with all its depth taps
@@ -111,10 +111,10 @@ RARELY void find_batch(const Layer *l, int index, Batch *batch) {
     const int cut = l->cuts ? index / slices % cuts : index;
     const int first_image = l->cuts ? index / slices / cuts * slices + index % slices : 0;
     const int total = (l->cuts ? 1 : l->output.shape.batch) * down * across, full_columns = across - (l->last_width < size);
-    // Batches are whole register tiles, and as equal as that allows.
-    const long units = CEIL_DIV(total, ROWS);
-    const int start = units * cut / cuts * ROWS;
-    const int stop = index < l->batches ? MIN(units * (cut + 1) / cuts * ROWS, total) : 0;
+    // Batches are as equal as whole units allow.
+    const long units = CEIL_DIV(total, l->unit);
+    const int start = units * cut / cuts * l->unit;
+    const int stop = index < l->batches ? MIN(units * (cut + 1) / cuts * l->unit, total) : 0;
     batch->tiles = batch->run_count = 0;
     ROLLED for (int kind = 0; kind < KINDS; batch->ends[kind++] = batch->tiles)
         ROLLED for (int row = start / across; row * across < stop; row++) {

@@ -91,11 +91,9 @@ def test_last_tile_is_the_smallest_that_covers_the_rest(length, size):
 )
 def test_batches_are_never_empty_and_fit_the_kernels_table(tiles, most, parts, workers, lanes):
     tile = choose_tile(lanes, lanes, 64)
-    batches, units = (
-        winograd.count_batches(tiles, most, parts, tile, workers),
-        len(range(0, tiles, tile.rows)),
-    )
-    sizes = np.diff(np.arange(batches + 1) * units // batches) * tile.rows
+    method = winograd.Method(6, most > 50, 64, most)
+    batches, unit = winograd.count_batches(tiles, method, parts, tile, [tile.rows, 4], workers)
+    sizes = np.diff(np.arange(batches + 1) * len(range(0, tiles, unit)) // batches) * unit
     assert sizes.min() > 0 and sizes.max() <= min(max(most, tile.rows), winograd.MAX_BATCH)
 
 

@@ -1,6 +1,7 @@
 """Launches of kernels/cpu/winograd.cl, whose opening comment explains batches, panels, chunks and layouts."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,9 @@ _MAX_HEAD_CHANNELS = 4
 _INPUT_BYTES = 16 << 20  # of a batch's transformed inputs, at most
 _LEAST_TILES = 4  # fewer take no less time
 _RAW_COST = 2  # tiles whose products take as long as transforming the weights
+_TASK_COST = 2  # and as long as the rest of what a task does, whatever its size
+_SLACK = 0.25  # of a task, by which workers fall out of step
+_MANY_TASKS = 8  # for each worker, which leave nothing to gain from finer units
 _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
 # With fewer than these, a stride of 2 gains less from Winograd than it loses to the transforms.
 _PHASED_PIXELS, _PHASED_WEIGHTS = 16 * 16, 32 * 32  # the second counts inputs times outputs
@@ -104,11 +108,30 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
     return Method(size, raw, chunk, batch=_SMALL_BATCH if outputs <= 64 and inputs <= 192 else _BATCH)
 
 
-def count_batches(tiles: int, most: int, parts: int, tile: RegisterTile, workers: int) -> int:
-    """Batches of at most `most` tiles, or smaller where that leaves workers short of tasks."""
-    units = ceil_div(tiles, tile.rows)
-    fitting = ceil_div(units, max(1, min(most, MAX_BATCH) // tile.rows))
-    return min(units, max(fitting, ceil_div(launch.TASKS_PER_WORKER * workers, parts)))
+def count_batches(
+    tiles: int, method: Method, ranges: int, tile: RegisterTile, units: Sequence[int], workers: int
+) -> tuple[int, int]:
+    """The number of batches, and their unit, with which the slowest worker should finish soonest.
+
+    More batches share the work out more evenly, but each reads all the weights, and transforms raw ones.
+    """
+
+    def duration(choice: tuple[int, int]) -> float:
+        """In the time that one tile's products take for one panel."""
+        batches, unit = choice
+        size = (ceil_div(ceil_div(tiles, unit), batches) * unit + tiles / batches) / 2  # largest and mean
+        rounds = ceil_div(batches * ranges, workers) + _SLACK * (workers > 1)
+        transforms = ceil_div(batches, workers) * size / tile.vectors
+        return rounds * (size + _TASK_COST + _RAW_COST * method.raw) + transforms
+
+    choices = []
+    for unit in units:
+        count = ceil_div(tiles, unit)
+        fitting = ceil_div(count, max(1, min(method.batch, MAX_BATCH) // unit))
+        if choices and fitting * ranges >= _MANY_TASKS * workers:
+            break
+        choices += [(batches, unit) for batches in range(fitting, min(count, fitting + 2 * workers) + 1)]
+    return min(choices, key=duration)
 
 
 def _operands(block: ConvBlock) -> list[Operand]:
@@ -156,13 +179,14 @@ def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles
 
 class Batches(NamedTuple):
     total: int
+    unit: int  # tiles
     cuts: int  # of each image, or zero if batches run on through the images
     rolling: bool
     tiles: int  # in the largest
 
 
 def cut_batches(
-    block: ConvBlock, method: Method, window: Window, ranges: int, tile: RegisterTile, workers: int
+    block: ConvBlock, method: Method, window: Window, tile: RegisterTile, skips: bool, workers: int
 ) -> Batches:
     """Images are cut one by one where that lets a volume's slices stay transformed, or gives statistics.
 
@@ -172,11 +196,24 @@ def cut_batches(
     tiles = ceil_div(window.height, method.size) * ceil_div(window.width, method.size)
     fills_batches = 3 * tiles >= 2 * method.batch
     rolling = fills_batches and depth.taps > 1 and depth.stride == depth.dilation == 1
-    if rolling or (fills_batches and block.scaling):
-        cuts = count_batches(tiles, method.batch, ranges * depth.outputs, tile, 1)
-        return Batches(images * cuts, cuts, rolling, ceil_div(tiles, cuts * tile.rows) * tile.rows)
-    count = count_batches(images * tiles, method.batch, ranges, tile, workers)
-    return Batches(count, 0, False, ceil_div(images * tiles, count * tile.rows) * tile.rows)
+    apart, ranges = rolling or (fills_batches and block.scaling), _ranges(block, tile)
+    if apart:
+        count, unit = count_batches(tiles, method, ranges, tile, [tile.rows], 1)
+    else:
+        tiles *= images
+        units = [tile.rows, tile.rows // 2 if skips else tile.heights[-1]]
+        count, unit = count_batches(tiles, method, ranges, tile, units, workers)
+    largest = ceil_div(ceil_div(tiles, count * unit) * unit, tile.rows) * tile.rows
+    return (
+        Batches(images * count, unit, count, rolling, largest)
+        if apart
+        else Batches(count, unit, 0, False, largest)
+    )
+
+
+def _ranges(block: ConvBlock, tile: RegisterTile) -> int:
+    """The tasks of a batch."""
+    return 1 if block.head else tile.panels(block.shape.channels)
 
 
 def emit(block: ConvBlock, plan: Plan) -> None:
@@ -193,11 +230,11 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     register_tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
     method = choose_method(block, window)
     tile = panel_tile(block, register_tile, method.raw)
-    ranges = 1 if block.head else tile.panels(block.shape.channels)
-    batches = cut_batches(block, method, window, ranges, tile, workers)
+    ranges, skips = _ranges(block, tile), tile != register_tile
+    batches = cut_batches(block, method, window, tile, skips, workers)
     scratch, places = launch.scratch(plan, _scratch_vectors(block, method, tile, batches.tiles))
     # Lists of live channels are made block after block, so their inputs cannot be shared out.
-    shared = batches.total < min(workers, batches.total * ranges) and tile == register_tile
+    shared = batches.total < min(workers, batches.total * ranges) and not skips
     rolling = batches.rolling and not shared
     blocks = sum(plan.layout.blocks(operand.shape.channels) for operand in operands)
 
@@ -208,7 +245,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     reach = *window, *_frames(block), phases, len(operands), depth.taps, depth.dilation, depth.pad
     tiling = method.size, last_tile(window.height, method.size), last_tile(window.width, method.size)
     head_channels = block.head.shape.channels if block.head else 0
-    options = *batches[:2], rolling, method.chunk // lanes, method.raw, tile.vectors, head_channels
+    options = *batches[:3], rolling, method.chunk // lanes, method.raw, tile.vectors, head_channels
     panel = panel_vectors(block, method, tile), _panel_points(block, method)
     packing = "raw" if method.raw else method.size, method.chunk, block.pads if phases else ()
     reading = tuple((source.shape.channels, source.upsampled) for source in block.sources)
@@ -239,7 +276,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         transposed=phases == Phases.OF_OUTPUT,
         rolling=rolling,
         statistics=partials,
-        skipping=tile != register_tile,
+        skipping=skips,
         upsampled=operands[-1].upsampled,
         **dict.fromkeys(block.features, True),
     )
