@@ -63,6 +63,7 @@ class Operand(NamedTuple):
     upsampled: bool  # read through a nearest 2× upsample
     rectified: bool = False  # after any prologue it is a ReLU's output, so that many of its values are zero
     prologue: Prologue | None = None
+    clipped: bool = False  # every way to it from the input passes a clip, so it has no outliers of the image
 
 
 class Depth(NamedTuple):

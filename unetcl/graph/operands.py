@@ -26,7 +26,11 @@ class Operands:
         # By the tensor whose statistics they take, then by their own name.
         self.scalings: dict[str, dict[str, Scaling]] = {}
         self._scaled: dict[str, tuple[str, Scaling]] = {}  # a node that applies one: to which tensor
+        self._clipped: set[str] = set()
         for node in graph:
+            clips = isinstance(node.op, ops.Activation) and node.op.kind == "clip"
+            if clips or (node.inputs and self._clipped.issuperset(node.inputs)):
+                self._clipped.add(node.name)
             if found := self._scaling(node):
                 name, scaling = found
                 scaling = self.scalings.setdefault(scaling.source, {}).setdefault(scaling.name, scaling)
@@ -40,7 +44,7 @@ class Operands:
     def plain(self, name: str) -> Operand:
         op = self.graph[name].op
         rectified = isinstance(op, ops.Activation) and op.kind == "relu"
-        return Operand(name, self.shapes[name].stacked, False, rectified)
+        return Operand(name, self.shapes[name].stacked, False, rectified, clipped=name in self._clipped)
 
     def operand(self, name: str, upsample: bool, lazily: bool) -> Operand:
         node = self.graph[name]

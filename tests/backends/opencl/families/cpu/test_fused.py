@@ -8,6 +8,7 @@ import pytest
 from tests.backends.opencl.families.cpu.processors import (
     assert_right,
     engine_for,
+    kernels_of,
     needs_cpu,
     patchy,
     pixels_of,
@@ -176,6 +177,16 @@ def test_winograd_joins_six_sources_of_a_volume():
     engine, pixels = engine_for(net.graph()), pixels_of(1, 4, 26, 30, 3)
     assert "winograd: upsampled" in paths_of(engine, pixels)
     assert_right(engine, pixels)
+
+
+def test_a_hot_pixel_does_not_spoil_its_neighbours_behind_a_clip():
+    net, relu6 = RandomGraph(16), ops.Activation("clip", 0, 6)
+    x = net.add(relu6, net.conv(net.input, 32))
+    net.add(relu6, net.conv(net.add(ops.Pool("max", (2, 2), (2, 2)), x), 32))
+    engine, pixels = engine_for(net.graph()), pixels_of(1, 30, 30, 16)
+    pixels[0, 5::13, 5::13, 0] = 1e4
+    assert_right(engine, pixels)
+    assert "winograd" in kernels_of(engine, pixels)  # once the outliers are gone
 
 
 def test_swish_is_precise_from_tiny_values_to_huge_ones():

@@ -40,7 +40,15 @@ _PHASED_PIXELS, _PHASED_WEIGHTS = 16 * 16, 32 * 32  # the second counts inputs t
 _SMALL_BATCH, _BATCH, _RAW_BATCH = 24, 36, 60  # tiles
 
 
+def _clips_outliers(block: ConvBlock) -> bool:
+    """A tile's rounding errors follow its largest input, and would stand out once that is clipped away."""
+    clips = block.activation is not None and block.activation.kind == "clip"
+    return clips and not all(source.clipped for source in block.sources)
+
+
 def accepts(block: ConvBlock) -> bool:
+    if _clips_outliers(block):
+        return False
     inputs, outputs = block.input_shape.channels, block.shape.channels
     if phases_of(block):
         pixels = depth_of(block).outputs * min(
