@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unetcl.backends.engine import RunSpec
-from unetcl.backends.opencl.families.cpu import CpuFamily, direct, taps, winograd
+from unetcl.backends.opencl.families.cpu import CpuFamily, direct, taps, winograd, winograd_batches
 from unetcl.backends.opencl.families.cpu.tile import choose_tile
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.plan import Constant
@@ -92,9 +92,9 @@ def test_last_tile_is_the_smallest_that_covers_the_rest(length, size):
 def test_batches_are_never_empty_and_fit_the_kernels_table(tiles, most, parts, workers, lanes):
     tile = choose_tile(lanes, lanes, 64)
     method = winograd.Method(6, most > 50, 64, most)
-    batches, unit = winograd.count_batches(tiles, method, parts, tile, [tile.rows, 4], workers)
+    batches, unit = winograd_batches.count_batches(tiles, method, parts, tile, [tile.rows, 4], workers)
     sizes = np.diff(np.arange(batches + 1) * len(range(0, tiles, unit)) // batches) * unit
-    assert sizes.min() > 0 and sizes.max() <= min(max(most, tile.rows), winograd.MAX_BATCH)
+    assert sizes.min() > 0 and sizes.max() <= min(max(most, tile.rows), winograd_batches.MAX_BATCH)
 
 
 @given(
@@ -105,6 +105,11 @@ def test_patches_keep_every_worker_busy_that_rows_and_panels_can(height, width, 
     cut = direct.cut_work(1, grid, (positions, 256, AVX2.rows), panels, workers, fixed=False)
     assert 1 <= cut.ranges <= panels and 1 <= cut.rows <= height and 1 <= cut.columns <= width
     assert cut.patches(grid) * cut.ranges >= min(workers, height * panels)
+
+
+def test_a_small_image_gives_each_of_16_threads_one_task():
+    method, tile = winograd.Method(6, False, 128, 36), choose_tile(16, 16, 128)._replace(vectors=4)
+    assert winograd_batches.count_batches(100, method, 2, tile, [12, 6], 16)[0] * 2 == 16
 
 
 def test_neither_an_upsample_nor_a_transposed_stride_costs_products():

@@ -1,8 +1,6 @@
 """Launches of kernels/cpu/winograd.cl, whose opening comment explains batches, panels, chunks and layouts."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +9,7 @@ from unetcl.backends.opencl.families.cpu.frames import Phases, frames_of, phases
 from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS, is_narrow
 from unetcl.backends.opencl.families.cpu.taps import depth_of
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile
+from unetcl.backends.opencl.families.cpu.winograd_batches import RAW_COST, cut_batches, tasks_of_batch
 from unetcl.backends.opencl.families.cpu.winograd_weights import (
     Method,
     head_weights,
@@ -26,14 +25,10 @@ from unetcl.graph.blocks import ConvBlock, Operand, is_dense
 from unetcl.graph.shape import ceil_div
 
 # As in kernels/cpu/winograd_batch.cl.
-MAX_BATCH, _MAX_CHUNK, _RUN_PITCH, _MAX_SPAN, _GAP, _SPARE_ROWS = 96, 128, 4 * 6 + 2, 8, 2, 5
+_MAX_CHUNK, _RUN_PITCH, _MAX_SPAN, _GAP, _SPARE_ROWS = 128, 4 * 6 + 2, 8, 2, 5
 _MAX_HEAD_CHANNELS = 4
 _INPUT_BYTES = 16 << 20  # of a batch's transformed inputs, at most
 _LEAST_TILES = 4  # fewer take no less time
-_RAW_COST = 2  # tiles whose products take as long as transforming the weights
-_TASK_COST = 2  # and as long as the rest of what a task does, whatever its size
-_SLACK = 0.25  # of a task, by which workers fall out of step
-_MANY_TASKS = 8  # for each worker, which leave nothing to gain from finer units
 _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
 # With fewer than these, a stride of 2 gains less from Winograd than it loses to the transforms.
 _PHASED_PIXELS, _PHASED_WEIGHTS = 16 * 16, 32 * 32  # the second counts inputs times outputs
@@ -51,11 +46,9 @@ def accepts(block: ConvBlock) -> bool:
         return False
     inputs, outputs = block.input_shape.channels, block.shape.channels
     if phases_of(block):
-        pixels = depth_of(block).outputs * min(
-            each.height * each.width for each in (block.shape, block.input_shape)
-        )
+        plane = min(each.height * each.width for each in (block.shape, block.input_shape))
         wide = min(inputs, outputs) >= 16 and inputs * outputs >= _PHASED_WEIGHTS
-        return wide and pixels >= _PHASED_PIXELS
+        return wide and depth_of(block).outputs * plane >= _PHASED_PIXELS
     small_head = not block.head or block.head.shape.channels <= _MAX_HEAD_CHANNELS
     upsampled = any(source.upsampled for source in block.sources)
     suits = block.is_same_3x3 if upsampled else is_dense(block.conv, (3, 3))
@@ -93,60 +86,28 @@ def tiles_by_point(length: int, size: int) -> list[int]:
 
 def choose_method(block: ConvBlock, window: Window) -> Method:
     """It depends on neither threads nor batch size, so that they cannot change the result."""
-    taps, raw = depth_of(block).taps, _is_raw(block)
+    taps, slices, raw = depth_of(block).taps, depth_of(block).outputs, _is_raw(block)
     inputs, outputs = block.input_shape.channels * taps, block.shape.channels
 
     def products(size: int) -> int:
-        """For one image, in tiles and points."""
+        """For one sample, in tiles and points."""
         rows, columns = (tiles_by_point(length, size) for length in (window.height, window.width))
-        return sum(max(m * n, _LEAST_TILES) + _RAW_COST * raw for m in rows for n in columns if m * n)
+        return sum(max(slices * m * n, _LEAST_TILES) + RAW_COST * raw for m in rows for n in columns if m * n)
 
     size = 6 if products(6) < _LARGE_TILE_GAIN * products(4) else 4
     chunk = max((64 if raw else _MAX_CHUNK) // taps // 16, 1) * 16
     if phases_of(block) == Phases.OF_INPUT:
         inputs *= 4
     if raw:
-        return Method(
-            size,
-            raw,
-            chunk,
-            batch=min(_RAW_BATCH, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2)),
-        )
+        return Method(size, raw, chunk, min(_RAW_BATCH, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2)))
     # Few weights need only a small batch to pay for reading them, and that stays in the core's cache.
     return Method(size, raw, chunk, batch=_SMALL_BATCH if outputs <= 64 and inputs <= 192 else _BATCH)
 
 
-def count_batches(
-    tiles: int, method: Method, ranges: int, tile: RegisterTile, units: Sequence[int], workers: int
-) -> tuple[int, int]:
-    """The number of batches, and their unit, with which the slowest worker should finish soonest.
-
-    More batches share the work out more evenly, but each reads all the weights, and transforms raw ones.
-    """
-
-    def duration(choice: tuple[int, int]) -> float:
-        """In the time that one tile's products take for one panel."""
-        batches, unit = choice
-        size = (ceil_div(ceil_div(tiles, unit), batches) * unit + tiles / batches) / 2  # largest and mean
-        rounds = ceil_div(batches * ranges, workers) + _SLACK * (workers > 1)
-        transforms = ceil_div(batches, workers) * size / tile.vectors
-        return rounds * (size + _TASK_COST + _RAW_COST * method.raw) + transforms
-
-    choices = []
-    for unit in units:
-        count = ceil_div(tiles, unit)
-        fitting = ceil_div(count, max(1, min(method.batch, MAX_BATCH) // unit))
-        if choices and fitting * ranges >= _MANY_TASKS * workers:
-            break
-        choices += [(batches, unit) for batches in range(fitting, min(count, fitting + 2 * workers) + 1)]
-    return min(choices, key=duration)
-
-
 def _operands(block: ConvBlock) -> list[Operand]:
     """The kernel's sources."""
-    return [block.sources[index] for index in source_order(block)] * (
-        4 if phases_of(block) == Phases.OF_INPUT else 1
-    )
+    repeats = 4 if phases_of(block) == Phases.OF_INPUT else 1
+    return [block.sources[index] for index in source_order(block)] * repeats
 
 
 def _frames(block: ConvBlock) -> list[int]:
@@ -185,45 +146,6 @@ def _scratch_vectors(block: ConvBlock, method: Method, tile: RegisterTile, tiles
     ]
 
 
-class Batches(NamedTuple):
-    total: int
-    unit: int  # tiles
-    cuts: int  # of each image, or zero if batches run on through the images
-    rolling: bool
-    tiles: int  # in the largest
-
-
-def cut_batches(
-    block: ConvBlock, method: Method, window: Window, tile: RegisterTile, skips: bool, workers: int
-) -> Batches:
-    """Images are cut one by one where that lets a volume's slices stay transformed, or gives statistics.
-
-    Such cuts depend on neither threads nor batch size, and so neither do the statistics.
-    """
-    depth, images = depth_of(block), block.shape.batch
-    tiles = ceil_div(window.height, method.size) * ceil_div(window.width, method.size)
-    fills_batches = 3 * tiles >= 2 * method.batch
-    rolling = fills_batches and depth.taps > 1 and depth.stride == depth.dilation == 1
-    apart, ranges = rolling or (fills_batches and block.scaling), _ranges(block, tile)
-    if apart:
-        count, unit = count_batches(tiles, method, ranges, tile, [tile.rows], 1)
-    else:
-        tiles *= images
-        units = [tile.rows, tile.rows // 2 if skips else tile.heights[-1]]
-        count, unit = count_batches(tiles, method, ranges, tile, units, workers)
-    largest = ceil_div(ceil_div(tiles, count * unit) * unit, tile.rows) * tile.rows
-    return (
-        Batches(images * count, unit, count, rolling, largest)
-        if apart
-        else Batches(count, unit, 0, False, largest)
-    )
-
-
-def _ranges(block: ConvBlock, tile: RegisterTile) -> int:
-    """The tasks of a batch."""
-    return 1 if block.head else tile.panels(block.shape.channels)
-
-
 def emit(block: ConvBlock, plan: Plan) -> None:
     lanes, depth, workers = plan.layout.lanes, depth_of(block), plan.hardware.compute_units
     phases, operands = phases_of(block), _operands(block)
@@ -238,7 +160,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     register_tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
     method = choose_method(block, window)
     tile = panel_tile(block, register_tile, method.raw)
-    ranges, skips = _ranges(block, tile), tile != register_tile
+    ranges, skips = tasks_of_batch(block, tile), tile != register_tile
     batches = cut_batches(block, method, window, tile, skips, workers)
     scratch, places = launch.scratch(plan, _scratch_vectors(block, method, tile, batches.tiles))
     # Lists of live channels are made block after block, so their inputs cannot be shared out.
