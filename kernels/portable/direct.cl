@@ -63,7 +63,7 @@ kernel GROUP_OF(ITEMS) void conv_direct(int first_group, OPERAND_ARGUMENTS, cons
 
     Progress progress = {0, 0, 0};
     Prologue prologue;
-    int at_pixel[PIXEL_LOADS];
+    Pixel at_pixel[PIXEL_LOADS];
     RawQuad next_pixels[PIXEL_LOADS];
     float4 sums[8][ITEM_QUADS], next_weights[WEIGHT_LOADS];
     UNROLL for (int i = 0; i < 8; i++)
@@ -89,7 +89,7 @@ kernel GROUP_OF(ITEMS) void conv_direct(int first_group, OPERAND_ARGUMENTS, cons
         barrier(CLK_LOCAL_MEM_FENCE);
         UNROLL for (int i = 0; i < PIXEL_LOADS; i++) {
             const uint at = item + i * ITEMS;
-            const float4 x = prepared(widen(next_pixels[i]), prologue, at_pixel[i] >= 0);
+            const float4 x = prepared(widen(next_pixels[i]), prologue, at_pixel[i].real);
             UNROLL for (int input = 0; input < 4; input++)
                 if (at < HALO) ((local float *)pixels[input])[at] = component(x, input);
         }
@@ -109,16 +109,19 @@ kernel GROUP_OF(ITEMS) void conv_direct(int first_group, OPERAND_ARGUMENTS, cons
     UNROLL for (int q = 0; q < ITEM_QUADS; q++) {
         const int quad = corner.block * (SLAB / 4) + q * ITEMS_ACROSS + across;
         if (quad >= quads_of(to)) continue;
-        const Terms t = terms_at(e, sample, 4 * quad, false);
+        Pixel own[8];
+        float4 done[8];
+        UNROLL for (int i = 0; i < 8; i++) {
+            own[i].index = index_of(to, 0, corner.image, y + i / ITEM_WIDTH, x + i % ITEM_WIDTH);
+            own[i].real = inside(to, y + i / ITEM_WIDTH, x + i % ITEM_WIDTH), done[i] = sums[i][q];
+        }
         QuadTally tally = NO_QUAD_TALLY;
-        const size_t at = quad_index(pixels_of(to), quad, index_of(to, 0, corner.image, y, x));
+        write_quads(e, sample, quad, 8, own, done, &tally);
         UNROLL for (int i = 0; i < 8; i++) {
             const int down = i / ITEM_WIDTH, right = i % ITEM_WIDTH;
-            if (!inside(to, y + down, x + right)) continue;
-            sums[i][q] = write_quad(e, t, at + 2 * (down * to.width + right), sums[i][q], &tally);
-            if (!pooled || down % 2 == 0 || right % 2 == 0) continue;
-            const float4 above = larger_quad(sums[i - ITEM_WIDTH - 1][q], sums[i - ITEM_WIDTH][q]);
-            const float4 best = larger_quad(above, larger_quad(sums[i - 1][q], sums[i][q]));
+            if (!pooled || !own[i].real || down % 2 == 0 || right % 2 == 0) continue;
+            const float4 above = larger_quad(done[i - ITEM_WIDTH - 1], done[i - ITEM_WIDTH]);
+            const float4 best = larger_quad(above, larger_quad(done[i - 1], done[i]));
             const size_t pixel = index_of(small, 0, corner.image, (y + down) / 2, (x + right) / 2);
             store_quad(pooled, quad_index(pixels_of(small), quad, pixel), best);
         }

@@ -93,13 +93,24 @@ INLINE void write_block_partials(Epilogue e, const QuadTally *t, local float4 *s
                       merged_partials(shared + item % 4 * (items + 1) + item / 4, items / 2, 2));
 }
 
-// Finishes, stores and tallies the quad at this index, and returns it.
-INLINE float4 write_quad(Epilogue e, Terms t, size_t at, float4 sum, QuadTally *tally) {
-    if (e.residual) sum += prepared(widen(((const global RawQuad *)e.residual)[at]), t.residual, true);
-    sum = finish(e.activation, t, sum);
-    store_quad(e.out, at, sum);
-    UNROLL for (int i = 0; i < 4 * SCALED; i++) add_values(&tally->lane[i], 1.0f, component(sum, i));
-    return sum;
+// Finishes a quad of up to 8 pixels in place, and stores and tallies the real ones. All residuals set out before the
+// first store.
+INLINE void write_quads(Epilogue e, uint sample, uint quad, const int count, const Pixel *pixels, float4 *sums,
+                        QuadTally *tally) {
+#define EACH(n) UNROLL for (int n = 0; n < 8; n++) if (n < count)
+    const Terms t = terms_at(e, sample, 4 * quad, false);
+    if (e.residual) {
+        RawQuad raw[8];
+        EACH(n) raw[n] = read_quad(quad_plane(e.residual, pixels_of(e.to), quad), pixels[n]);
+        EACH(n) sums[n] += prepared(widen(raw[n]), t.residual, true);
+    }
+    global stored *plane = e.out + 4 * quad_index(pixels_of(e.to), quad, 0);
+    EACH(n) {
+        sums[n] = finish(e.activation, t, sums[n]);
+        if (!pixels[n].real) continue;
+        store_quad(plane, 2 * (size_t)pixels[n].index, sums[n]);
+        UNROLL for (int i = 0; i < 4 * SCALED; i++) add_values(&tally->lane[i], 1.0f, component(sums[n], i));
+    }
 }
 
 INLINE Shape halved(Shape s) {

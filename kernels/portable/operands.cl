@@ -67,23 +67,16 @@ INLINE int image_at(Depth d, uint image, int tap) {
     return z < (uint)d.inputs ? (int)(sample * d.inputs + z) : -1;
 }
 
-// The operand's pixel for a position of the convolution's input, or -1 for padding.
-INLINE int pixel_at(Extent e, int image, int y, int x) {
+// The operand's pixel for a position of the convolution's input.
+INLINE Pixel pixel_at(Extent e, int image, int y, int x) {
     y >>= e.upsampled, x >>= e.upsampled;
     const bool real = (y >= e.window.top) & (y < e.window.bottom) & (x >= e.window.left) & (x < e.window.right);
-    return real & (!VOLUMES | (image >= 0)) ? (image * e.height + y) * e.width + x : -1;
+    const Pixel pixel = {(image * e.height + y) * e.width + x, real & (!VOLUMES | (image >= 0))};
+    return pixel;
 }
 
-// A quad of pixel 0.
-INLINE const global RawQuad *plane_of(Operand o, uint quad) {
-    return (const global RawQuad *)o.data + quad_index(o.extent.pixels, quad, 0);
-}
-
-INLINE RawQuad read_quad(const global RawQuad *plane, int pixel) {
-    RawQuad raw = 0;
-    if (pixel >= 0) raw = plane[2 * (size_t)pixel];
-    return raw;
-}
+INLINE const global char *plane_of(Operand o, uint quad) { return quad_plane(o.data, o.extent.pixels, quad); }
+INLINE bool has_prologue(Operand o) { return SCALED && (o.prologue.scaling || o.prologue.terms); }
 
 // The first block of the only operand that this output's slab reads, as in inputs.py.
 INLINE uint first_block(Grouping g, Extent e, uint output) {

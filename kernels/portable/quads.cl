@@ -32,6 +32,20 @@ INLINE void store_quad(global float *p, size_t at, float4 v) { ((global float4 *
 // Where a quad of a pixel is, in quads, in a tensor of `pixels` pixels.
 INLINE size_t quad_index(size_t pixels, uint quad, size_t pixel) { return (quad / 2 * pixels + pixel) * 2 + quad % 2; }
 
+// A pixel of a tensor, counted through the batch. One that is not real is padding, or lies past an edge.
+typedef struct { uint index; bool real; } Pixel;
+
+// A quad of pixel 0, and from there that of any pixel, with zero for one that is not real.
+INLINE const global char *quad_plane(const global stored *data, uint pixels, uint quad) {
+    return (const global char *)data + (size_t)(quad / 2) * pixels * (2 * sizeof(RawQuad)) + quad % 2 * sizeof(RawQuad);
+}
+
+INLINE RawQuad read_quad(const global char *plane, Pixel pixel) {
+    RawQuad raw = 0;
+    if (pixel.real) raw = *(const global RawQuad *)(plane + (size_t)pixel.index * (2 * sizeof(RawQuad)));
+    return raw;
+}
+
 // A prologue is leaky(x * scale + shift, slope). Its `scaling` is [sample][scale, shift][channel] and its `terms`
 // are [scale, shift, slope][channel], with rows padded to 16. Either may be null; with a scaling, only the terms'
 // slopes count.

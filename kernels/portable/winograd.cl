@@ -61,23 +61,35 @@ INLINE float4 collect_row(const float4 *columns, int row) {
     return collect(m, 1);
 }
 
-// The epilogue for two rows of a tile in one channel, in place. `p` is their corner; `e.out` may be null.
-INLINE void write_rows(Epilogue e, Terms t, int channel, Place p, float4 *rows, Tally *tally) {
+// The residual for two rows of a tile in one channel, whose corner is `p`. Past an edge it repeats the last pixel.
+// Kernels read it early, so that it travels while they collect.
+INLINE void read_residual(Epilogue e, int channel, Place p, float4 *rows) {
+    rows[0] = rows[1] = 0.0f;
+    if (!e.residual) return;
+    const global stored *plane = e.residual + value_index(e.to, MIN(channel, 4 * quads_of(e.to) - 1), 0);
+    UNROLL for (int row = 0; row < 2; row++) {
+        const uint start = (p.image * e.to.height + MIN(p.y + row, e.to.height - 1)) * e.to.width;
+        float r[4] = {0.0f, 0.0f, 0.0f, 0.0f};
+        UNROLL for (int i = 0; i < TILE; i++)
+            r[i] = load_value(plane, (size_t)(start + MIN(p.x + i, e.to.width - 1)) * LANES);
+        rows[row] = (float4)(r[0], r[1], r[2], r[3]);
+    }
+}
+
+// The epilogue for those rows, in place. `e.out` may be null.
+INLINE void write_rows(Epilogue e, Terms t, int channel, Place p, float4 *rows, const float4 *residual, Tally *tally) {
     if (channel >= 4 * quads_of(e.to) || p.y >= e.to.height || p.x >= e.to.width) return;
     const size_t corner = value_index(e.to, channel, index_of(e.to, 0, p.image, p.y, p.x));
     const int columns = e.to.width - p.x;
     UNROLL for (int row = 0; row < 2; row++) {
         if (p.y + row >= e.to.height) break;
         const size_t at = corner + row * e.to.width * LANES;
-        if (e.residual) {
-            float r[4] = {0.0f, 0.0f, 0.0f, 0.0f};
-            UNROLL for (int i = 0; i < TILE; i++) if (i < columns) r[i] = load_value(e.residual + at, i * LANES);
-            rows[row] += prepared((float4)(r[0], r[1], r[2], r[3]), t.residual, true);
-        }
+        if (e.residual) rows[row] += prepared(residual[row], t.residual, true);
         rows[row] = finish(e.activation, t, rows[row]);
         UNROLL for (int i = 0; i < TILE; i++)
             if (e.out && i < columns) store_value(e.out + at, i * LANES, component(rows[row], i));
-        UNROLL for (int i = 0; i < TILE * SCALED; i++) if (i < columns) add_values(tally, 1.0f, component(rows[row], i));
+        UNROLL for (int i = 0; i < TILE * SCALED; i++)
+            if (i < columns) add_values(tally, 1.0f, component(rows[row], i));
     }
     if (e.pooled) {
         const Shape small = halved(e.to);

@@ -6,7 +6,7 @@
 // 36 points do not divide evenly among 128 or 256 work-items. So each item has one of the first 32 points as
 // its own, for all 16 tiles and a few outputs, and also takes a small share of the 4 spare points.
 //
-// weights: [slice of outputs][input], each being [ITEM_QUADS][32 points][POINT_ITEMS] float4 and then
+// weights: [slab of GROUP_OUTPUTS][input], each being [ITEM_QUADS][32 points][POINT_ITEMS] float4 and then
 // [ITEM_QUADS][4 points][2 * POINT_ITEMS] float2; 8 more inputs at the end are loaded but never used.
 // The inputs are in the order of Progress, in so many `blocks`. The upsampled ones come first.
 // head: [class][bias, then SLAB weights] of a 1×1 convolution, whose planar fp32 output replaces `out`.
@@ -60,17 +60,30 @@ INLINE Assignment assignment_of(uint item) {
 }
 
 // Brings the group's pixels in a block at a time, through registers, so that they travel during the arithmetic.
-typedef struct { Operand source; uint quad; int at[PIXEL_LOADS]; RawQuad next[PIXEL_LOADS]; } Reader;
+// The pixels are kept as numbers, with -1 for padding, which takes fewer registers.
+typedef struct {
+    Operand source;
+    const global char *plane;
+    uint quad;
+    int at[PIXEL_LOADS];
+    RawQuad next[PIXEL_LOADS];
+} Reader;
 
 INLINE void open_operand(Reader *r, Operand source, int image, Place corner, uint block, uint item) {
     const int row = item / (2 * SIDE), x = corner.x - 1 + (int)(item / 2 % SIDE);
-    r->source = source, r->quad = 2 * block + item % 2;
-    UNROLL for (int i = 0; i < PIXEL_LOADS; i++)
-        r->at[i] = pixel_at(source.extent, image, corner.y - 1 + row + i * LOAD_ROWS, row < LOAD_ROWS ? x : -1);
+    r->source = source, r->quad = 2 * block + item % 2, r->plane = plane_of(source, r->quad);
+    UNROLL for (int i = 0; i < PIXEL_LOADS; i++) {
+        const Pixel pixel = pixel_at(source.extent, image, corner.y - 1 + row + i * LOAD_ROWS, x);
+        r->at[i] = pixel.real & (row < LOAD_ROWS) ? (int)pixel.index : -1;
+    }
 }
 
 INLINE void fetch(Reader *r) {
-    UNROLL for (int i = 0; i < PIXEL_LOADS; i++) r->next[i] = read_quad(plane_of(r->source, r->quad), r->at[i]);
+    UNROLL for (int i = 0; i < PIXEL_LOADS; i++) {
+        const Pixel pixel = {r->at[i], r->at[i] >= 0};
+        r->next[i] = read_quad(r->plane, pixel);
+    }
+    r->plane += (size_t)r->source.extent.pixels * (2 * sizeof(RawQuad));
 }
 
 INLINE void stage(const Reader *r, local float4 *pixels, uint sample, uint item) {
@@ -187,18 +200,13 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, OPERAND_ARGUMENTS, c
     local float *pixels = (local float *)pixel_quads, *points = (local float *)point_quads;
     const Depth depth = DEPTH;
     const uint item = own_item(), group = first_group + get_group_id(0);
-#if ORDER
-    const uint cell = group / CEIL_DIV(to.channels, GROUP_OUTPUTS), slice = group % CEIL_DIV(to.channels, GROUP_OUTPUTS);
+    // Groups count slabs of outputs first, so that those which read the same pixels run together.
+    const uint slabs = CEIL_DIV(to.channels, GROUP_OUTPUTS), cell = group / slabs, slab = group % slabs;
     const Place corner = cell_of(grid, to.batch, cell, 16, 16);
-#else
-    const uint cell = group;
-    const Place corner = cell_of(grid, to.batch, cell, 16, 16);
-    const uint slice = corner.block;
-#endif
     const uint sample = (uint)corner.image / depth.outputs;
-    const uint start = first_block(grouping, extent_0, slice * GROUP_OUTPUTS);
+    const uint start = first_block(grouping, extent_0, slab * GROUP_OUTPUTS);
 
-    weights += (size_t)slice * blocks * LANES * INPUT_WEIGHTS;
+    weights += (size_t)slab * blocks * LANES * INPUT_WEIGHTS;
     Progress progress = {0, 0, 0};
     Reader reader;
     open_operand(&reader, OPERAND(0), image_at(depth, corner.image, 0), corner, start, item);
@@ -228,7 +236,8 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, OPERAND_ARGUMENTS, c
         // Loads arrive in order: the next pixels set out now, so that the weights do not wait behind them.
         if (block + 1 < blocks) {
             reader.quad += 2;
-            if (advance(&progress, grouping.blocks ? grouping.blocks : CEIL_DIV(reader.source.extent.channels, LANES), depth))
+            const int pieces = grouping.blocks ? grouping.blocks : CEIL_DIV(reader.source.extent.channels, LANES);
+            if (advance(&progress, pieces, depth))
                 open_operand(&reader, OPERAND(progress.operand), image_at(depth, corner.image, progress.tap), corner,
                              start, item);
             fetch(&reader);
@@ -247,21 +256,27 @@ kernel GROUP_OF(ITEMS) void winograd_fused(int first_group, OPERAND_ARGUMENTS, c
     // The products of a tile lie with 36 work-items. They meet in local memory, a row of tiles at a time.
     const Epilogue e = EPILOGUE;
     const uint task = item % COLLECT_TASKS;
-    const int channel = slice * GROUP_OUTPUTS + task % GROUP_OUTPUTS, left = 4 * (task / GROUP_OUTPUTS);
+    const int channel = slab * GROUP_OUTPUTS + task % GROUP_OUTPUTS, left = 4 * (task / GROUP_OUTPUTS);
     const Terms channel_terms = terms_at(e, sample, MIN(channel, 4 * quads_of(to) - 1), true);
     Tally tally = NO_TALLY;
     ROLLED for (int row = 0; row < 4; row++) {
+        const Place strip = {0, corner.image, corner.y + 4 * row, corner.x};
+        const int first_half = COLLECT_SHARES == 2 ? item / COLLECT_TASKS : 0;
+        float4 residuals[2 / COLLECT_SHARES][2];
+        UNROLL for (int i = 0; i < 2 / COLLECT_SHARES; i++) {
+            const Place p = {0, strip.image, strip.y + 2 * (first_half + i), strip.x + left};
+            read_residual(e, channel, p, residuals[i]);
+        }
         store_products(&sums, points, mine);
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        const Place strip = {0, corner.image, corner.y + 4 * row, corner.x};
         UNROLL for (int i = 0; i < 2 / COLLECT_SHARES; i++) {
-            const int lower = COLLECT_SHARES == 2 ? item / COLLECT_TASKS : i;
+            const int lower = first_half + i;
             const Place p = {0, strip.image, strip.y + 2 * lower, strip.x + left};
             float4 rows[2];
             if (lower) collect_rows(points + task, rows, 1);
             else collect_rows(points + task, rows, 0);
-            write_rows(e, channel_terms, channel, p, rows, &tally);
+            write_rows(e, channel_terms, channel, p, rows, residuals[i], &tally);
             local float *finished = pixels + (2 * lower * 16 + left) * HEAD_STRIDE + task % GROUP_OUTPUTS;
             UNROLL for (int j = 0; j < 8; j++)
                 if (classes) finished[(j / 4 * 16 + j % 4) * HEAD_STRIDE] = component(rows[j / 4], j % 4);

@@ -1,6 +1,6 @@
 // The middle launch of a staged Winograd convolution: one matrix product for each point.
 // points and products as in winograd_transforms.cl; weights: [slot][slab][input][SLAB].
-// The launch's axes count slices of outputs, groups of tiles, and slots. From `live_points` on, the first
+// The launch's axes count groups of outputs, groups of tiles, and slots. From `live_points` on, the first
 // `upsampled` inputs are zero: they were never written, and are skipped.
 #include "portable/product.cl"
 

@@ -24,14 +24,15 @@ kernel void winograd_spread(OPERAND_ARGUMENTS, int batch, Grid grid, int first_t
     const global stored *plane = source.data + (size_t)block * source.extent.pixels * LANES + id % LANES;
     const Place p = cell_of(grid, batch, first_tile + id / LANES, TILE, TILE);
     const int image = image_at(depth, p.image, tap), channel = exists ? block * LANES + id % LANES : 0;
-    const Prologue prologue = prologue_at(source.prologue, source.extent.channels, p.image / depth.outputs, channel, true);
+    const uint sample = (uint)p.image / depth.outputs;
+    const Prologue prologue = prologue_at(source.prologue, source.extent.channels, sample, channel, true);
 
     float tile[POINTS];
     bool real[POINTS];
     UNROLL for (int i = 0; i < POINTS; i++) {
-        const int pixel = pixel_at(source.extent, image, p.y - 1 + i / SPAN, p.x - 1 + i % SPAN);
-        tile[i] = 0.0f, real[i] = exists & (pixel >= 0);
-        if (real[i]) tile[i] = load_value(plane, (size_t)pixel * LANES);
+        const Pixel pixel = pixel_at(source.extent, image, p.y - 1 + i / SPAN, p.x - 1 + i % SPAN);
+        tile[i] = 0.0f, real[i] = exists & pixel.real;
+        if (real[i]) tile[i] = load_value(plane, (size_t)pixel.index * LANES);
     }
     UNROLL for (int i = 0; i < POINTS; i++) tile[i] = prepared((float4)tile[i], prologue, real[i]).x;
     spread_tile(tile);
@@ -52,6 +53,11 @@ kernel void winograd_collect(const global float *restrict products, Grid grid, i
     Place p = cell_of(grid, to.batch, first_tile + id / LANES, TILE, TILE);
     const uint sample = (uint)p.image / slices;
     const Terms t = terms_at(e, sample, channel, true);
+    float4 residuals[TILE];
+    UNROLL for (int row = 0; row < TILE; row += 2) {
+        const Place pair = {0, p.image, p.y + row, p.x};
+        read_residual(e, channel, pair, residuals + row);
+    }
     float m[POINTS];
     float4 columns[SPAN];
     UNROLL for (int i = 0; i < POINTS; i++) m[i] = products[slot_of(i / SPAN, i % SPAN) * stride + at];
@@ -60,7 +66,8 @@ kernel void winograd_collect(const global float *restrict products, Grid grid, i
     Tally tally = NO_TALLY;
     UNROLL for (int row = 0; row < TILE; row += 2, p.y += 2) {
         float4 rows[2] = {collect_row(columns, row), collect_row(columns, row + 1)};
-        write_rows(e, t, channel, p, rows, &tally);
+        write_rows(e, t, channel, p, rows, residuals + row, &tally);
     }
-    if (SCALED && partials) write_partial(e, sample, channel, (uint)(first_tile + id / LANES) % parts, as_partial(tally));
+    if (SCALED && partials)
+        write_partial(e, sample, channel, (uint)(first_tile + id / LANES) % parts, as_partial(tally));
 }

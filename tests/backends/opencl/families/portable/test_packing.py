@@ -100,7 +100,8 @@ def test_general_steps_and_weights_give_any_convolution(joined, kernel, stride, 
     for number, phase in enumerate(np.ndindex(phases)):
         own = found[tuple(slice(at, None, by) for at, by in zip(phase, phases, strict=True))]
         for step in range(*bounds[0 if joined else number]):
-            offset, quad = steps[step, :3], steps[step, 3] // 8
+            down, right, quad, slice_and_operand = steps[step]
+            offset = slice_and_operand >> 3, down, right
             values = np.moveaxis(padded[4 * quad : 4 * quad + 4], 0, -1)[np.ix_(*map(np.add, starts, offset))]
             own += values @ weights[4 * step : 4 * step + 4, 8 * number if joined else 0 :][:, :3]
     expected = np.moveaxis(evaluate(graph.nodes[-1].op, x)[0], 0, -1)

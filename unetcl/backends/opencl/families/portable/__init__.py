@@ -9,7 +9,7 @@ from unetcl.backends.opencl.planning.family import Family
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.backends.opencl.planning.settings import Setting
-from unetcl.graph import Graph
+from unetcl.graph import Graph, ops
 from unetcl.graph.blocks import ConvBlock, Feature
 
 
@@ -34,4 +34,20 @@ class PortableFamily(Family):
         return [choice.setting for choice in rule.choices(block, self.hardware)]
 
     def emit(self, block: ConvBlock, plan: Plan) -> None:
-        Launcher(block, Choice.of(self.setting(block)), plan, self._layout).emit()
+        choice = Choice.of(self.setting(block))
+        Launcher(block, choice, plan, self._layout).emit()
+        plan.paths[self.name].update(f"{choice.method.name} with {each}" for each in _branches(block, choice))
+
+
+def _branches(block: ConvBlock, choice: Choice) -> list[str]:
+    """What the kernels choose by their arguments, for the first-use check."""
+    taken = {
+        "an upsample": any(source.upsampled for source in block.sources),
+        "a second operand": len(block.sources) > 1,
+        "groups": block.conv.groups > 1,
+        "joined phases" if choice.joined else "phases": isinstance(block.conv, ops.ConvTranspose),
+        "a residual": block.residual,
+        "a pool": block.pool,
+        "a head": block.head,
+    }
+    return [*(name for name, present in taken.items() if present), *block.features]

@@ -12,6 +12,7 @@ class Method(IntEnum):
     FUSED = 2  # Winograd in one launch
     STAGED = 3  # Winograd in three
     DEPTHWISE = 4
+    NARROW = 5
 
 
 class Product(NamedTuple):
@@ -50,7 +51,6 @@ class Fused(NamedTuple):
     group_outputs: int
     item_quads: int
     ahead: int
-    order: int
 
     @property
     def items(self) -> int:
@@ -64,32 +64,59 @@ class Fused(NamedTuple):
 class Depthwise(NamedTuple):
     item_rows: int
     items: int
+    unrolled: int
 
     @property
     def local_bytes(self) -> int:
         return 64 * (self.items + 1)
 
 
-GroupShape = Product | Direct | Fused | Depthwise
+class Narrow(NamedTuple):
+    item_rows: int
+    item_quads: int
 
-# Each shape's pace: the share of a compute unit's multiplications that it keeps busy once under way.
+    @property
+    def items(self) -> int:
+        return 64
+
+    @property
+    def group_rows(self) -> int:
+        return self.items * self.item_rows
+
+    @property
+    def local_bytes(self) -> int:
+        return 64 * self.item_quads * (self.items + 1)
+
+
+GroupShape = Product | Direct | Fused | Depthwise | Narrow
+
+
+class Speed(NamedTuple):
+    """How fast a shape of work-group is, for cost.py."""
+
+    pace: float  # the share of a compute unit's multiplications that it keeps busy once under way
+    overhead: float  # its start and its epilogue take as long as this many more inputs
+    wait: float  # cycles for each input, when no other work-group hides them
+
+
 # Every shape that a network uses is one more program to build, so there are few.
-GROUP_SHAPES: dict[Method, dict[GroupShape, float]] = {
+GROUP_SHAPES: dict[Method, dict[GroupShape, Speed]] = {
     Method.GENERAL: {
-        Product(128, 64, 8, 2, 4, 2): 0.66,
-        Product(128, 32, 8, 1, 4, 1): 0.59,
-        Product(32, 64, 4, 1, 8, 1): 0.49,
-        Product(32, 32, 4, 1, 8, 1): 0.43,
+        Product(64, 64, 8, 1, 4, 2): Speed(0.524, 19.4, 91),
+        Product(128, 32, 8, 1, 4, 1): Speed(0.514, 27.0, 106),
+        Product(32, 64, 4, 1, 8, 1): Speed(0.488, 27.4, 51),
+        Product(16, 32, 2, 1, 8, 2): Speed(0.328, 30.7, 49),
     },
-    Method.DIRECT: {Direct(8, 16, 1): 0.7, Direct(8, 16, 2): 0.69},
-    Method.FUSED: {Fused(32, 2, 2, 0): 0.52, Fused(32, 1, 8, 0): 0.4, Fused(16, 1, 4, 0): 0.3},
+    Method.DIRECT: {Direct(8, 16, 1): Speed(0.698, 3.6, 461), Direct(8, 16, 2): Speed(0.738, 3.7, 742)},
+    Method.FUSED: {Fused(32, 2, 2): Speed(0.460, 11.8, 315), Fused(16, 1, 4): Speed(0.348, 13.0, 158)},
     Method.STAGED: {
-        Product(112, 64, 7, 2, 4, 1): 0.69,
-        Product(64, 64, 8, 1, 4, 2): 0.65,
-        Product(40, 128, 5, 2, 4, 2): 0.63,
-        Product(16, 64, 4, 1, 8, 2): 0.45,
+        Product(112, 64, 7, 2, 4, 1): Speed(0.699, 1.2, 76),
+        Product(64, 64, 8, 1, 4, 2): Speed(0.642, 0.7, 62),
+        Product(40, 128, 5, 2, 4, 2): Speed(0.625, 0.9, 55),
+        Product(16, 64, 4, 1, 8, 2): Speed(0.480, 1.2, 33),
     },
-    Method.DEPTHWISE: {Depthwise(4, 64): 1 / 16},
+    Method.DEPTHWISE: {Depthwise(4, 64, 1): Speed(0.100, 10.0, 100)},
+    Method.NARROW: {Narrow(4, 1): Speed(0.400, 16.0, 60), Narrow(4, 2): Speed(0.450, 16.0, 70)},
 }
 
 

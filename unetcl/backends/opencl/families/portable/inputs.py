@@ -5,7 +5,7 @@ from itertools import accumulate, product
 from math import prod
 from typing import NamedTuple
 
-from unetcl.backends.opencl.families.portable.groups import Product
+from unetcl.backends.opencl.families.portable.groups import Narrow, Product
 from unetcl.graph import ops
 from unetcl.graph.blocks import ConvBlock, Depth, Operand
 from unetcl.graph.shape import Size, ceil_div
@@ -109,9 +109,16 @@ def is_scaled(block: ConvBlock) -> bool:
     return bool(block.scaling or block.residual_prologue or any(each.prologue for each in block.sources))
 
 
-def product_groups(block: ConvBlock, group: Product, joined: int) -> ops.Pair:
-    """The general kernel's work-groups for one pass and split: along its rows, and along its outputs."""
+def product_groups(block: ConvBlock, group: Product, joined: int) -> Size:
+    """The general kernel's work-groups for each split: along its rows, its passes and its outputs."""
     samples, rows = block.shape.batch // depth_of(block).outputs, prod(phase_grid(block))
     runs = samples if is_scaled(block) else 1
     outputs = ceil_div(block.shape.channels, 8) * 8 * (prod(phases(block)) if joined else 1)
-    return runs * ceil_div(samples // runs * rows, group.group_rows), ceil_div(outputs, group.group_outputs)
+    down = runs * ceil_div(samples // runs * rows, group.group_rows)
+    return down, len(passes(block, joined)), ceil_div(outputs, group.group_outputs)
+
+
+def narrow_groups(block: ConvBlock, group: Narrow) -> Size:
+    """The narrow kernel's work-groups: for samples, for the rows and passes of each, and for outputs."""
+    parts = ceil_div(prod(phase_grid(block)), group.group_rows) * prod(phases(block))
+    return block.shape.batch // depth_of(block).outputs, parts, ceil_div(block.shape.channels, 8)

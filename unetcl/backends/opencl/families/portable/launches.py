@@ -5,7 +5,15 @@ from math import prod
 from typing import Any
 
 from unetcl.backends.opencl.families.portable import capacity, inputs, packing
-from unetcl.backends.opencl.families.portable.groups import Choice, Depthwise, Direct, Fused, Method, Product
+from unetcl.backends.opencl.families.portable.groups import (
+    Choice,
+    Depthwise,
+    Direct,
+    Fused,
+    Method,
+    Narrow,
+    Product,
+)
 from unetcl.backends.opencl.families.portable.inputs import SLAB, Grouping
 from unetcl.backends.opencl.planning import terms
 from unetcl.backends.opencl.planning.layout import PLANAR, Layout
@@ -16,6 +24,8 @@ from unetcl.graph.blocks import ConvBlock, Prologue
 from unetcl.graph.shape import Array, ceil_div
 
 _SMALL_GROUP = 64  # work-items, in the transforms and in add_splits
+_BUNCHES = 4  # as in narrow.cl
+_UNSTAGED_COST = 16  # of a product that waits for a load of its own, in those of the other kernels
 
 
 class Launcher:
@@ -46,6 +56,8 @@ class Launcher:
                 self._fused(group)
             case Depthwise() as group:
                 self._depthwise(group)
+            case Narrow() as group:
+                self._narrow(group)
         if self.block.scaling and self.partials:
             merge_scaling(self.block.scaling, self.partials, self.plan)
 
@@ -153,25 +165,39 @@ class Launcher:
             args = products, grid, first, tiles, *epilogue
             plan.launch(transforms, "winograd_collect", (8 * tiles, blocks), (_SMALL_GROUP, 1), *args)
 
-    def _general(self, group: Product) -> None:
-        block, depth, splits, joined = self.block, self.depth, self.choice.splits, self.choice.joined
-        grid, phases = inputs.phase_grid(block), inputs.phases(block)
+    def _steps(self) -> tuple[tuple[Any, ...], int]:
+        """STEP_ARGUMENTS in steps.cl, and the inputs that a pass sums on average."""
+        block, depth, joined = self.block, self.depth, self.choice.joined
         reading: tuple[int, ...] = 1, 1, 1, 0, 0, 0
         if isinstance(block.conv, ops.Conv):
             reading = depth.stride, *block.conv.stride, depth.pad, *block.pads[:2]
         bounds = packing.general_bounds(block, joined)
         passes, steps = len(bounds) - 1, int(bounds[-1, 0])
-        groups = splits * passes * prod(inputs.product_groups(block, group, joined))
-        products = group.group_rows * group.group_outputs * 4 * steps // (splits * passes)
-        split_sums = Memory(splits * Layout(8).nbytes(block.shape)) if splits > 1 else None
-        parts = ceil_div(prod(grid), group.group_rows) * prod(phases)
-        if split_sums:
-            parts = ceil_div(depth.outputs * prod(block.shape.size), _SMALL_GROUP // 2)
         packers = packing.general_weights, packing.general_steps, packing.general_bounds
-        tables = [self._constant(pack, joined) for pack in packers]
-        geometry, epilogue = (*grid, *reading, *phases, passes), self._epilogue(parts)
-        args = *tables, steps, geometry, splits, split_sums, *epilogue
-        self._launch_groups("general", "conv_general", groups, products, *args)
+        geometry = *inputs.phase_grid(block), *reading, *inputs.phases(block), passes
+        tables = (self._constant(pack, joined) for pack in packers)
+        return (*tables, steps, geometry), 4 * steps // passes
+
+    def _narrow(self, group: Narrow) -> None:
+        (steps, summed), groups = self._steps(), inputs.narrow_groups(self.block, group)
+        products, epilogue = (
+            _UNSTAGED_COST * group.group_rows * 8 * summed,
+            self._epilogue(_BUNCHES * groups[1]),
+        )
+        self._launch_groups("narrow", "conv_narrow", prod(groups), products, *steps, *epilogue)
+
+    def _general(self, group: Product) -> None:
+        block, splits, (steps, summed) = self.block, self.choice.splits, self._steps()
+        groups = splits * prod(inputs.product_groups(block, group, self.choice.joined))
+        products = group.group_rows * group.group_outputs * summed // splits
+        split_sums = Memory(splits * Layout(8).nbytes(block.shape)) if splits > 1 else None
+        parts = ceil_div(prod(inputs.phase_grid(block)), group.group_rows) * prod(inputs.phases(block))
+        if split_sums:
+            parts = ceil_div(self.depth.outputs * prod(block.shape.size), _SMALL_GROUP // 2)
+        epilogue = self._epilogue(parts)
+        self._launch_groups(
+            "general", "conv_general", groups, products, *steps, splits, split_sums, *epilogue
+        )
         if split_sums:
             size = self.layout.blocks(block.shape.channels) * self.samples * parts * _SMALL_GROUP
             program = self._program("add_splits")
@@ -182,12 +208,12 @@ class Launcher:
         strips = self.depth.outputs * ceil_div(block.shape.height, group.item_rows) * block.shape.width
         parts = ceil_div(2 * strips, group.items)
         groups = self.layout.blocks(block.shape.channels) * self.samples * parts
-        # Each product waits for a load of its own, and takes as long as 16 in the other kernels.
-        products = 16 * group.items * group.item_rows * 4 * self.depth.taps * prod(block.kernel)
+        products = _UNSTAGED_COST * group.items * group.item_rows * 4 * self.depth.taps * prod(block.kernel)
         sliding = *block.kernel, *conv.stride, *conv.dilation, *block.pads[:2]
         args = self._constant(packing.depthwise_weights), sliding, *self._epilogue(parts)
         rows = {"KERNEL_ROWS": block.kernel[0], "STRIDE_Y": conv.stride[0], "DILATION_Y": conv.dilation[0]}
-        self._launch_groups("depthwise", "conv_depthwise", groups, products, *args, **rows)
+        macros = {"KERNEL_COLUMNS": block.kernel[1], "PROLOGUE": bool(block.sources[0].prologue), **rows}
+        self._launch_groups("depthwise", "conv_depthwise", groups, products, *args, **macros)
 
 
 def _even_step(total: int, most: int) -> int:

@@ -94,12 +94,13 @@ def general_bounds(block: ConvBlock, joined: int) -> Array:
 
 
 def general_steps(block: ConvBlock, joined: int) -> Array:
-    """[step](slice offset, row offset, column offset, 8 * quad + operand), with a spare chunk at the end."""
+    """As steps.cl has them, with a spare chunk at the end."""
     bounds = general_bounds(block, joined)
-    quads = [8 * quad + n for n, width in enumerate(inputs.widths(block, 4)) for quad in range(width // 4)]
+    quads = [(quad, n) for n, width in enumerate(inputs.widths(block, 4)) for quad in range(width // 4)]
     steps = np.tile(np.array([0, 0, 0, NO_OPERAND], np.int32), (bounds[-1, 0] + STEP_MULTIPLE, 1))
     for (start, stop), offsets in zip(bounds, inputs.passes(block, joined), strict=False):
-        steps[start:stop] = np.reshape([(*offset, quad) for offset in offsets for quad in quads], (-1, 4))
+        own = [(y, x, quad, 8 * z + operand) for z, y, x in offsets for quad, operand in quads]
+        steps[start:stop] = np.reshape(own, (-1, 4))
     return steps
 
 

@@ -5,7 +5,14 @@ from itertools import product
 from math import prod
 
 from unetcl.backends.opencl.families.portable import capacity, cost, inputs
-from unetcl.backends.opencl.families.portable.groups import GROUP_SHAPES, Choice, Fused, Method, Product
+from unetcl.backends.opencl.families.portable.groups import (
+    GROUP_SHAPES,
+    Choice,
+    Fused,
+    Method,
+    Narrow,
+    Product,
+)
 from unetcl.backends.opencl.families.portable.inputs import SLAB
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
@@ -15,7 +22,7 @@ from unetcl.graph.blocks import ConvBlock, Prologue
 from unetcl.graph.shape import ceil_div
 
 _SPLITS = 1, 2, 4, 8, 16, 32
-_MOST_DEPTHWISE_ROWS = 15  # of the kernel: the rows that they meet stay in registers
+_MOST_DEPTHWISE_SIDE = 15  # of the kernel, whose loops are unrolled
 
 
 def _is_cheap(prologue: Prologue | None) -> bool:
@@ -28,7 +35,7 @@ def _methods(block: ConvBlock) -> list[Method]:
     prologues = block.residual_prologue, *(source.prologue for source in block.sources)
     if len(block.sources) > (1 if grouped else capacity.MOST_OPERANDS) or not all(map(_is_cheap, prologues)):
         return []
-    slides = isinstance(conv, ops.Conv) and block.kernel[0] <= _MOST_DEPTHWISE_ROWS
+    slides = isinstance(conv, ops.Conv) and max(block.kernel) <= _MOST_DEPTHWISE_SIDE
     if grouped and slides and conv.groups == block.shape.channels == block.input_shape.channels:
         return [] if block.pool or block.head else [Method.DEPTHWISE]
     same_3x3 = slides and (block.kernel, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1))
@@ -36,7 +43,8 @@ def _methods(block: ConvBlock) -> list[Method]:
     methods *= same_3x3 and block.pads == (1, 1, 1, 1)
     if block.head:  # One that fills whole blocks is likely an inner layer, whose output should not be planar.
         return methods[:1] if block.head.shape.channels % 8 else []
-    return methods if block.pool else [*methods, Method.GENERAL]
+    narrow = not grouped and block.shape.channels <= SLAB
+    return methods if block.pool else [*methods, Method.GENERAL, *[Method.NARROW] * narrow]
 
 
 def _forms(block: ConvBlock, method: Method, hardware: Hardware) -> list[tuple[int, ...]]:
@@ -61,8 +69,9 @@ def possible(block: ConvBlock, hardware: Hardware) -> Iterator[Choice]:
         for group in GROUP_SHAPES[method]:
             if group.items > hardware.max_group_size or group.local_bytes > hardware.local_bytes:
                 continue
-            whole = isinstance(group, Fused) and (block.head or group.group_outputs < SLAB)
-            if isinstance(group, Fused) and whole and block.shape.channels > group.group_outputs:
+            if isinstance(group, Narrow) and group.item_quads == 1 and block.shape.channels > 4:
+                continue
+            if isinstance(group, Fused) and block.head and block.shape.channels > group.group_outputs:
                 continue
             if isinstance(group, Product) and block.conv.groups > 1 and group.group_outputs > SLAB:
                 continue
@@ -71,9 +80,16 @@ def possible(block: ConvBlock, hardware: Hardware) -> Iterator[Choice]:
 
 def choices(block: ConvBlock, hardware: Hardware) -> list[Choice]:
     """The possible choices, but for the hopeless."""
+    works = {choice: cost.work_of(block, choice) for choice in possible(block, hardware)}
     times = {
-        choice: cost.cycles(block, choice, hardware.compute_units) for choice in possible(block, hardware)
+        choice: work.cycles(hardware.compute_units, GROUP_SHAPES[choice.method][choice.group], cost.RATES)
+        for choice, work in works.items()
     }
-    ranked = sorted(times, key=times.__getitem__)
-    hopeless = 2 * min(times.values(), default=0) + 16 * cost.LAUNCH
+
+    def splits_needlessly(choice: Choice) -> bool:
+        """Split-K partials cost memory and a launch, which only a device that would stand idle repays."""
+        return choice.splits > 1 and works[choice].groups >= choice.splits * 2 * hardware.compute_units
+
+    ranked = sorted(times, key=lambda choice: (splits_needlessly(choice), times[choice]))
+    hopeless = 2 * min(times.values(), default=0) + 16 * cost.RATES.launch
     return [choice for choice in ranked if times[choice] < hopeless]
