@@ -52,7 +52,8 @@ def test_writing_an_entry_removes_what_a_killed_writer_left_of_it(folder, monkey
     path = cache.entry("things", "key")
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", lambda *paths: None)
-        patch.setattr(Path, "unlink", lambda *args, **options: None)
+        for owner in os, Path:
+            patch.setattr(owner, "unlink", lambda *args, **options: None)
         cache.write(path, b"cut short")
     assert list(entries(folder).values()) == [b"cut short"] and cache.read(path) is None
     cache.write(path, b"value")
