@@ -51,6 +51,7 @@ class Net:
 
 def read(folder, model):
     path = folder / "model.onnx"
+    path.unlink(missing_ok=True)  # overwriting a file makes ext4 wait for the disk
     path.write_bytes((model.model() if isinstance(model, Net) else model).SerializeToString())
     return read_onnx(path, ReadOptions())
 

@@ -58,7 +58,7 @@ def wrapped(op, case):
             numpy_helper.from_array(v, n) for n, v in zip(names[bound:], inputs[bound:], strict=True)
         ]
         nodes, source = [], "image"
-        if fed.ndim in (4, 5) and x.dtype == np.float32:
+        if fed.ndim in (4, 5) and x.dtype == np.float32 and fed.shape[1] < 1000:  # the weights are its square
             eye = np.eye(fed.shape[1], dtype=np.float32).reshape(-1, fed.shape[1], *[1] * (fed.ndim - 2))
             constants.append(numpy_helper.from_array(eye, "eye"))
             nodes.append(helper.make_node("Conv", ["image", "eye"], [source := "pinned"]))

@@ -92,6 +92,10 @@ def test_sizes_declared_beyond_the_file(tmp_path):
     net.Conv("x", net.ConstantOfShape([1 << 20, 4, 1 << 10, 3]))
     with pytest.raises(ModelError, match="far beyond the file's size"):
         read(tmp_path, net)
+    net = Net()
+    net.Pad("x", net.ConstantOfShape(net.Mul(net.Shape("x"), 64)))
+    with pytest.raises(ModelError, match="far beyond the file's size"):
+        read(tmp_path, net)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -10,7 +10,6 @@ import numpy as np
 from unetcl.formats.onnx.arithmetic import apply, combine
 from unetcl.formats.onnx.pieces import Groups, order_of, pick
 from unetcl.formats.onnx.trace import Trace
-from unetcl.formats.onnx.uniform import bound
 from unetcl.formats.onnx.values import Call, Decision, Image, Stacked, Tensor, Unsupported, Varying
 from unetcl.graph import ops
 from unetcl.graph.shape import Array
@@ -55,7 +54,6 @@ def mean_of_sum(trace: Trace, call: Call, x: Tensor, counts: Varying) -> Tensor:
         steps, node = [node.op], trace.nodes[node.inputs[0]]
     if isinstance(node.op, ops.GlobalPool) and node.op.kind == "sum":
         shapes = trace.shapes[node.inputs[0]]
-        bound(list(counts.at.values()))
         shares = np.concatenate([np.ravel(math.prod(shapes[p].size) / counts.at[p]) for p in trace.probes])
         if np.allclose(shares, shares[0], 1e-6, 0) and trace.always(
             lambda p: np.broadcast_shapes(counts.at[p].shape, x.dims[p]) == x.dims[p]

@@ -24,9 +24,13 @@ def is_uniform(x: Any) -> bool:
     )
 
 
+def _at_each_probe(x: Any) -> list[Any]:
+    return list(x.at.values()) if isinstance(x, Varying) else [x]
+
+
 def _one_value(x: Any) -> Any:
     """Any value as it is, but as one number if it is that everywhere and at every probe."""
-    arrays = list(x.at.values()) if isinstance(x, Varying) else [x]
+    arrays = _at_each_probe(x)
     if all(map(is_uniform, arrays)) and len({array.flat[0] for array in arrays}) == 1:
         return np.array(arrays[0].flat[0])
     return x
@@ -63,8 +67,9 @@ def as_numbers(trace: Trace, call: Call) -> Call:
 
 def bound(values: list[Any]) -> None:
     """Refuses the views that would fill memory if they were written out."""
-    for x in filter(is_uniform, values):
-        constants.bounded(x.shape)
+    for x in values:
+        for array in filter(is_uniform, _at_each_probe(x)):
+            constants.bounded(array.shape)
 
 
 def fold(call: Call) -> Array | None:

@@ -146,16 +146,9 @@ class Walk:
         return self._nodes(function.node, function.output, scope, prefix, given)
 
     def _call(self, call: Call) -> list[Any]:
-        for unread in call.inputs:
-            if isinstance(unread, Unread):
-                raise unread.problem
-        if _PRODUCTS.fullmatch(call.op) and (
-            "Attention" in call.op or sum(_has_image([x]) for x in call.inputs[:2]) == 2
-        ):
-            raise AttentionError.at(call.label)
-        if any(isinstance(x, sampled.Sampled) for x in call.inputs) and not any(
-            isinstance(x, Unknown) for x in call.inputs
-        ):
+        _refuse_inputs(call)
+        unknown = any(isinstance(value, Unknown) for value in call.inputs)
+        if not unknown and any(isinstance(value, sampled.Sampled) for value in call.inputs):
             check_attributes(call)
             if followed := sampled.follow(self.trace, call):
                 return [followed]
@@ -169,7 +162,7 @@ class Walk:
                 raise Unsupported("this op is not supported")
             raise Unsupported("this op is supported on the image, but not on constants")
         check_attributes(call)  # even behind a node that could not be read
-        if any(isinstance(value, Unknown) for value in call.inputs):
+        if unknown:
             return [Unknown(on_image)] * call.outputs
         if not on_image:
             return self._fold(call)
@@ -206,6 +199,15 @@ class Walk:
             else Varying(dict(zip(results, arrays, strict=True)))
             for arrays in zip(*results.values(), strict=True)
         ]
+
+
+def _refuse_inputs(call: Call) -> None:
+    two_images = sum(_has_image([x]) for x in call.inputs[:2]) == 2
+    if _PRODUCTS.fullmatch(call.op) and (two_images or "Attention" in call.op):
+        raise AttentionError.at(call.label)
+    for value in call.inputs:
+        if isinstance(value, Unread):
+            raise value.problem
 
 
 def _has_image(values: Sequence[Any]) -> bool:
