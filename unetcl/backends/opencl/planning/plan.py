@@ -211,15 +211,15 @@ class Plan:
             spans[self.result] = (spans[self.result][0], len(self.launches))
         slots: dict[Memory, int] = {}
         sizes: list[int] = []
-        busy: list[list[tuple[int, int]]] = []
+        busy: list[int] = []  # a bit for each launch
         for memory in sorted(spans, key=lambda memory: -memory.nbytes):
             first, last = spans[memory]
-            free = (slot for slot, taken in enumerate(busy) if all(b < first or last < a for a, b in taken))
-            slots[memory] = next(free, len(busy))
+            alive = (2 << last) - (1 << first)
+            slots[memory] = next((slot for slot, taken in enumerate(busy) if not taken & alive), len(busy))
             if slots[memory] == len(busy):
                 sizes.append(memory.nbytes)
-                busy.append([])
-            busy[slots[memory]].append((first, last))
+                busy.append(0)
+            busy[slots[memory]] |= alive
         return slots, sizes
 
 

@@ -10,12 +10,14 @@ from unetcl.graph import ops
 from unetcl.graph.blocks import Nonlinearity, Prologue
 from unetcl.graph.shape import Array, ceil_div
 
+_ACTIVATION = np.dtype("i4, f4, f4")
+
 
 def activation_argument(op: Nonlinearity | None) -> Array:
     """The Activation struct of kernels/activation.cl. A PReLU's slopes travel apart from it."""
     if not isinstance(op, ops.Activation):
-        return np.array((0, 0, 0), "i4, f4, f4")
-    return np.array((get_args(ops.ActivationKind).index(op.kind) + 1, op.alpha, op.beta), "i4, f4, f4")
+        return np.array((0, 0, 0), _ACTIVATION)
+    return np.array((get_args(ops.ActivationKind).index(op.kind) + 1, op.alpha, op.beta), _ACTIVATION)
 
 
 def curve_of(op: Nonlinearity | None) -> int:
