@@ -4,16 +4,16 @@
 #include "portable/epilogue.cl"
 #include "portable/operands.cl"
 
-// Rows that a work-item sums.
+// Rows that a work-item sums: at most 8.
 #ifndef ITEM_ROWS
-#define ITEM_ROWS 4
+#define ITEM_ROWS 8
 #endif
 // Work-items of a group.
 #ifndef ITEMS
 #define ITEMS 64
 #endif
 
-// The host also defines KERNEL_ROWS, KERNEL_COLUMNS, STRIDE_Y and DILATION_Y, so that rows stay in registers.
+// The host also defines KERNEL_ROWS, STRIDE_Y and DILATION_Y, so that rows stay in registers.
 // PROLOGUE says whether the operand has one.
 #define INPUT_ROWS ((ITEM_ROWS - 1) * STRIDE_Y + (KERNEL_ROWS - 1) * DILATION_Y + 1)
 
@@ -27,18 +27,13 @@ kernel GROUP_OF(ITEMS) void conv_depthwise(int first_group, OPERAND_ARGUMENTS, c
     const Place p = place_of(strips, mine.x * (ITEMS / 2) + item / 2);
     const int image = sample * slices + p.image, top = p.y * ITEM_ROWS;
     const Prologue prologue = prologue_at(source.prologue, to.channels, sample, 4 * quad, false);
-    weights += quad * depth.taps * KERNEL_COLUMNS * KERNEL_ROWS;
+    weights += quad * depth.taps * k.columns * KERNEL_ROWS;
 
     float4 sums[ITEM_ROWS];
     UNROLL for (int i = 0; i < ITEM_ROWS; i++) sums[i] = 0.0f;
     ROLLED for (int tap = 0; tap < depth.taps; tap++) {
         const int slice = image_at(depth, image, tap);
-#if UNROLLED
-        UNROLL
-#else
-        ROLLED
-#endif
-        for (int column = 0; column < KERNEL_COLUMNS; column++, weights += KERNEL_ROWS) {
+        ROLLED for (int column = 0; column < k.columns; column++, weights += KERNEL_ROWS) {
             const int x = p.x * k.stride_x + column * k.dilation_x - k.left;
             float4 values[INPUT_ROWS];
             UNROLL for (int i = 0; i < INPUT_ROWS; i++) {

@@ -32,7 +32,7 @@ class Rates(NamedTuple):
     copying: float  # and in a launch that does little else
 
 
-RATES = Rates(13095, 16, 15)
+RATES = Rates(11718, 15, 15)
 
 
 class Work(NamedTuple):
@@ -84,7 +84,9 @@ def work_of(block: ConvBlock, choice: Choice) -> Work:
             return Work(groups, live_inputs(8, 4), 16 * 36 * columns, tensors + 4 * weights)
         case Narrow(_, quads) as group:
             groups, (summed, uneven) = prod(inputs.narrow_groups(block, group)), pass_inputs(4)
-            return Work(groups, summed, 4 * quads * group.group_rows, tensors + weights, unevenness=uneven)
+            # Each tap loads its pixels again, from a cache that is only about twice as fast as memory.
+            traffic = tensors + weights + groups * group.group_rows * 4 * summed / 2
+            return Work(groups, summed, 4 * quads * group.group_rows, traffic, unevenness=uneven)
         case Product(rows, columns) if choice.method == Method.STAGED:
             tiles, points = cells(choice.tile, choice.tile), (choice.tile + 2) ** 2
             groups = points * ceil_div(tiles, rows) * ceil_div(outputs, columns)

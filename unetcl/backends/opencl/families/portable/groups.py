@@ -64,7 +64,6 @@ class Fused(NamedTuple):
 class Depthwise(NamedTuple):
     item_rows: int
     items: int
-    unrolled: int
 
     @property
     def local_bytes(self) -> int:
@@ -102,21 +101,21 @@ class Speed(NamedTuple):
 # Every shape that a network uses is one more program to build, so there are few.
 GROUP_SHAPES: dict[Method, dict[GroupShape, Speed]] = {
     Method.GENERAL: {
-        Product(64, 64, 8, 1, 4, 2): Speed(0.524, 19.4, 91),
-        Product(128, 32, 8, 1, 4, 1): Speed(0.514, 27.0, 106),
-        Product(32, 64, 4, 1, 8, 1): Speed(0.488, 27.4, 51),
-        Product(16, 32, 2, 1, 8, 2): Speed(0.328, 30.7, 49),
+        Product(64, 64, 8, 1, 4, 2): Speed(0.579, 23.0, 81),
+        Product(64, 32, 4, 1, 4, 2): Speed(0.461, 19.7, 70),
+        Product(32, 64, 4, 1, 8, 1): Speed(0.491, 19.9, 48),
+        Product(16, 32, 2, 1, 8, 2): Speed(0.323, 23.2, 42),
     },
-    Method.DIRECT: {Direct(8, 16, 1): Speed(0.698, 3.6, 461), Direct(8, 16, 2): Speed(0.738, 3.7, 742)},
-    Method.FUSED: {Fused(32, 2, 2): Speed(0.460, 11.8, 315), Fused(16, 1, 4): Speed(0.348, 13.0, 158)},
+    Method.DIRECT: {Direct(8, 16, 1): Speed(0.661, 2.4, 585), Direct(8, 16, 2): Speed(0.808, 4.6, 766)},
+    Method.FUSED: {Fused(32, 2, 2): Speed(0.452, 11.6, 331), Fused(16, 1, 4): Speed(0.351, 13.7, 182)},
     Method.STAGED: {
-        Product(112, 64, 7, 2, 4, 1): Speed(0.699, 1.2, 76),
-        Product(64, 64, 8, 1, 4, 2): Speed(0.642, 0.7, 62),
-        Product(40, 128, 5, 2, 4, 2): Speed(0.625, 0.9, 55),
-        Product(16, 64, 4, 1, 8, 2): Speed(0.480, 1.2, 33),
+        Product(112, 64, 7, 2, 4, 1): Speed(0.693, 1.2, 74),
+        Product(64, 64, 8, 1, 4, 2): Speed(0.634, 0.4, 63),
+        Product(64, 32, 4, 1, 4, 2): Speed(0.576, 0.6, 41),
+        Product(16, 64, 4, 1, 8, 2): Speed(0.476, 1.6, 35),
     },
-    Method.DEPTHWISE: {Depthwise(4, 64, 1): Speed(0.100, 10.0, 100)},
-    Method.NARROW: {Narrow(4, 1): Speed(0.400, 16.0, 60), Narrow(4, 2): Speed(0.450, 16.0, 70)},
+    Method.DEPTHWISE: {Depthwise(8, 64): Speed(0.193, 14.6, 340)},
+    Method.NARROW: {Narrow(4, 1): Speed(0.225, 34.5, 229), Narrow(4, 2): Speed(0.342, 25.9, 275)},
 }
 
 

@@ -212,8 +212,10 @@ class Launcher:
         sliding = *block.kernel, *conv.stride, *conv.dilation, *block.pads[:2]
         args = self._constant(packing.depthwise_weights), sliding, *self._epilogue(parts)
         rows = {"KERNEL_ROWS": block.kernel[0], "STRIDE_Y": conv.stride[0], "DILATION_Y": conv.dilation[0]}
-        macros = {"KERNEL_COLUMNS": block.kernel[1], "PROLOGUE": bool(block.sources[0].prologue), **rows}
-        self._launch_groups("depthwise", "conv_depthwise", groups, products, *args, **macros)
+        has_prologue = bool(block.sources[0].prologue)
+        self._launch_groups(
+            "depthwise", "conv_depthwise", groups, products, *args, **rows, PROLOGUE=has_prologue
+        )
 
 
 def _even_step(total: int, most: int) -> int:

@@ -22,7 +22,7 @@ from unetcl.graph.blocks import ConvBlock, Prologue
 from unetcl.graph.shape import ceil_div
 
 _SPLITS = 1, 2, 4, 8, 16, 32
-_MOST_DEPTHWISE_SIDE = 15  # of the kernel, whose loops are unrolled
+_MOST_DEPTHWISE_ROWS = 64  # of the input that a work-item meets, in unrolled loops
 
 
 def _is_cheap(prologue: Prologue | None) -> bool:
@@ -35,7 +35,7 @@ def _methods(block: ConvBlock) -> list[Method]:
     prologues = block.residual_prologue, *(source.prologue for source in block.sources)
     if len(block.sources) > (1 if grouped else capacity.MOST_OPERANDS) or not all(map(_is_cheap, prologues)):
         return []
-    slides = isinstance(conv, ops.Conv) and max(block.kernel) <= _MOST_DEPTHWISE_SIDE
+    slides = isinstance(conv, ops.Conv) and 8 * conv.stride[0] + conv.span[0] <= _MOST_DEPTHWISE_ROWS
     if grouped and slides and conv.groups == block.shape.channels == block.input_shape.channels:
         return [] if block.pool or block.head else [Method.DEPTHWISE]
     same_3x3 = slides and (block.kernel, conv.stride, conv.dilation) == ((3, 3), (1, 1), (1, 1))
