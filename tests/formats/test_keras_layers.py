@@ -157,14 +157,22 @@ def test_an_argument_that_changes_the_result_is_never_ignored(chain, layer, argu
         chain(layer, arguments=arguments)
 
 
-def test_the_softmax_of_keras_3_with_no_axis_is_over_all_of_them(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "config", "message"),
+    [
+        ("Softmax", {"axis": None}, "over pixels"),  # with no axis it covers them all
+        ("Cast", {"dtype": "int32"}, "casts to int32"),
+        ("ConvertToTensor", {"dtype": "uint8"}, "casts to uint8"),
+    ],
+)
+def test_the_settings_of_an_operation_of_keras_3_are_not_ignored(kind, config, message, tmp_path):
     path = unpack("keras3-plain.weights.h5.json", tmp_path)
     model = json.loads(path.read_text())
     dropout = next(layer for layer in model["config"]["layers"] if layer["class_name"] == "Dropout")
-    dropout.update(module="keras.src.ops.nn", class_name="Softmax", config={"axis": None})
+    dropout.update(module="keras.src.ops.nn", class_name=kind, config=config)
     dropout["inbound_nodes"][0]["kwargs"] = {}
     path.write_text(json.dumps(model))
-    with pytest.raises(ModelError, match="over pixels"):
+    with pytest.raises(ModelError, match=message):
         read_keras(unpack("keras3-plain.weights.h5", tmp_path), ReadOptions(str(path)))
 
 

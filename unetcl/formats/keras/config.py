@@ -125,7 +125,7 @@ def _layer(entry: dict[str, Any], index: int) -> Layer:
         kind, calls = _op(config["node_def"]["op"]), [_with_constants(call, config) for call in calls]
     elif _is_operation(entry):
         settings = {key: value for key, value in _decode(config).items() if key not in ("name", "dtype")}
-        settings |= {"dtype": config.get("dtype")} if kind == "Cast" else {}
+        settings |= {"dtype": config.get("dtype")} if kind in ("Cast", "ConvertToTensor") else {}
         kind, calls = _op(kind), [Call(call.args, settings | call.kwargs) for call in calls]
     name = entry.get("name") or config.get("name") or f"{class_name.lower()}_{index}"
     return Layer(str(name), kind, config, calls, network, class_name)
