@@ -22,7 +22,7 @@ typedef struct { Shape shape; int upsampled, padded; } Extent;
     const global stored *restrict name##_data, Extent name##_extent, const global vec *restrict name##_scaling, \
         const global vec *restrict name##_terms, Activation name##_activation
 #define OPEN(name, curve) \
-    open_source(name##_data, name##_extent, name##_scaling, name##_terms, name##_activation, curve, lanes, sample)
+    open_source(name##_data, name##_extent, name##_scaling, name##_terms, name##_activation, curve, vector, sample)
 
 typedef struct {
     const global stored *data;
@@ -31,17 +31,17 @@ typedef struct {
     Activation activation;
 } Source;
 
-// `lanes` counts vectors of LANES channels.
+// `vector` says which LANES channels the work-item computes.
 INLINE Source open_source(const global stored *data, Extent e, const global vec *scaling, const global vec *terms,
-                          Activation a, const int curve, uint lanes, uint sample) {
-    if (OP == BINARY && e.shape.channels == 1) lanes = 0;
+                          Activation a, const int curve, uint vector, uint sample) {
+    if (OP == BINARY && e.shape.channels == 1) vector = 0;
     const uint row = e.padded / LANES;
-    Source s = {data + (lanes / SHARES * pixels_of(e.shape) * SHARES + lanes % SHARES) * LANES, e,
+    Source s = {data + (vector / SHARES * pixels_of(e.shape) * SHARES + vector % SHARES) * LANES, e,
                 (vec)1.0f, (vec)0.0f, (vec)1.0f, {curve, a.alpha, a.beta}};
-    if (scaling) s.scale = scaling[2 * sample * row + lanes], s.shift = scaling[(2 * sample + 1) * row + lanes];
+    if (scaling) s.scale = scaling[2 * sample * row + vector], s.shift = scaling[(2 * sample + 1) * row + vector];
     if (terms) {
-        s.scale *= terms[lanes], s.shift = s.shift * terms[lanes] + terms[row + lanes];
-        s.slope = terms[2 * row + lanes];
+        s.scale *= terms[vector], s.shift = s.shift * terms[vector] + terms[row + vector];
+        s.slope = terms[2 * row + vector];
     }
     return s;
 }
@@ -127,13 +127,13 @@ kernel GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *re
     const uint item = own_item(), pixels = slices * to.height * to.width;
     const Shape work = {1, 1, to.batch / slices, CEIL_DIV(pixels, steps * STRIDE)};
     const Place mine = place_of(work, get_group_id(0));
-    const uint sample = mine.y, part = mine.x, lanes = mine.block * SHARES + item % SHARES;
+    const uint sample = mine.y, part = mine.x, vector = mine.block * SHARES + item % SHARES;
     const Source first = OPEN(first, FIRST_CURVE);
 #if OP == BINARY
     const Source second = OPEN(second, SECOND_CURVE);
 #endif
     const Activation curve = {CURVE, activation.alpha, activation.beta};
-    const vec slope = slopes ? slopes[lanes] : (vec)1.0f;
+    const vec slope = slopes ? slopes[vector] : (vec)1.0f;
 
     const uint start = sample * pixels + part * steps * STRIDE + item / SHARES;
     const uint stop = sample * pixels + MIN((part + 1) * steps * STRIDE, pixels);
@@ -145,7 +145,7 @@ kernel GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *re
         Moments run = no_moments();
         vec pivot = 0.0f;
         ROLLED for (; at < run_stop; at += STRIDE, p = advanced(p, by, to)) {
-            const vec value = zero_padding(sloped_or_curved(COMPUTE(p, at), slope, curve), lanes, to.channels);
+            const vec value = zero_padding(sloped_or_curved(COMPUTE(p, at), slope, curve), vector, to.channels);
             store(out, (mine.block * pixels_of(to) + at) * SHARES + item % SHARES, value);
             if (!STATISTICS) continue;
             if (run.count++ == 0.0f) pivot = value;
@@ -161,6 +161,6 @@ kernel GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *re
 #if STATISTICS
     local Moments shared[ITEMS];
     all = merged_in_group(all, shared, item, SHARES);
-    if (item < SHARES) write_moments(partials, all, sample, to.channels, lanes, part, work.width);
+    if (item < SHARES) write_moments(partials, all, sample, to.channels, vector, part, work.width);
 #endif
 }
