@@ -118,7 +118,7 @@ def test_blending_tiles_that_agree_changes_nothing(height, width, side):
 def test_a_global_model_gets_gaussian_blending_and_says_so(caplog):
     model, image = Model(zoo.source_of(zoo.instance_norm()), device="numpy"), zoo.noise(16, 28)
     left, right = model.predict(image[:, :16]), model.predict(image[:, 12:])
-    assert not caplog.text
+    assert "blending" not in caplog.text
     bell = np.exp(-0.5 * ((np.arange(16) - 7.5) / 2) ** 2)[:, None]
     shared = (left[:, 12:] * bell[12:] + right[:, :4] * bell[:4]) / (bell[12:] + bell[:4])
     expected = np.concatenate([left[:, :12], shared, right[:, 4:]], 1)

@@ -13,6 +13,7 @@ from unetcl.batch.stages import Coordinator, Item, Outcome
 # Does a chunk. It may leave some items, which are handed out again.
 Work = Callable[[list[Item], Coordinator], list[Item] | None]
 _LARGEST_CHUNK = 64
+_FINEST_SHARE = 64  # of a worker's work: smaller chunks would gain next to nothing, and fill no batch
 _PATIENCE = 3.0  # seconds that a run which ends early waits for its threads
 
 
@@ -41,7 +42,7 @@ class Dispatcher(MemoryGate):
         super().__init__(room)
         self._left, self._lock, self._progress = deque(items), threading.Lock(), progress
         self._arrived: SimpleQueue[list[Outcome] | BaseException | None] = SimpleQueue()
-        self._ended = False
+        self._total, self._ended = len(items), False
 
     def outcomes(self, workers: Sequence[Work]) -> Iterator[list[Outcome]]:
         """As they come: all that arrived while the caller dealt with the last. An error ends the run."""
@@ -81,7 +82,8 @@ class Dispatcher(MemoryGate):
     def _take(self, workers: int) -> list[Item]:
         """A power of two, as batches are. Chunks shrink towards the end, so that all workers end together."""
         with self._lock:
-            share = min(max(len(self._left) // (2 * workers), 1), _LARGEST_CHUNK)
+            share = max(len(self._left) // (2 * workers), self._total // (_FINEST_SHARE * workers), 1)
+            share = min(share, _LARGEST_CHUNK)
             return [self._left.popleft() for _ in range(min(1 << share.bit_length() - 1, len(self._left)))]
 
     def deliver(self, outcomes: list[Outcome]) -> None:

@@ -19,7 +19,7 @@ from unetcl.segment.route import Route
 from unetcl.segment.segmenter import Segmenter
 from unetcl.segment.threads import ordered_map
 
-_WRITING_FOR_A_GPU = 4  # threads
+_WRITING_FOR_A_GPU = 8  # threads
 
 
 class Item(NamedTuple):
