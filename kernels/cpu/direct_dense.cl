@@ -21,9 +21,9 @@ INLINE void multiply_tile(const Work *w, Terms *terms, const global float *pixel
             EACH_PANEL_SUM(t, v) sums[t][v] += pixels[*offset + (long)t] * weights[v];
     } else {
         const global char *coming = terms->coming;
-        ROLLED for (; offset < stop; offset++, weights += DENSE_CHANNELS * vectors, coming += terms->pace) {
+        ROLLED for (; offset < stop; offset++, weights += DENSE_CHANNELS * vectors) {
             const global float *in = pixels + *offset;
-            PREFETCH(coming);
+            UNROLL for (int k = 0; k < DENSE_CHANNELS; k += PREFETCH_EVERY) PREFETCH(coming), coming += terms->pace;
             UNROLL for (int k = 0; k < DENSE_CHANNELS; k++)
                 EACH_PANEL_SUM(t, v) sums[t][v] += in[t * LANES + k] * weights[k * vectors + v];
         }
@@ -46,7 +46,7 @@ OUTLINED void multiply_dense(const Work *work) {
     terms.coming = (const global char *)w.weights + w.steps * step_bytes;
     const int tiles = w.rows * CEIL_DIV(w.columns, ROWS);
     w.fetches->calls = w.phases * tiles;
-    terms.pace = CEIL_DIV((int)step_bytes, tiles);
+    terms.pace = CEIL_DIV((int)step_bytes * PREFETCH_EVERY / DENSE_CHANNELS, tiles);
     ROLLED for (long row = 0; row < w.rows; row++)
         ROLLED for (int column = 0, height; column < w.columns; column += height) {
             const global float *pixels = w.in + row * w.in_pitch + column * step;

@@ -7,6 +7,9 @@
 #error "The register tile's heights are out of order"
 #endif
 
+// Channels from one prefetch to the next: 4, 2 or 1. A larger tile gets through more memory with each channel.
+#define PREFETCH_EVERY (384 / (ROWS * VECTORS * LANES))
+
 // The height of the next register tile, such that `left` rows are cut evenly. It may exceed `left`.
 INLINE int next_height(int left) {
     if (left > ROWS * ROWS) return ROWS;

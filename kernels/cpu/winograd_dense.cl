@@ -1,8 +1,6 @@
 // A chunk's products over all of its channels, from finished weights or from raw ones.
 #include "cpu/winograd_points.cl"
 
-#define PREFETCH_EVERY 4  // channels
-
 // Three raw taps (a, b, c), `stride` apart, are transformed to a + p b + p^2 c. That "opens" a pair of points, and
 // the second one "closes" it: its value is the first one's plus 2 p b, and takes that one's place.
 enum { FINISHED, OPENING, CLOSING };
@@ -30,13 +28,10 @@ typedef struct {
     long step;                                          // bytes from one prefetch of weights to the next
 } Work;
 
+// Each chunk is summed from zero: short sums lose less to rounding, which the output transform magnifies.
 INLINE void multiply(Work *w, Weights weights, const int form, const int height) {
     vec sums[ROWS][VECTORS];
-    if (w->fresh) {
-        EACH_SUM(t, v, height) sums[t][v] = 0.0f;
-    } else {
-        EACH_SUM(t, v, height) sums[t][v] = w->products[t * VECTORS + v];
-    }
+    EACH_SUM(t, v, height) sums[t][v] = 0.0f;
     const global vec *inputs = w->inputs + w->turn * w->pitch;
     // To the end of the ring, and then from its start.
     ROLLED for (int blocks = w->blocks - w->turn, rest = w->turn; blocks; blocks = rest, rest = 0, inputs = w->inputs)
@@ -51,6 +46,7 @@ INLINE void multiply(Work *w, Weights weights, const int form, const int height)
             inputs += w->pitch, w->coming_inputs += ROWS * sizeof(vec);
             weights.from += LANES * VECTORS, weights.kept += LANES * VECTORS;
         } while (--blocks);
+    if (!w->fresh) EACH_SUM(t, v, height) sums[t][v] += w->products[t * VECTORS + v];
     EACH_SUM(t, v, height) w->products[t * VECTORS + v] = sums[t][v];
     w->inputs += height, w->products += height * VECTORS;
 }

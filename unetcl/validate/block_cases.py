@@ -135,7 +135,11 @@ def _blocks(full: bool) -> Iterator[Case]:
         yield _block("narrow", Shape(2, 3, 21, 38), inputs=(16,), outputs=outputs, activation=None)
     yield _block("narrow", EVEN, inputs=(32,), outputs=16, upsampled=(0,))
     yield _block("narrow", ODD, inputs=(32,), outputs=2, transposed=True, kernel=(3, 3), crop=(1, 1, 0, 0))
-    for outputs in 96, 155:  # many of a ReLU's zeros
+    # A ReLU's zeros, which may be skipped only where each compute unit has enough to do.
+    yield replace(
+        _block("upsample", Shape(2, 3, 26, 38), inputs=(40, 64), outputs=64, upsampled=(0,)), units=1
+    )
+    for outputs in 96, 155:
         yield _block("1x1", ODD, inputs=(128, 60), outputs=outputs, kernel=(1, 1), residual=True)
     # At these sizes a stride of 2 is split into phases.
     for kernel, ends in ((3, 3), (1, 1, 0, 0)), ((4, 3), (1, 0, 1, 1)):

@@ -120,10 +120,12 @@ def test_window_never_reads_what_was_left_unwritten(top, left, height, width):
     assert_right(engine_for(every_kernel(16)), pixels_of(1, 36, 44, 3), RunSpec(window=window))
 
 
-@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("way", ["dense", "skipping", "raw"])
 @pytest.mark.parametrize("size", [4, 6])
 @pytest.mark.parametrize("upsampled", [(), (0,), (0, 1)])
-def test_every_winograd_method_on_every_kind_of_edge(monkeypatch, size, raw, upsampled):
+def test_every_winograd_method_on_every_kind_of_edge(monkeypatch, size, way, upsampled):
+    monkeypatch.setattr(winograd, "_SMALL_BATCH", 0 if way == "skipping" else 1000)
+    raw = way == "raw"
     monkeypatch.setattr(winograd, "choose_method", lambda *_: winograd.Method(size, raw, chunk=16, batch=12))
     net = RandomGraph(3)
     sources = [net.conv(net.input, channels) for channels in (40, 14)]
@@ -131,7 +133,7 @@ def test_every_winograd_method_on_every_kind_of_edge(monkeypatch, size, raw, ups
         net.add(ops.Resize("nearest"), net.add(POOL, x)) if i in upsampled else x
         for i, x in enumerate(sources)
     ]
-    net.conv(net.add(ops.Concat(), *sources), 30)
+    net.relu(net.conv(net.add(ops.Concat(), *sources), 30))
     engine, step = engine_for(net.graph()), 2 if upsampled else 1
     for height in range(step, 9, step):
         for width in range(26, 32, step):
@@ -143,10 +145,11 @@ def test_every_winograd_method_on_every_kind_of_edge(monkeypatch, size, raw, ups
 def test_a_lone_value_among_zeros_is_never_skipped(vector_width, upsampled):
     """Wherever it lies in a tile, a group or a chunk; and neither is a NaN."""
     net = RandomGraph(140)
-    net.conv(net.add(ops.Resize("nearest"), net.input) if upsampled else net.input, 64)
-    engine, rng = engine_for(net.graph(), vector_width), np.random.default_rng(0)
+    net.relu(net.conv(net.add(ops.Resize("nearest"), net.input) if upsampled else net.input, 64))
+    engine, rng = engine_for(net.graph(), vector_width, threads=1), np.random.default_rng(0)
+    assert "winograd: skipping" in engine.planner.tuned((2, 21, 41, 140), np.float32, RunSpec()).paths["cpu"]
     for value in *rng.standard_normal(4), np.nan:
-        pixels = np.where(rng.random((2, 15, 41, 140)) < 0.5, np.float32(0), np.float32(-0.0))
+        pixels = np.where(rng.random((2, 21, 41, 140)) < 0.5, np.float32(0), np.float32(-0.0))
         pixels[(*(rng.integers(n, size=60) for n in pixels.shape[:3]), rng.permutation(140)[:60])] = value
         if np.isnan(value):
             with pytest.raises(InputError, match="NaN"):

@@ -57,15 +57,17 @@ def accepts(block: ConvBlock) -> bool:
     return suits and small_head and not (image or is_narrow(block))
 
 
-def panel_tile(block: ConvBlock, tile: RegisterTile, raw: bool) -> RegisterTile:
-    """The tile whose panels are computed: twice as wide where zeros are skipped.
+def panel_tile(block: ConvBlock, tile: RegisterTile, method: Method, workers: int) -> RegisterTile:
+    """The tile whose panels are computed: twice as wide where zeros are skipped, which changes no sum.
 
-    That must waste no outputs. And a model with another activation than ReLU has no zeros to skip.
+    That must waste no outputs, nor leave each worker so few tiles that it only waits for its weights.
     """
     rectifies = block.activation is not None and block.activation.kind == "relu"
     has_zeros = rectifies or any(source.rectified for source in block.sources)
-    skips = has_zeros and depth_of(block).taps == 1 and not raw and tile.panels(block.shape.channels) % 2 == 0
-    return tile._replace(vectors=2 * tile.vectors) if skips else tile
+    pairs, odd = divmod(tile.panels(block.shape.channels), 2)
+    tiles = ceil_div(block.shape.height, method.size) * ceil_div(block.shape.width, method.size)
+    fits = not (odd or method.raw) and depth_of(block).taps == 1 and tiles * pairs >= _SMALL_BATCH * workers
+    return tile._replace(vectors=2 * tile.vectors) if has_zeros and fits else tile
 
 
 def _is_raw(block: ConvBlock) -> bool:
@@ -159,7 +161,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
 
     register_tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
     method = choose_method(block, window)
-    tile = panel_tile(block, register_tile, method.raw)
+    tile = panel_tile(block, register_tile, method, workers)
     ranges, skips = tasks_of_batch(block, tile), tile != register_tile
     batches = cut_batches(block, method, window, tile, skips, workers)
     scratch, places = launch.scratch(plan, _scratch_vectors(block, method, tile, batches.tiles))
