@@ -112,6 +112,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--peer", help="the path of nnUNetv2_predict")
     arguments = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     folder, size = arguments.folder, tuple(map(int, arguments.size.split("x")))
     model, scan = folder / DATASET / TRAINING, folder / arguments.size / "ct_0000.nii.gz"
     results = folder / f"results_{arguments.size}"
