@@ -37,6 +37,7 @@ def constants(plan):
         (Shape(16, 32, 224, 224), 32, Method.FUSED, 4),
         (Shape(16, 64, 112, 112), 64, Method.FUSED, 4),
         (Shape(16, 256, 28, 28), 256, Method.STAGED, 4),
+        (Shape(1, 128, 56, 56), 128, Method.STAGED, 4),
         (Shape(1, 512, 7, 7), 1024, Method.STAGED, 2),
     ],
 )

@@ -107,7 +107,9 @@ GROUP_SHAPES: dict[Method, dict[GroupShape, Speed]] = {
         Product(16, 32, 2, 1, 8, 2): Speed(0.323, 23.2, 42),
     },
     Method.DIRECT: {Direct(8, 16, 1): Speed(0.661, 2.4, 585), Direct(8, 16, 2): Speed(0.808, 4.6, 766)},
-    Method.FUSED: {Fused(32, 2, 2): Speed(0.452, 11.6, 331), Fused(16, 1, 4): Speed(0.351, 13.7, 182)},
+    # These two waits were measured inside whole networks. A block that is timed alone finds its weights in
+    # the cache, and a fit to that would choose this kernel for small layers that it then slows.
+    Method.FUSED: {Fused(32, 2, 2): Speed(0.452, 11.6, 370), Fused(16, 1, 4): Speed(0.351, 13.7, 500)},
     Method.STAGED: {
         Product(112, 64, 7, 2, 4, 1): Speed(0.693, 1.2, 74),
         Product(64, 64, 8, 1, 4, 2): Speed(0.634, 0.4, 63),
