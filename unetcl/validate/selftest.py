@@ -103,7 +103,9 @@ def _engines(
     """An engine for each setting that the case tries; none if no family takes its subject."""
 
     def create() -> OpenCLEngine:
-        return OpenCLEngine(graph, device, suite.precision, families=suite.families, guarded=True)
+        return OpenCLEngine(
+            graph, device, suite.precision, threads=case.units, families=suite.families, guarded=True
+        )
 
     engine, pixels = create(), case.pixels(case.shape)
     if not suite.families:
