@@ -120,7 +120,8 @@ class _Fuser:
             for sources in dict.fromkeys(tuple(operands.operand(n, *way) for n in names) for way in ways):
                 yield replace(alone, node=node, op=op, sources=sources, activation=activation, sizes=sizes)
         if prologue := whole.prologue:
-            before = replace(prologue, activation=None) if prologue.scaling or prologue.affine else None
+            linear = replace(prologue, key=(*prologue.key, "linear"), activation=None)
+            before = linear if prologue.scaling or prologue.affine else None
             yield replace(alone, sources=(whole._replace(prologue=before),), activation=prologue.activation)
 
     def _only_reader(self, name: str) -> Node | None:
