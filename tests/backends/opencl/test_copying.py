@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from unetcl.backends.opencl.runtime.copying import LEAST_SHARED, PAGE, way_to_stream
+from unetcl.backends.opencl.runtime.copying import LEAD, LEAST_SHARED, PAGE, way_to_stream
 
 
 @pytest.fixture(params=[1, 4], scope="module")
@@ -18,14 +18,15 @@ def threads(request):
 @settings(max_examples=15)
 @given(st.integers(1, 300_000), st.booleans(), st.sampled_from([1, -1, 2]))
 def test_the_pieces_copy_every_byte_in_order_and_no_other(threads, size, large, stride):
-    size += large * LEAST_SHARED
+    size += large * (LEAD + LEAST_SHARED)
     source = np.random.default_rng(size).integers(0, 256, size * abs(stride), np.uint8)[::stride]
     source.flags.writeable = False
     target = np.full(size + PAGE, 7, np.uint8)
-    copy, pieces = way_to_stream(size)
-    assert (copy is not np.copyto) == (large and threads >= 4)
+    copies, pieces = zip(*way_to_stream(size), strict=True)
+    assert copies[0] is np.copyto
+    assert (copies[-1] is not np.copyto) == (large and threads >= 4)
     assert [piece.start for piece in pieces] == [0, *(piece.stop for piece in pieces[:-1])]
-    for piece in pieces:
+    for copy, piece in zip(copies, pieces, strict=True):
         assert piece.start % PAGE == 0
         copy(target[piece], source[piece])
     np.testing.assert_array_equal(target, np.concatenate([source, np.full(PAGE, 7)]))

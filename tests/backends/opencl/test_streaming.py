@@ -126,9 +126,12 @@ def test_an_interrupted_run_is_over_before_the_next(engine, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    for step in "_finish", *(["_copy"] if isinstance(run, StreamedRun) else []):
+    steps = {"_finish": interrupt}
+    if isinstance(run, StreamedRun):
+        steps["_pieces"] = [(interrupt, slice(0), None)]
+    for step, replacement in steps.items():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(run, step, interrupt)
+            patch.setattr(run, step, replacement)
             patch.setattr(run._executable, "queue", Watched())
             engine.run(254 - images(1)[0], RunSpec())
         assert finished.pop() is None

@@ -10,6 +10,7 @@ from unetcl.graph.shape import Array, ceil_div
 PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
 PIECES, LEAST_PIECE = 24, 64 << 10  # on one core; bytes
 SHARED_PIECE = 768 << 10  # on several. OpenCV gives a core 64 KB at a time, so a smaller one is no quicker.
+LEAD = 768 << 10  # bytes of a streamed image
 LEAST_SHARED, LEAST_THREADS = 2 << 20, 4  # bytes
 
 Copy = Callable[[Array, Array], None]  # to, from; both are bytes
@@ -26,10 +27,15 @@ def copy_for(nbytes: int, least_shared: int = LEAST_SHARED) -> Copy:
     return (nbytes >= least_shared and _shared_copy()) or np.copyto
 
 
-def way_to_stream(nbytes: int) -> tuple[Copy, list[slice]]:
-    if (copy := copy_for(nbytes)) is not np.copyto:
-        return copy, pieces(nbytes, SHARED_PIECE)
-    return np.copyto, pieces(nbytes, max(nbytes // PIECES, LEAST_PIECE))
+def way_to_stream(nbytes: int) -> list[tuple[Copy, slice]]:
+    """The start is always copied on one core, so that the GPU has work while the others wake."""
+    copy = copy_for(nbytes - LEAD)
+    alone = nbytes if copy is np.copyto else LEAD
+    way: list[tuple[Copy, slice]] = [
+        (np.copyto, at) for at in pieces(alone, max(alone // PIECES, LEAST_PIECE))
+    ]
+    rest = pieces(nbytes - alone, SHARED_PIECE) if alone < nbytes else []
+    return way + [(copy, slice(alone + at.start, alone + at.stop)) for at in rest]
 
 
 def _shared_copy() -> Copy | None:

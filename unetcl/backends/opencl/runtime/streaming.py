@@ -37,8 +37,7 @@ class StreamedRun(StagedRun):
     def __init__(self, executable: Executable, staging: Staging, pixels: Array, extra: int = 0) -> None:
         super().__init__(executable, staging, pixels, extra)
         self._arrived = self._pinned[:4].data.cast("I")
-        self._copy, pieces = way_to_stream(pixels.nbytes)
-        self._pieces = [(at, self._bytes[at]) for at in pieces]
+        self._pieces = [(copy, at, self._bytes[at]) for copy, at in way_to_stream(pixels.nbytes)]
         self._first = self._calls.pop(0)
         self._point(STREAM, self._pinned.ctypes.data)
 
@@ -48,13 +47,13 @@ class StreamedRun(StagedRun):
                 self._executable.kernels[0][0].set_arg(index, np.uint64(address))
 
     def _start(self, pixels: Array) -> None:
-        source, arrived = pixels.reshape(-1), self._arrived
+        source, arrived = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8), self._arrived
         arrived[0] = 0
         try:
             if status := self._first[0](*self._first[1]):
                 self._fail(status, pixels)
-            for piece, pinned in self._pieces:
-                self._copy(pinned, source[piece])
+            for copy, piece, pinned in self._pieces:
+                copy(pinned, source[piece])
                 arrived[0] = piece.stop
         except BaseException:  # such as Ctrl-C: the kernel must not be left waiting
             arrived[0] = len(source)
@@ -80,9 +79,9 @@ class DeliveredRun(StreamedRun):
         assert export
         batch, _, height, width = export.source.shape
         dtype, count = np.dtype("f4" if export.threshold is None else "u1"), batch * height * width
-        super().__init__(executable, staging, pixels, PAGE + count * dtype.itemsize)
+        super().__init__(executable, staging, pixels, PAGE + ceil_div(count, 4) * 4 * dtype.itemsize)
         self._point(OUTBOX, self._extra.ctypes.data)
-        self._values, self._shape = self._extra[PAGE:].view(dtype), export.shape
+        self._values, self._shape = self._extra[PAGE:].view(dtype)[:count], export.shape
         top, left, bottom, right = export.window
         self._window = self._values.reshape(batch, height, width)[:, top:bottom, left:right]
         self._parcels = ceil_div(count, self._parcel)
