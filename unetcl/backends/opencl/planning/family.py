@@ -20,8 +20,10 @@ from unetcl.graph.blocks import ConvBlock, Feature, MapBlock, Scaling
 # Name: (module, class, the kind of device that it is tuned for), the preferred first.
 FAMILIES: dict[str, tuple[str, str, str]] = {
     "cpu": ("cpu", "CpuFamily", "cpu"),
-    "wgmma": ("nvidia.family", "WgmmaFamily", "gpu"),
-    "mma": ("nvidia.family", "MmaFamily", "gpu"),
+    "wgmma_3x3": ("nvidia.family", "WgmmaFamily", "gpu"),
+    "wgmma": ("nvidia.general.family", "WgmmaFamily", "gpu"),
+    "mma_3x3": ("nvidia.family", "MmaFamily", "gpu"),
+    "mma": ("nvidia.general.family", "MmaFamily", "gpu"),
     "portable": ("portable", "PortableFamily", "gpu"),
 }
 
@@ -36,6 +38,7 @@ class Trial(NamedTuple):
 class Family(ABC):
     name: str
     ignores_windows = False  # its kernels compute whole tensors
+    all_or_nothing = False  # it leaves a network to the families behind it, unless it can take every step
     features: frozenset[Feature] = frozenset()  # `accepts` is offered only blocks within these
 
     def __init__(self, hardware: Hardware, precision: Precision) -> None:

@@ -34,14 +34,13 @@ class Planner:
 
     def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> Section:
         """The tuned path's steps, each with its family."""
-        takers = [family.takes for family in self.families]
         graph = graph or self.simplified
         shapes = graph.shapes(shapes[graph.input])  # with the tensors that simplifying has added
-        steps = fuse(graph, shapes, takers, [*takers, fused.takes])
-        return [(step, self._family(step)) for step in steps]
-
-    def _family(self, step: Step) -> Family | None:
-        return None if isinstance(step, Node) else next((f for f in self.families if f.takes(step)), None)
+        if self.families and self.families[0].all_or_nothing:
+            steps = _shared_out(graph, shapes, self.families[:1])
+            if len(self.families) == 1 or _all_taken(graph, steps):
+                return steps
+        return _shared_out(graph, shapes, [family for family in self.families if not family.all_or_nothing])
 
     def tuned(self, pixels: tuple[int, ...], dtype: Any, job: RunSpec, *, stepwise: bool = False) -> Plan:
         """From the caller's pixels to the job's result. `stepwise` leaves every step's output to be read."""
@@ -87,7 +86,9 @@ class Planner:
         whole: Section = []
         for step, family in steps:
             known = [scaling_written(each) for each, _ in whole]
-            whole += [(each, self._family(each)) for each in scalings_read(step) if each not in known]
+            whole += [
+                (each, _family(each, self.families)) for each in scalings_read(step) if each not in known
+            ]
             whole.append((step, family))
         inner = {name for step, _ in whole for name in written(step)}
         inputs = list(dict.fromkeys(name for step, _ in whole for name in step.inputs if name not in inner))
@@ -105,6 +106,22 @@ class Planner:
         for node in nodes:
             _emit(plan, node, None)
         return plan
+
+
+def _shared_out(graph: Graph, shapes: dict[str, Shape], families: Sequence[Family]) -> Section:
+    takers = [family.takes for family in families]
+    return [(step, _family(step, families)) for step in fuse(graph, shapes, takers, [*takers, fused.takes])]
+
+
+def _family(step: Step, families: Sequence[Family]) -> Family | None:
+    return None if isinstance(step, Node) else next((f for f in families if f.takes(step)), None)
+
+
+def _all_taken(graph: Graph, steps: Section) -> bool:
+    """But for a final sigmoid or softmax."""
+    if steps and isinstance(graph[steps[-1][0].name].op, ops.Activation | ops.Softmax):
+        steps = steps[:-1] or steps
+    return all(family for _, family in steps)
 
 
 def _emit(plan: Plan, step: Step, family: Family | None) -> None:

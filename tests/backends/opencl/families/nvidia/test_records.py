@@ -108,7 +108,7 @@ def signed(records, dtype):
 def test_the_records_and_weights_compute_every_convolution(network, size, pick, units):
     graph, shape = random_unet(*network), (size[0], 4 * size[1], 4 * size[2], 3)
     hardware = Hardware("gpu", compute_units=units, max_allocation=1 << 34, nvidia_capability=(9, 0))
-    (family,) = choose_families(hardware, "fp16", ["wgmma"])
+    (family,) = choose_families(hardware, "fp16", ["wgmma_3x3"])
     family.setting = lambda block: (variants := family.variants(block))[pick % len(variants)]
     planner = Planner(graph, hardware, "fp16", [family])
     plan = planner.tuned(shape, np.uint8, RunSpec())

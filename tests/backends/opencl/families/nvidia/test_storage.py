@@ -47,7 +47,7 @@ def trays_of(layer, job, left):
 )
 def test_the_loaders_find_what_the_tray_stored(width, size, pick, units):
     shape, hardware = (size[0], 4 * size[1], 4 * size[2]), HOPPER._replace(compute_units=units)
-    launch, _ = launch_of(random_unet(width, 2), "wgmma", "fp16", shape, pick, hardware)
+    launch, _ = launch_of(random_unet(width, 2), "wgmma_3x3", "fp16", shape, pick, hardware)
     layers, jobs = tables_of(launch)
     arena, in_strips = np.full(launch.args[5].nbytes // 16, -2), set()
     for job in jobs:
@@ -85,11 +85,11 @@ def test_the_loaders_find_what_the_tray_stored(width, size, pick, units):
 
 
 def test_the_self_test_reaches_the_tray_with_both_shapes_a_pool_and_several_tiles():
-    case = next(case for case in block_cases() if case.units)
+    case = next(case for case in block_cases() if "large tiles" in case.name)
     batch, _, height, width = case.shape
     hardware = HOPPER._replace(compute_units=case.units)
     layers, jobs = tables_of(
-        launch_of(case.graph()[0], "wgmma", "fp16", (batch, height, width), 0, hardware)[0]
+        launch_of(case.graph()[0], "wgmma_3x3", "fp16", (batch, height, width), 0, hardware)[0]
     )
     tensors = layers["tray"]["tensors"][jobs["layer"], 0]
     assert {(2, 1), (2, 2), (4, 1), (4, 2)} <= set(zip(jobs["shape"], tensors, strict=True))

@@ -107,7 +107,7 @@ def tile_of(layer):
 
 
 @given(
-    st.sampled_from([("wgmma", "fp16"), ("wgmma", "fp32"), ("mma", "fp16")]),
+    st.sampled_from([("wgmma_3x3", "fp16"), ("wgmma_3x3", "fp32"), ("mma_3x3", "fp16")]),
     st.tuples(st.integers(1, 5), st.integers(1, 40), st.integers(1, 70)),
     st.integers(0, 50),
     st.sampled_from([2, 132]),
@@ -196,7 +196,7 @@ def test_a_head_on_paired_upsampled_rows_is_delivered_from_the_band_that_writes_
     net = RandomGraph(3)
     wide = net.add(ops.Resize("nearest"), net.relu(net.conv(net.input, 32)))
     net.conv(net.relu(net.conv(wide, 32)), 1, (1, 1))
-    launch, _ = launch_of(net.graph(), "wgmma", "fp16", (1, 256, 256))
+    launch, _ = launch_of(net.graph(), "wgmma_3x3", "fp16", (1, 256, 256))
     jobs, delivery = launch.args[0].values[2 * LAYER.itemsize :].view(JOB), launch.args[15]
     jobs = jobs[jobs["layer"] == 1]
     assert set(jobs["shape"]) == {2} and jobs["top"].min() == -1
@@ -206,13 +206,13 @@ def test_a_head_on_paired_upsampled_rows_is_delivered_from_the_band_that_writes_
 
 
 def test_the_whole_unet_is_one_launch_and_its_export():
-    launches = launch_of(random_unet(8, 5), "wgmma", "fp16", (1, 224, 224))
+    launches = launch_of(random_unet(8, 5), "wgmma_3x3", "fp16", (1, 224, 224))
     assert [launch.kernel for launch in launches] == ["convolutions", "export_result"]
 
 
 def test_a_launch_is_cut_to_fit_the_largest_allocation():
     small = HOPPER._replace(max_allocation=16 << 20)
-    launches = launch_of(random_unet(32, 2), "wgmma", "fp16", (1, 224, 224), hardware=small)[:-1]
+    launches = launch_of(random_unet(32, 2), "wgmma_3x3", "fp16", (1, 224, 224), hardware=small)[:-1]
     assert len(launches) > 1
     assert sum(launch.args[1] for launch in launches) == 10
     assert all(launch.args[5] is None or launch.args[5].nbytes <= 16 << 20 for launch in launches)
@@ -221,9 +221,9 @@ def test_a_launch_is_cut_to_fit_the_largest_allocation():
 @pytest.mark.parametrize(
     ("capability", "precision", "names"),
     [
-        ((9, 0), "fp16", ["wgmma", "mma", "portable"]),
-        ((9, 0), "fp32", ["wgmma", "portable"]),
-        ((8, 6), "fp16", ["mma", "portable"]),
+        ((9, 0), "fp16", ["wgmma_3x3", "wgmma", "mma_3x3", "mma", "portable"]),
+        ((9, 0), "fp32", ["wgmma_3x3", "wgmma", "portable"]),
+        ((8, 6), "fp16", ["mma_3x3", "mma", "portable"]),
         ((12, 0), "fp32", ["portable"]),
         ((7, 5), "fp16", ["portable"]),
         (None, "fp16", ["portable"]),

@@ -1,4 +1,4 @@
-"""The wgmma and mma families: 3×3 convolutions, with neighbours merged into one launch."""
+"""The wgmma_3x3 and mma_3x3 families, for networks of 3×3 convolutions alone, which become one launch."""
 
 import math
 from collections.abc import Sequence
@@ -41,11 +41,11 @@ MAX_WEIGHT_BYTES = 1 << 30  # in one launch
 
 
 class _TensorFamily(Family):
-    ignores_windows = True
+    ignores_windows = all_or_nothing = True
 
     @property
     def build(self) -> Build:
-        return Build(self.name == "wgmma", self.precision == "fp16")
+        return Build(self.name == "wgmma_3x3", self.precision == "fp16")
 
     @property
     def program(self) -> Program:
@@ -189,7 +189,7 @@ def _visible(convs: list[Conv], stop: int, last_use: dict[Memory, int]) -> list[
 class WgmmaFamily(_TensorFamily):
     """Hopper, in fp16, and in fp32 by splitting each value."""
 
-    name = "wgmma"
+    name = "wgmma_3x3"
 
     def runs_here(self) -> bool:
         return self.hardware.nvidia_capability == (9, 0)
@@ -198,7 +198,7 @@ class WgmmaFamily(_TensorFamily):
 class MmaFamily(_TensorFamily):
     """Ampere and newer, in fp16."""
 
-    name = "mma"
+    name = "mma_3x3"
 
     def runs_here(self) -> bool:
         return self.precision == "fp16" and (self.hardware.nvidia_capability or (0, 0)) >= (8, 0)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from unetcl.backends.opencl.families.nvidia.numbers import split_tf32, to_bf16, to_halves
 from unetcl.backends.opencl.families.nvidia.tiling import Build, is_thin, padded_outputs, parameter_rows
 from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant
@@ -81,16 +82,6 @@ def pair_rows(weights: Array, source: Operand) -> Array:
     return both
 
 
-def split_tf32(values: Array) -> tuple[Array, Array]:
-    """The values rounded to tf32's 11 bits, and the exact rest."""
-    high = ((values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
-    return high, values - high
-
-
-def to_bf16(values: Array) -> Array:
-    return ((values.view(np.uint32) + np.uint32(0x8000)) >> np.uint32(16)).astype(np.uint16)
-
-
 def _matrices(weights: Array, per_row: int) -> Array:
     """[chunk][8 outputs][tap][half of the chunk][output][per_row channels, which take 16 bytes]"""
     outputs, inputs = weights.shape[:2]
@@ -100,10 +91,7 @@ def _matrices(weights: Array, per_row: int) -> Array:
 
 
 def _fp16(weights: Array) -> Array:
-    with np.errstate(over="ignore"):
-        halves = weights.astype(np.float16)
-    halves[np.isinf(halves)] = np.nan  # which no ReLU hides, so it is reported
-    return _matrices(halves, 8)
+    return _matrices(to_halves(weights), 8)
 
 
 def _fp32(weights: Array) -> Array:

@@ -1,0 +1,148 @@
+// A convolution as an implicit matrix product: rows of weights by pixels.
+//
+// Each of the two warp groups sums 64 rows of weights by a strip of the grid, 8 points wide and 4 to 16 high. A row of
+// weights makes one output channel of one phase: one of the pixels that a point of the grid stands for. With phases
+// the host turns transposed, upsampling, narrow and depthwise convolutions into this same product, and a residual is
+// one more source, whose weights are ones.
+//
+// A warp can do little else while it issues products, so other warp groups load and prepare the stages for it.
+#include "nvidia/general/epilogue.cl"
+#include "nvidia/general/loads.cl"
+
+typedef struct {
+    const local uint2 *taps;
+    uint count, weights, pixels, row;
+} Products;
+
+#if WGMMA
+INLINE void each_tap(float *d, Products p, const int rows, const bool tf32) {
+#define TAP(tap) product(d, upsample(16u, p.weights + (tap).x), upsample(p.row, p.pixels + (tap).y), rows, tf32)
+    // The next taps are read before they are known to be needed; tables are followed by more of the record.
+    const local uint2 *next = p.taps;
+    uint2 taps[3];
+    EACH(i, 3) taps[i] = next[i];
+    uint left = p.count;
+    ROLLED for (; left >= 3; left -= 3) {
+        next += 3;
+        begin_products();
+        EACH(i, 3) TAP(taps[i]), taps[i] = next[i];
+        commit_products();
+    }
+    ROLLED for (; left; left--, taps[0] = taps[1]) {
+        begin_products();
+        TAP(taps[0]);
+        commit_products();
+    }
+}
+
+// In fp32 the small products come first.
+INLINE void multiply(const Worker *w, float *d, Products p, const local Segment *s, const int rows) {
+    if (!HALF) {
+        Products small = p;
+        small.weights += s->chunk_size / 2, small.pixels += 2 * s->region;
+        each_tap(d, small, rows, false);
+    }
+    each_tap(d, p, rows, !HALF);
+}
+
+#else
+INLINE void multiply(const Worker *w, float *d, Products p, const local Segment *s, const int rows) {
+    const uint lane = w->id % 32, weights = p.weights + w->id / 32 % 4 * 32 + lane / 8 % 2 * 16 + lane / 16 * 8 + lane % 8;
+    ROLLED for (uint n = 0; n < p.count; n++) {
+        const uint2 tap = p.taps[n];
+        const uint pixels = p.pixels + (tap.y & 0xffff) + lane / 16 * p.row + lane / 8 % 2 * (tap.y >> 16) + lane % 8;
+        uint a[4], b[4];
+        load_matrices(a, 16 * (weights + (tap.x & 0xffff)));
+        EACH(pair, rows / 2) {
+            load_matrices(b, 16 * (pixels + 2 * pair * p.row));
+            warp_product(d + 8 * pair, a, b), warp_product(d + 8 * pair + 4, a, b + 2);
+        }
+    }
+}
+#endif
+
+INLINE void multiply_stage(const Worker *w, float *d, Products p, const local Segment *s, uint rows) {
+    if (rows == MOST_ROWS) multiply(w, d, p, s, MOST_ROWS);
+    else if (rows == 4) multiply(w, d, p, s, 4);
+    else multiply(w, d, p, s, 8);
+}
+
+// Tensor cores round their sums toward zero, which adds up over thousands of products. So in fp32 they sum only one
+// stage, and the stages are added in ordinary arithmetic.
+INLINE void multiply_and_wait(const Worker *w, float *sums, Products p, const local Segment *s, uint rows) {
+    float part[SUMS];
+    EACH(i, SUMS) part[i] = 0.0f;
+    if (!HALF) await_products(part);
+    multiply_stage(w, HALF ? sums : part, p, s, rows);
+    await_products(HALF ? sums : part);
+    if (!HALF) EACH(i, SUMS) sums[i] += part[i];
+}
+
+INLINE void sum_products(Worker *w, Walk *walk, float *sums, uint rows) {
+    EACH(i, SUMS) sums[i] = 0.0f;
+    if (HALF) await_products(sums);
+    const uint group = w->warp / 4, barriers = walk->prepared ? BARRIER(w, ready, 0) : BARRIER(w, full, 0);
+    const local Segment *s = SEGMENTS(w);
+    ROLLED do {
+        const Operands o = s->operands[group];
+        const uint count = warp_uniform(s->stages), taps = warp_uniform(o.count), last_taps = warp_uniform(o.last_count);
+        Products p = {(const local uint2 *)(w->memory + s->taps), .row = warp_uniform(s->row)};
+        uint n = 0;
+        ROLLED do {
+            const uint start = stage_at(w, walk) / 16;
+            p.count = n + 1 == count ? last_taps : taps, p.weights = start + o.weights, p.pixels = start + o.pixels;
+            await_barrier(barriers + 8 * walk->slot, w->phases >> 8 * walk->prepared + walk->slot & 1);
+            multiply_and_wait(w, sums, p, s, rows);
+            arrive_if(w->id % 32 == 0, BARRIER(w, empty, walk->slot));
+            step_on(w, walk);
+        } while (++n < count);
+    } while (is_segment(w, ++s));
+}
+
+INLINE void consume_stages(Worker *w, Walk *walk) {
+    const local Layer *layer = LAYER(w);
+    const uint rows = warp_uniform(layer->tile_height), split = warp_uniform(layer->split);
+    const bool finishes = split + 1 == warp_uniform(layer->splits);
+    ROLLED for (; walk->done < walk->stages; walk->tile++) {
+        float sums[SUMS];
+        sum_products(w, walk, sums, rows);
+        w->id = forgotten(w->id);
+        if (!finishes) {
+            store_partials(w, sums);
+            continue;
+        }
+        if (split) {
+            if (w->id == 0) await_count(STATE(w) + JOB(w)->partials_counter, split);
+            sync_consumers();
+            add_partials(w, sums);
+        }
+        finish_tile(w, sums, HEADER(w)->tiles[walk->tile]);
+    }
+    if (finishes && warp_uniform(layer->totals.at)) add_totals(w);
+}
+
+INLINE void convolve(Worker *w, uint2 wait) {
+    const local Layer *layer = LAYER(w);
+    const Ring ring = layer->ring;
+    Walk walk = {{warp_uniform(ring.start), warp_uniform(ring.slot_size), warp_uniform(ring.slots), warp_uniform(ring.reloads)},
+                 warp_uniform(JOB(w)->count * layer->stages), !HALF || warp_uniform(layer->prologues)};
+    const uint parameter = w->id - 128, group = w->warp / 4;
+    load_first_weights(w, walk);
+    if (parameter < 128)
+        copy_async(address_of(w->memory + PARAMETERS + parameter),
+                   (ulong)(w->weights + JOB(w)->weights + parameter % 64 + parameter / 64 * layer->second_weights));
+    if (w->id < CONSUMERS) ((local double *)(w->memory + TOTALS))[w->id] = 0.0;
+    load_coefficients(w);
+    place_job(w);
+    await_inputs(w, wait);
+    if (group < 2) {
+        finish_coefficients(w);
+        if (layer->prologues) meet_preparers();
+        consume_stages(w, &walk);
+    } else if (!HALF || group == 2) {
+        load_stages(w, &walk);
+        ask_for_job(w);
+    } else {
+        prepare_stages(w, &walk);
+    }
+}

@@ -1,0 +1,199 @@
+// Pointwise ops, pools and resizes. A job is a box of planes, rows and columns.
+//
+// It copies the box that it needs of each source to local memory, all at once, and applies the prologues there.
+// Outside a source the nearest pixel stands in, which also repeats an axis of length 1.
+#include "nvidia/general/activations.cl"
+#include "nvidia/general/pixels.cl"
+#include "nvidia/general/prologue.cl"
+
+enum { COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, MAX_POOL, AVERAGE_POOL, RESIZE };
+
+// A `per_` field is 2^31 / the number, rounded up.
+typedef struct { uint rows, columns, per_rows, per_columns, count; } Box;
+
+typedef struct { int rows, columns, stride_y, stride_x; } Pooling;
+typedef struct { int first, second; float weight; int unused; } __attribute__((aligned(16))) Between;
+
+// In place of the Layout card. A job's `first` and `count` are its top and left in the output, and its `slice` and
+// `source_plane` those in the sources.
+typedef struct {
+    ulong rows, columns;  // of a resize: a Between for each of the output's
+    Window counted;       // of an average: the pixels that count
+    Pooling window;
+    Box output, sources;
+    uint op;
+    uint slopes;  // the coefficients of the result, or 0
+    uint tables;  // where the box's Betweens go
+} CARD MapOp;
+
+typedef struct {
+    ulong tensor, unused;
+    uint height, width, pixels, planes;
+    uint at, coefficients;
+    uint doubled;      // read through a nearest upsample
+    uint one_channel;  // which stands for all
+} CARD MapSource;
+
+#define MAP_OP(w) ((const local MapOp *)LAYOUT(w))
+#define MAP_SOURCES(w) ((const local MapSource *)SEGMENTS(w))
+#define MAP_LOOP(i, count) _Pragma("unroll 2") for (uint i = w->id; i < (count); i += THREADS)
+
+// The column, row and plane of a box's nth pixel.
+INLINE uint3 place_in(Box box, uint n) {
+    const uint line = mul_hi(2 * n, box.per_columns), plane = mul_hi(2 * line, box.per_rows);
+    return (uint3)(n - line * box.columns, line - plane * box.rows, plane);
+}
+
+INLINE local Pixel *staged(const Worker *w, uint source) { return (local Pixel *)(w->memory + MAP_SOURCES(w)[source].at); }
+
+INLINE float8 with_coefficients(const Worker *w, float8 x, uint table, uint plane) {
+    return (float8)(transformed(x.lo, coefficients_at(w, table, 2 * plane)),
+                    transformed(x.hi, coefficients_at(w, table, 2 * plane + 1)));
+}
+
+INLINE void load_box(const Worker *w, uint source) {
+    const MapSource s = MAP_SOURCES(w)[source];
+    const Box box = MAP_OP(w)->sources;
+    const int top = JOB(w)->slice, left = JOB(w)->source_plane;
+    const uint first_plane = JOB(w)->plane, image = JOB(w)->image * s.height * s.width, to = address_of(staged(w, source));
+    MAP_LOOP(i, box.count) {
+        const uint3 at = place_in(box, i);
+        const uint y = MIN(MAX(top + (int)at.y, 0) >> s.doubled, s.height - 1);
+        const uint x = MIN(MAX(left + (int)at.x, 0) >> s.doubled, s.width - 1);
+        const ulong pixel = (ulong)MIN(first_plane + at.z, s.planes - 1) * s.pixels + (image + y * s.width + x);
+        EACH(n, PIXEL_BYTES / 16) copy_async(to + i * PIXEL_BYTES + 16 * n, s.tensor + pixel * PIXEL_BYTES + 16 * n);
+    }
+}
+
+// Each thread does the pixels that it has loaded.
+INLINE void prepare_box(const Worker *w, uint source) {
+    const MapSource s = MAP_SOURCES(w)[source];
+    const Box box = MAP_OP(w)->sources;
+    local Pixel *pixels = staged(w, source);
+    if (s.coefficients)
+        MAP_LOOP(i, box.count) {
+            const uint plane = MIN(JOB(w)->plane + place_in(box, i).z, s.planes - 1);
+            pixels[i] = encoded(with_coefficients(w, decoded(pixels[i]), s.coefficients, plane));
+        }
+    if (s.one_channel) ROLLED for (uint i = w->id; i < box.count; i += THREADS) pixels[i] = encoded(decoded(pixels[i]).s0);
+}
+
+INLINE float8 larger_of(float8 a, float8 b) {
+    Plane x = {a}, y = {b};
+    EACH(i, 8) x.at[i] = max_or_nan(x.at[i], y.at[i]);
+    return x.all;
+}
+
+// No op turns an infinity into a number.
+INLINE float8 combined(float8 a, float8 b, uint op) {
+    if (op == ADD) return a + b;
+    if (op == SUBTRACT) return a - b;
+    if (op == MULTIPLY) return a * b;
+    if (op == DIVIDE) {
+        Plane x = {b};
+        EACH(i, 8) x.at[i] = quick_reciprocal(x.at[i]) + taint(x.at[i]);
+        return a * x.all;
+    }
+    return (op == MAXIMUM ? larger_of(a, b) : -larger_of(-a, -b)) + a * 0.0f + b * 0.0f;
+}
+
+INLINE Pixel larger_pixel(Pixel a, Pixel b) {
+    EACH(n, PIXEL_BYTES / 16) EACH(i, 4) {
+        const uint x = a.words[n][i], y = b.words[n][i];
+        a.words[n][i] = HALF ? larger_halves(x, y) : as_uint(max_or_nan(as_float(x), as_float(y)));
+    }
+    return a;
+}
+
+// Three rows and columns at a time; past the window's end its last is taken again.
+INLINE Pixel largest(const local Pixel *corner, Pooling window, uint pitch) {
+    Pixel best = *corner;
+    ROLLED for (int y = 0; y < window.rows; y += 3)
+        ROLLED for (int x = 0; x < window.columns; x += 3)
+            EACH(i, 3) EACH(j, 3)
+                best = larger_pixel(best, corner[MIN(y + i, window.rows - 1) * pitch + MIN(x + j, window.columns - 1)]);
+    return best;
+}
+
+// `top` and `left` are the corner's, in the source.
+INLINE float8 average(const Worker *w, const local Pixel *corner, uint pitch, int top, int left) {
+    const Window c = MAP_OP(w)->counted;
+    const int bottom = top + MAP_OP(w)->window.rows, right = left + MAP_OP(w)->window.columns;
+    float8 sum = 0.0f;
+    ROLLED for (int y = MAX(top, 0); y < MIN(bottom, (int)MAP_SOURCES(w)->height); y++)
+        ROLLED for (int x = MAX(left, 0); x < MIN(right, (int)MAP_SOURCES(w)->width); x++)
+            sum += decoded(corner[(y - top) * pitch + x - left]);
+    return sum * (1.0f / ((MIN(bottom, c.bottom) - MAX(top, c.top)) * (MIN(right, c.right) - MAX(left, c.left))));
+}
+
+INLINE float8 interpolated(const local Pixel *origin, uint pitch, Between y, Between x) {
+    float8 result = 0.0f;
+    EACH(i, 4) result += (i & 1 ? x.weight : 1.0f - x.weight) * (i & 2 ? y.weight : 1.0f - y.weight)
+        * decoded(origin[(i & 2 ? y.second : y.first) * (int)pitch + (i & 1 ? x.second : x.first)]);
+    return result;
+}
+
+// Slopes, the activation, and zeros in the lanes past the last channel.
+INLINE float8 finished(const Worker *w, float8 value, uint plane) {
+    const local Layer *layer = LAYER(w);
+    Plane x = {value};
+    if (MAP_OP(w)->slopes) x.all = with_coefficients(w, x.all, MAP_OP(w)->slopes, plane);
+    if (layer->activation.kind) x.all = activated(x.all, layer->activation);
+    EACH(i, 8) x.at[i] = 8 * plane + i < layer->channels ? x.at[i] : 0.0f;
+    return x.all;
+}
+
+// The common ops have a loop of their own, with no branch in it. `op` is then a constant.
+INLINE void compute_box(const Worker *w, const uint op, const bool finishes) {
+    const local Layer *layer = LAYER(w);
+    const local MapOp *map = MAP_OP(w);
+    const Job job = *JOB(w);
+    const Box box = map->output;
+    const Pooling window = map->window;
+    const uint pitch = map->sources.columns, plane_size = map->sources.rows * pitch;
+    const uint3 room = (uint3)(layer->width - job.count, layer->height - job.first, layer->planes - job.plane);
+    const uint width = layer->width, pixels = layer->pixels;
+    const ulong out = layer->output
+        + ((ulong)job.plane * pixels + ((job.image * layer->height + job.first) * width + job.count)) * PIXEL_BYTES;
+    const local Pixel *first = staged(w, 0), *second = staged(w, layer->segments - 1);
+    const local Between *rows = (const local Between *)(w->memory + map->tables), *columns = rows + box.rows;
+    ROLLED for (uint i = w->id; i < box.count; i += THREADS) {
+        const uint3 at = place_in(box, i);
+        const local Pixel *plane = first + at.z * plane_size;
+        const local Pixel *corner = plane + at.y * window.stride_y * pitch + at.x * window.stride_x;
+        float8 x;
+        if (op == RESIZE) x = interpolated(plane - job.slice * (int)pitch - job.source_plane, pitch, rows[at.y], columns[at.x]);
+        else if (op == MAX_POOL) x = decoded(largest(corner, window, pitch));
+        else if (op == AVERAGE_POOL)
+            x = average(w, corner, pitch, job.slice + at.y * window.stride_y, job.source_plane + at.x * window.stride_x);
+        else x = op == COPY ? decoded(first[i]) : combined(decoded(first[i]), decoded(second[i]), op);
+        if (finishes) x = finished(w, x, MIN(job.plane + at.z, layer->planes - 1));
+        const Pixel result = encoded(x);
+        const ulong to = out + ((ulong)at.z * pixels + (at.y * width + at.x)) * PIXEL_BYTES;
+        EACH(n, PIXEL_BYTES / 16) store_global_if(at.x < room.x & at.y < room.y & at.z < room.z, to + 16 * n, result.words[n]);
+    }
+}
+
+INLINE void map_box(Worker *w, uint2 wait) {
+    const local MapOp *map = MAP_OP(w);
+    const uint op = warp_uniform(map->op), sources = warp_uniform(LAYER(w)->segments);
+    load_coefficients(w);
+    if (op == RESIZE) {
+        const uint tables = address_of(w->memory + map->tables);
+        copy_units(w, tables, map->rows + JOB(w)->first * sizeof(Between), map->output.rows);
+        copy_units(w, tables + 16 * map->output.rows, map->columns + JOB(w)->count * sizeof(Between), map->output.columns);
+    }
+    await_inputs(w, wait);
+    ROLLED for (uint source = 0; source < sources; source++) load_box(w, source);
+    ask_for_job(w);
+    finish_coefficients(w);
+    if (LAYER(w)->prologues) sync_threads();
+    await_own_copies();
+    ROLLED for (uint source = 0; source < sources; source++) prepare_box(w, source);
+    sync_threads();
+    const bool finishes = warp_uniform(LAYER(w)->steps);
+    if (op == RESIZE && !finishes) compute_box(w, RESIZE, false);
+    else if (op == MAX_POOL && !finishes) compute_box(w, MAX_POOL, false);
+    else if (op == ADD && !finishes) compute_box(w, ADD, false);
+    else compute_box(w, op, true);
+}

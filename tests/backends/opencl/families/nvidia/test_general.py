@@ -1,0 +1,111 @@
+"""The general tensor-core kernel's logic, on the emulator, and the plans that lead to it."""
+
+import numpy as np
+import pytest
+
+from tests.backends.opencl.families.nvidia import emulator
+from unetcl.backends.engine import TOLERANCE, RunSpec, wrong_pixels
+from unetcl.backends.numpy import NumpyEngine
+from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.backends.opencl.planning.family import choose_families
+from unetcl.backends.opencl.planning.hardware import Hardware
+from unetcl.backends.opencl.planning.planner import Planner
+from unetcl.backends.opencl.runtime.devices import select_device
+from unetcl.graph import ops
+from unetcl.graph.builder import RandomGraph, random_unet
+from unetcl.validate.measure import measure
+from unetcl.validate.selftest import Suite, run_case
+
+BUILDS = pytest.mark.parametrize(
+    ("family", "precision"), [("wgmma", "fp16"), ("wgmma", "fp32"), ("mma", "fp16")]
+)
+HOPPER = Hardware(
+    "gpu", compute_units=132, nvidia_capability=(9, 0), global_bytes=80 << 30, max_allocation=20 << 30
+)
+JOB = RunSpec((1 / 64,), (-2,))
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    if not emulator.CLANG:
+        pytest.skip("the emulator needs clang")
+    emulator.install(monkeypatch)
+    return lambda multiprocessors: emulator.as_hopper(select_device("cpu"), multiprocessors)
+
+
+def normed(net, x):
+    gamma, beta = 1 + net.normal(2, net.channels[x], scale=0.2)
+    norm = ops.GroupNorm(gamma, beta, net.channels[x])
+    return net.add(ops.Activation("leaky_relu", 0.1), net.add(norm, x))
+
+
+def like_nnunet(rank):
+    """Only one source of the last wide convolution has a norm before it."""
+    net = RandomGraph(2, rank=rank)
+    skip = normed(net, net.conv(net.input, 32))
+    low = normed(net, net.conv(skip, 64, stride=(2,) * rank))
+    joined = net.add(ops.Concat(), net.conv_transpose(low, 32), skip)
+    net.conv(normed(net, net.conv(joined, 16)), 3, (1,) * rank)
+    return net.graph()
+
+
+def like_efficientnet():
+    net = RandomGraph(2)
+    skip = net.relu(net.batch_norm(net.conv(net.input, 24, (5, 5))))
+    x = net.conv(net.add(ops.Pool("max", (3, 3), (2, 2), (1, 1, 1, 1)), skip), 48, (1, 1))
+    x = net.add(ops.Activation("swish"), net.conv(x, 48, groups=48))
+    squeezed = net.relu(net.conv(net.add(ops.GlobalPool("average"), x), 6, (1, 1)))
+    gate = net.add(ops.Activation("sigmoid"), net.conv(squeezed, 48, (1, 1)))
+    x = net.conv(net.add(ops.Binary("multiply"), x, gate), 24, (1, 1))
+    x = net.add(ops.Binary("add"), net.add(ops.Resize("linear", (2, 2)), x), skip)
+    net.conv(net.relu(net.conv(x, 8)), 1)
+    return net.graph()
+
+
+@pytest.mark.parametrize(("precision", "first"), [("fp16", 0), ("fp32", 1)])
+def test_one_self_test_case_of_each_kind_passes(hopper, precision, first):
+    suite, one_each = Suite(("wgmma",), precision), {}
+    for case in suite.cases():
+        one_each.setdefault(case.group, case)
+    cases = [one_each[group] for group in sorted(one_each)[first::2]]
+    outcomes = {case.name: run_case(case, hopper(3), suite) for case in cases}
+    assert not {name: outcome.failure for name, outcome in outcomes.items() if outcome.failure}
+    assert sum(outcome.taken for outcome in outcomes.values()) > len(outcomes) / 2
+
+
+@BUILDS
+@pytest.mark.parametrize(
+    ("graph", "size", "paths"),
+    [
+        (like_nnunet(2), (2, 12, 20), {"import", "norm from totals"}),
+        (like_nnunet(3), (1, 4, 8, 8), {"split-K"}),
+        (like_efficientnet(), (2, 12, 20), {"gate", "delivery"}),
+    ],
+    ids=["norms", "volume", "gate"],
+)
+def test_a_network_in_one_launch_matches_numpy(hopper, family, precision, graph, size, paths):
+    engine = OpenCLEngine(graph, hopper(132), precision, families=[family], guarded=True)
+    pixels = np.random.default_rng(0).integers(0, 256, (*size, 2), np.uint8)
+    plan = engine.planner.tuned(pixels.shape, pixels.dtype, JOB)
+    assert [launch.family for launch in plan.launches] in ([family], [family, "plain"])
+    assert paths <= plan.paths[family]
+    expected, tolerance = NumpyEngine(graph).run(pixels, JOB), TOLERANCE[precision]
+    assert measure(engine.run(pixels, JOB), expected).passes(tolerance)
+    mask = engine.run(pixels, JOB._replace(threshold=0.5))
+    assert not wrong_pixels(mask, expected, 0.5, tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "general"),
+    [((9, 0), "fp16", "wgmma"), ((9, 0), "fp32", "wgmma"), ((8, 6), "fp16", "mma")],
+)
+def test_the_3x3_kernel_gets_only_networks_that_it_can_run_whole(capability, precision, general):
+    hardware = HOPPER._replace(nvidia_capability=capability)
+
+    def families(graph):
+        planner = Planner(graph, hardware, precision, choose_families(hardware, precision, None))
+        plan = planner.tuned((1, 64, 64, graph.input_channels), np.uint8, JOB)
+        return {launch.family for launch in plan.launches} - {"plain"}
+
+    assert families(random_unet(32, 3)) == {f"{general}_3x3"}
+    assert families(like_efficientnet()) == families(like_nnunet(2)) == {general}

@@ -1,0 +1,55 @@
+"""What the general kernel is compiled for."""
+
+from typing import NamedTuple
+
+from unetcl.backends.opencl.planning.plan import Program
+
+CONSUMERS = 256  # the threads of a work-group that multiply
+UNIT = 16  # bytes: local memory and weights are counted in these
+
+
+class Build(NamedTuple):
+    wgmma: bool
+    half: bool
+
+    @property
+    def threads(self) -> int:
+        return 512 if self.half else 384
+
+    @property
+    def sharers(self) -> int:
+        """Pixels of a halo that a warp group takes at once."""
+        return 128 if self.half else 64
+
+    @property
+    def local_units(self) -> int:
+        """All of Hopper's local memory, or of a consumer Ampere's, less what the driver takes."""
+        return (227 if self.wgmma else 98) * 1024 // UNIT - 8
+
+    @property
+    def chunk_planes(self) -> int:
+        return 2 if self.half else 1
+
+    @property
+    def regions(self) -> int:
+        """Units of a stage for each pixel of a plane."""
+        return 1 if self.half else 4
+
+    @property
+    def pixel_bytes(self) -> int:
+        return 16 if self.half else 32
+
+    @property
+    def block_units(self) -> int:
+        """16 rows of weights for one chunk."""
+        return 32 if self.half else 64
+
+    @property
+    def program(self) -> Program:
+        return Program.of(
+            "nvidia/general/network.cl",
+            LANES=1,
+            HALF=self.half,
+            WGMMA=self.wgmma,
+            LOCAL_BYTES=self.local_units * UNIT,
+        )
