@@ -234,3 +234,16 @@ def test_an_overflow_in_the_sums_is_an_error(device):
     model = model_of(identity(), device, method="none", patch=(4,), half_sums=True, activation="none")
     with pytest.raises(unetcl.InputError, match="overflowed"):
         model.segment(np.full((4, 4, 6), 1e6))
+
+
+def test_windows_are_not_blamed_on_a_layer_that_is_not_there(caplog):
+    source = replace(zoo.source_of(identity(2)), trained_size=(8, 8))
+    Model(replace(source, recipe=source.recipe.overridden(overlap=0.25)), device="numpy").predict(
+        np.ones((12, 20), np.uint8)
+    )
+    assert not caplog.messages
+
+    nodes = Node("x", ops.Input.of(1, 2)), Node("y", ops.Resize("nearest", size=(8, 8)), ("x",))
+    model_of(Graph(nodes, ("y",))).predict(np.ones((2, 12, 20, 1), np.uint8), spacing=(1, 1, 1))
+    assert "takes only 8×8" in caplog.text
+    assert "None" not in caplog.text

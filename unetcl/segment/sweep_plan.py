@@ -123,10 +123,13 @@ class SweepPlanner(NamedTuple):
                 yield from self._stacked(self._inexact(size, patch), notice)
 
     def _unasked(self, size: Size, patch: Size) -> str:
-        if self.recipe.patch or size == patch:
+        geometry = self.network.geometry
+        if self.recipe.patch or self.recipe.overlap is not None or size == patch:
             return ""
+        if geometry.fixed_size:
+            return f"The model takes only {sized(patch)}, so it runs on overlapping windows of that size."
         return (
-            f"Layer {self.network.geometry.global_layer!r} depends on the whole input, so the model runs on "
+            f"Layer {geometry.global_layer!r} depends on the whole input, so the model runs on "
             f"overlapping windows of {sized(patch)}, the size in its file. --patch and --overlap change them."
         )
 
