@@ -216,3 +216,21 @@ def test_a_truncated_file_gets_no_mask_and_the_rest_do(infer, tmp_path):
     (tmp_path / "b.jpg").write_bytes((tmp_path / "b.jpg").read_bytes()[:-300])
     assert "b.jpg is damaged or cut short" in infer("a.png", "b.jpg", status=1)
     assert [path.name for path in tmp_path.glob("results/*_mask.*")] == ["a_mask.png"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--mean 123.7,116.3,103.5 --std 58,57,57", "none"),
+        ("--std 255", "none"),
+        ("--preprocess imagenet --mean 0.485,0.456,0.406", "unit"),
+        ("--preprocess none --mean 123.7,116.3,103.5 --std 58,57,57", None),
+        ("--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225", None),
+    ],
+)
+def test_a_mean_that_would_scale_twice_gets_one_notice(infer, flags, advice):
+    for name, side in ("a", 8), ("b", 12):
+        Pillow.new("RGB", (side, side), "red").save(f"{name}.png")
+    notices = infer("a.png", "b.png", *flags.split())
+    assert notices.count("apply after") == bool(advice)
+    assert not advice or f"use --preprocess {advice}." in notices

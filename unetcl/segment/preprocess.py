@@ -1,7 +1,7 @@
 """How pixels become a network's input. Every method comes down to `pixel * scale + shift` for each channel.
 
 Ask `fixed_scaling` first, and `measure_scaling` if that gives None.
-The caller reports what `fill_missing` counts and what `depth_warning` returns.
+The caller reports what `fill_missing` counts and what `depth_warning` and `mean_warning` return.
 """
 
 import logging
@@ -88,6 +88,22 @@ def depth_warning(preprocessing: Preprocessing, dtype: DTypeLike, peak: float) -
         f"The 16-bit values reach only {int(peak)} of 65535, as 12-bit data does. They fill little of the "
         "range, so the model sees a nearly black image. Try --preprocess percentile, minmax or zscore."
     )
+
+
+def mean_warning(preprocessing: Preprocessing) -> str | None:
+    """A notice for a mean and a deviation that seem meant in place of the method, which they follow."""
+    method, mean, std = preprocessing.method, preprocessing.mean or (0,), preprocessing.std or (1,)
+    if method != "none" and (max(map(abs, mean)) > 2 or max(std) > 10):
+        return (
+            f"--mean and --std apply after --preprocess {method} ({_FORMULAS[method]}), but these look like "
+            "raw pixel values. If they are, use --preprocess none."
+        )
+    if method == "imagenet" and any(mean):
+        return (
+            "--preprocess imagenet already takes off ImageNet's mean, and --mean and --std apply after that. "
+            "To use them in its place, use --preprocess unit."
+        )
+    return None
 
 
 def describe(preprocessing: Preprocessing, channels: int) -> str:

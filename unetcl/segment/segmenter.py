@@ -19,6 +19,7 @@ from unetcl.segment.exclusive import are_exclusive, sample_of
 from unetcl.segment.network import Network, Runner
 from unetcl.segment.pixels import Pixels, Request, assembled
 from unetcl.segment.prepare import Prepared
+from unetcl.segment.preprocess import mean_warning
 from unetcl.segment.resample import Spacing
 from unetcl.segment.route import Progress, Route
 from unetcl.segment.sweep import Sweep
@@ -72,6 +73,8 @@ class Segmenter:
 
     def _new_route(self, pixels: Pixels, request: Request) -> Route | Sweep:
         network, recipe = self.network, recipe_for(self.network, request)
+        if notice := mean_warning(recipe.preprocessing):
+            self._say(notice)
         if network.sweeps or pixels.affine is not None:
             size = (pixels.depth or pixels.shape[0], *pixels.shape[1:3])[-network.graph.rank :]
             described = network.patch or network.recipe.halo is not None  # by a flag or by its package
