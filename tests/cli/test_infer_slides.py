@@ -88,7 +88,7 @@ def test_a_spacing_between_levels_is_resampled_as_pillow_does(spacing):
     [
         (["a.tif", "--level", 3], "no level 3, only 0 (160×200), 1 (40×50), 2 (20×25)"),
         (["a.tif", "--level", 1, "--spacing", 1], "Give one"),
-        (["b.npy", "--spacing", 1], "does not state its pixel size"),
+        (["b.npy", "--spacing", 1], "does not state its pixel size, so --spacing cannot be used. Leave"),
         (["b.npy", "--format", "png"], "cannot hold the 2 frames"),
         (["a.tif", "--channels", "DAPI"], "no channels called 'DAPI'"),
     ],

@@ -161,6 +161,11 @@ def test_a_path_near_a_training_says_what_to_give(folder):
     assert open_model(best).format == "nnU-Net v2 3d_fullres, fold 0"
 
 
+@pytest.mark.parametrize("name", ["plans.json", "dataset.json"])
+def test_a_trainings_json_files_stand_for_its_folder(folder, name):
+    assert open_model(folder / name).format == "nnU-Net v2 3d_fullres, fold 0"
+
+
 def test_fold_all_counts_only_alone_or_by_name(folder):
     shutil.copytree(folder / "fold_0", folder / "fold_all")
     assert open_model(folder).format.endswith("fold 0")

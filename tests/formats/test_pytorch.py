@@ -208,6 +208,7 @@ def test_torchscript_is_converted_only_when_trusted(tmp_path, monkeypatch):
             unetcl.load(path)
         assert "--trust-code" in extract(path, "-o", folder).stderr
         assert "--size HxW" in extract(path, "--trust-code", "-o", folder).stderr
+    assert "one number is too few" in extract(path, "--trust-code", "--size", "16", "-o", folder).stderr
     assert "Give a --size" in extract(path, "--trust-code", "--size", "4x4x4", "-o", folder).stderr
     assert extract(path, "--trust-code", "--size", "12x16", "-o", folder).exit_code == 0
     assert_matches(unetcl.load(folder, **RAW), module, (21, 14))

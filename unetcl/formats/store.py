@@ -138,7 +138,7 @@ def _load(folder: Path, entry: manifests.Entry) -> Array:
 def check_destination(folder: Path) -> None:
     """Refuse a place that holds something other than a model of ours."""
     if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Choose a folder for the model with -o.")
+        raise InputError(f"{folder} is a file. Choose a folder for the model.")
     # Listed first, so that a model which arrives meanwhile is recognised.
     others = [name for name in os.listdir(folder) if not name.startswith(".")] if folder.exists() else []
     if (manifest := peek(folder)) is not None:
@@ -146,7 +146,7 @@ def check_destination(folder: Path) -> None:
     elif others:
         raise InputError(
             f"{folder} holds {min(others)!r}, and is no model that unetcl extracted, so it is left alone. "
-            f"Give the model a folder of its own, such as -o {folder / 'model'}."
+            f"Give the model a folder of its own, such as {folder / 'model'}."
         )
 
 

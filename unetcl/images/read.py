@@ -236,7 +236,8 @@ def _at_spacing(raster: Raster, path: Path, request: Request, spacing: float, re
 
         size = place_of(raster.metadata.geotags).pixel_size
     if not size:
-        raise Unreadable("does not state its pixel size, so --spacing cannot be used. Choose a --level.")
+        advice = "Choose a --level" if len(raster.levels) > 1 else "Leave it out"
+        raise Unreadable(f"does not state its pixel size, so --spacing cannot be used. {advice}.")
     wanted = raster.size("Y") * size[1] / spacing, raster.size("X") * size[0] / spacing
     enough = [all(np.divide(sides, wanted) >= 1 - _SAME_SPACING) for sides in raster.levels]
     if sum(enough) > 1:

@@ -26,7 +26,9 @@ def _is_folder(path: Path) -> bool:
 
 
 def find_folder(path: Path, folds: tuple[str, ...]) -> Folder | None:
-    """The model that a path means: a training's folder, one fold of it, or one checkpoint."""
+    """The model that a path means: a training's folder, its plans, one fold of it, or one checkpoint."""
+    if path.name in ("plans.json", "dataset.json") and path.is_file() and _is_folder(path.parent):
+        path = path.parent
     if path.is_file():
         parent = path.absolute().parent.parent
         return Folder(parent, [path]) if path.suffix == ".pth" and (parent / "plans.json").exists() else None

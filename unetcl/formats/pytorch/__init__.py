@@ -31,7 +31,8 @@ def read_module(module: Any, shape: Any) -> Source:
 def read_torchscript(path: Path, shapes: Sequence[tuple[int, ...]] = (), size: Size = ()) -> Source:
     """Runs the file's code. Takes each input's channels and size, or else a size alone."""
     if not shapes and len(size) < 2:
-        raise InputError(f"{path} does not say what size it takes. Give --size HxW, or DxHxW for a volume.")
+        unsaid = "whether it is 2-D or 3-D, so one number is too few" if size else "what size it takes"
+        raise InputError(f"{path} does not say {unsaid}. Give --size HxW, or DxHxW for a volume.")
     _require(f"{path.name} is TorchScript, which")
     from unetcl.formats.pytorch.convert import convert_script
 

@@ -165,5 +165,6 @@ def select_device(wanted: str | None = None) -> Device:
         raise NoDeviceError(f"No OpenCL driver was found. {_DRIVERS['gpu']} For the CPU: {_DRIVERS['cpu']}")
     offered = "; ".join(f"{device.id} {device.hardware.name}" for device in devices)
     raise DeviceError(
-        f"No OpenCL device matches {choice!r}{'' if wanted else ' (PYOPENCL_CTX)'}. There are: {offered}."
+        f"No OpenCL device matches {choice!r}{'' if wanted else ' (PYOPENCL_CTX)'}. There are: {offered}. "
+        "Give an index, part of a name, gpu or cpu."
     )
