@@ -20,9 +20,9 @@ from unetcl.graph.blocks import ConvBlock, Feature, MapBlock, Scaling
 # Name: (module, class, the kind of device that it is tuned for), the preferred first.
 FAMILIES: dict[str, tuple[str, str, str]] = {
     "cpu": ("cpu", "CpuFamily", "cpu"),
-    "wgmma_3x3": ("nvidia.family", "WgmmaFamily", "gpu"),
+    "wgmma_3x3": ("nvidia.only3x3.family", "WgmmaFamily", "gpu"),
     "wgmma": ("nvidia.general.family", "WgmmaFamily", "gpu"),
-    "mma_3x3": ("nvidia.family", "MmaFamily", "gpu"),
+    "mma_3x3": ("nvidia.only3x3.family", "MmaFamily", "gpu"),
     "mma": ("nvidia.general.family", "MmaFamily", "gpu"),
     "portable": ("portable", "PortableFamily", "gpu"),
 }

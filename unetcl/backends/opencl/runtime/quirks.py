@@ -138,7 +138,7 @@ def build_options(file: str, device: Any) -> list[str]:
 
 
 def retargeted(binary: bytes) -> bytes:
-    """NVIDIA's OpenCL compiler makes PTX for sm_90, and `wgmma` needs sm_90a. See nvidia/signals.cl."""
+    """NVIDIA's OpenCL compiler makes PTX for sm_90; `wgmma` needs sm_90a. See nvidia/only3x3/signals.cl."""
     if _PTX_MARK not in binary:
         return binary
     ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", binary)

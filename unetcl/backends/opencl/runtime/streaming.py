@@ -1,6 +1,7 @@
 """Runs a plan whose first kernel reads the image from pinned memory while the host is still filling it.
 
-If that kernel is the whole network, it sends the result back in the same way. See pixels.cl and deliver.cl.
+If that kernel is the whole network, it sends the result back in the same way. See pixels.cl and deliver.cl
+in kernels/nvidia/only3x3, and transfers.cl in kernels/nvidia/general.
 """
 
 import ctypes

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
-from unetcl.backends.opencl.families.nvidia.records import JOB, LAYER
+from unetcl.backends.opencl.families.nvidia.only3x3.records import JOB, LAYER
 from unetcl.backends.opencl.planning.family import choose_families
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.graph.builder import random_unet
 
-# Patches, outputs and columns: the cases in teams.cl.
+# Patches, outputs and columns: the cases in consumers.cl.
 SHAPES = [(1, 32, 32), (2, 32, 32), (4, 32, 64), (1, 64, 64), (2, 64, 64)]
 
 
@@ -49,9 +49,9 @@ def matrix(stage, start, k_step, row_step, rows):
     return np.concatenate([stage[at], stage[at + k_step]], 1)
 
 
-def multiply(stage, source, team, count, columns):
+def multiply(stage, source, consumer, count, columns):
     """[pixel of a patch][the columns of each product in turn]"""
-    start, steps = source["start"][team], source["steps"]
+    start, steps = source["start"][consumer], source["steps"]
     sums = np.zeros((count, 64, columns))
     for n, row, column in np.ndindex(count, start["tap_rows"], 3):
         first = start["first"] + offset_of(n, steps["patch"]) + row * steps["taps"] + column
@@ -62,7 +62,9 @@ def multiply(stage, source, team, count, columns):
 
 def emulate(layer, jobs, inputs, weights, out):
     grid, (warp, row, x) = layer["grid"], np.indices((4, 2, 8)).reshape(3, -1)
-    for job, tile, team in ((j, n, t) for j in jobs for n in range(j["tiles"]) for t in range(j["teams"])):
+    for job, tile, consumer in (
+        (j, n, t) for j in jobs for n in range(j["tiles"]) for t in range(j["consumers"])
+    ):
         patches, outputs, columns = SHAPES[job["shape"]]
         left, sums = job["left"] + tile * grid["tile_width"], 0
         for step in range(job["steps"]):
@@ -70,7 +72,7 @@ def emulate(layer, jobs, inputs, weights, out):
             source, chunk = layer["source"][index], job["first_chunk"] + step
             chunk -= index * layer["source"][0]["chunks"]
             stage = load_stage(layer, source, job, left, chunk, inputs[index], weights)
-            sums += multiply(stage, source, team, patches * outputs // columns, columns)
+            sums += multiply(stage, source, consumer, patches * outputs // columns, columns)
         if columns > outputs:  # SUM swaps a patch's two rows with a product's two halves
             sums = sums.reshape(4, 2, 8, 2, 2, 32).swapaxes(1, 4).reshape(64, 128)
         column = np.arange(outputs)
@@ -79,7 +81,7 @@ def emulate(layer, jobs, inputs, weights, out):
         )
         for patch in range(patches):
             dx, dy = offset_of(patch, grid["patch"])
-            down = team * grid["team_rows"] + warp * grid["warp_rows"] + row * grid["spacing"] + dy
+            down = consumer * grid["consumer_rows"] + warp * grid["warp_rows"] + row * grid["spacing"] + dy
             image, y, real = locate(grid["rows"], len(out), job["top"] + down, left + dx + x)
             if job["line"] >= 0:
                 np.testing.assert_array_equal(job["line"] + down, image * grid["rows"]["height"] + y)

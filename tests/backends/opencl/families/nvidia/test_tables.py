@@ -7,10 +7,14 @@ from hypothesis import strategies as st
 
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.numpy import NumpyEngine
-from unetcl.backends.opencl.families.nvidia import packing
-from unetcl.backends.opencl.families.nvidia.records import JOB, LAYER, PIXELS
-from unetcl.backends.opencl.families.nvidia.tiling import Build
-from unetcl.backends.opencl.families.nvidia.transfers import IMPORT_ROWS, MOST_PARCELS, describe_import
+from unetcl.backends.opencl.families.nvidia.only3x3 import packing
+from unetcl.backends.opencl.families.nvidia.only3x3.records import JOB, LAYER, PIXELS
+from unetcl.backends.opencl.families.nvidia.only3x3.tiling import Build
+from unetcl.backends.opencl.families.nvidia.only3x3.transfers import (
+    IMPORT_ROWS,
+    MOST_PARCELS,
+    describe_import,
+)
 from unetcl.backends.opencl.planning.family import choose_families
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.plan import Pixels

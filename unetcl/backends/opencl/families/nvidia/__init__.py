@@ -1,1 +1,1 @@
-"""The NVIDIA tensor-core families, whose kernel is kernels/nvidia/network.cl."""
+"""The NVIDIA tensor-core families: `general` takes any network, `only3x3` those of 3×3 convolutions."""

@@ -2,8 +2,8 @@
 //
 // The pixels can be in pinned host memory that the host is still filling. Then the first layers run while
 // the rest of the image is copied. A warp takes tasks from an atomic counter: a segment of a few rows.
-#include "nvidia/load.cl"
-#include "nvidia/values.cl"
+#include "nvidia/only3x3/load.cl"
+#include "nvidia/only3x3/values.cl"
 
 #define ROWS_PER_COUNTER 8
 #define STREAM_HEADER 4096  // before streamed pixels; its first word says how many bytes have arrived

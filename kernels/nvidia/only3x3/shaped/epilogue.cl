@@ -1,4 +1,4 @@
-// From a team's sums to memory: residual, activation, scale and shift, pool or head.
+// From a consumer's sums to memory: residual, activation, scale and shift, pool or head.
 
 // It goes by the work-item's id, which the compiler does not know to be alike in a warp: the arithmetic
 // units for such values are slower.
@@ -7,7 +7,7 @@ INLINE Targets SHAPED(targets_of)(const local Layer *layer, const local Job *pla
     const Job job = *place;
     const bool odd = id & 4;  // the column
     const uint plane = job.first_output / 8 + id % 4, width = grid.rows.width, left = job.left + tile * grid.tile_width;
-    const uint2 first = (uint2)(left + id / 4 % 8, id / TEAM * grid.team_rows + id / 32 % 4 * grid.warp_rows);
+    const uint2 first = (uint2)(left + id / 4 % 8, id / WARP_GROUP * grid.consumer_rows + id / 32 % 4 * grid.warp_rows);
     Targets t = {.pixels = grid.pixels, .plane = plane, .planes_left = grid.planes - plane,
                  .out = layer->address[OUTPUT], .pooled_out = layer->address[POOLED],
                  .only_relu = HALF && layer->only_relu};
@@ -30,11 +30,11 @@ INLINE Targets SHAPED(targets_of)(const local Layer *layer, const local Job *pla
     return t;
 }
 
-INLINE Targets SHAPED(places_on)(Tray tray, uint id) {
-    const uint column = id / 4 % 8, first = tray.first + id / 32 % 4 * tray.warp + (column | column / 2 << 16);
-    Targets t = {.pooled_out = tray.tensors > 1};
-    EACH_PATCH(i) EACH(r, 2) t.pixel[i][r] = first + OFFSET_OF(i, tray.patch) + r * tray.row & 0xffff;
-    EACH(k, PATCHES / 2) t.pooled[k] = first + OFFSET_OF(2 * k, tray.patch) + column % 2 * tray.patch[0] >> 16;
+INLINE Targets SHAPED(staging_targets)(StagingSteps staging, uint id) {
+    const uint column = id / 4 % 8, first = staging.first + id / 32 % 4 * staging.warp + (column | column / 2 << 16);
+    Targets t = {.pooled_out = staging.tensors > 1};
+    EACH_PATCH(i) EACH(r, 2) t.pixel[i][r] = first + OFFSET_OF(i, staging.patch) + r * staging.row & 0xffff;
+    EACH(k, PATCHES / 2) t.pooled[k] = first + OFFSET_OF(2 * k, staging.patch) + column % 2 * staging.patch[0] >> 16;
     return t;
 }
 
@@ -91,15 +91,15 @@ INLINE void SHAPED(store_heads)(const float *sums, Targets t, const local float4
     }
 }
 
-INLINE void SHAPED(store_tile)(const float *sums, Targets t, uint tray, uint lane, const bool relu,
-                               const bool to_tray) {
+INLINE void SHAPED(store_tile)(const float *sums, Targets t, uint staging, uint lane, const bool relu,
+                               const bool to_staging) {
     enum { TILE = 128 * PATCHES };  // pixels
     uint words[PATCHES][OUTPUTS / 32][2][WORDS];
     EACH_GROUP(g) EACH_PATCH(i) EACH(r, 2) {
         uint *w = words[i][g][r];
         if (relu) encode_relu(w, PLANE_OF(i, r, g));
         else encode(w, PLANE_OF(i, r, g));
-        if (to_tray) lay_pixel(tray, TILE, lane % 4 + 4 * g, t.pixel[i][r], w);
+        if (to_staging) put_in_staging(staging, TILE, lane % 4 + 4 * g, t.pixel[i][r], w);
         else store_pixel_if(REAL(t.pixel[i][r], g), PLACE(t.out, t.pixels, t.pixel[i][r], g), w);
     }
     if (t.pooled_out)
@@ -111,7 +111,8 @@ INLINE void SHAPED(store_tile)(const float *sums, Targets t, uint tray, uint lan
                 const uint second = larger_word(words[other][g][0][j], words[other][g][1][j]);
                 best[j] = larger_word(lane & 4 ? second : first, swap_lanes(lane & 4 ? first : second, 4));
             }
-            if (to_tray) lay_pixel(tray + 16 * TRAY_POOLED, TILE / 4, lane % 4 + 4 * g, t.pooled[k], best);
+            if (to_staging)
+                put_in_staging(staging + 16 * STAGING_POOLED, TILE / 4, lane % 4 + 4 * g, t.pooled[k], best);
             else store_pixel_if(REAL(t.pooled[k], g), PLACE(t.pooled_out, t.pixels / 4, t.pooled[k], g), best);
         }
 }

@@ -6,7 +6,7 @@
 // the rest in bf16, then `high`. x * w is high * high plus two small products, which bf16 is precise enough for.
 //
 // An upsampled source is doubled along its rows only; down the columns, the weights do it.
-#include "nvidia/signals.cl"
+#include "nvidia/only3x3/signals.cl"
 
 #define HALO_SHARE 5  // pixels of the largest halo for each loader
 
@@ -20,13 +20,13 @@ INLINE void arrive_after_copies(local ulong *barrier) {
 }
 
 // Whether weights are the first to leave the L2 cache.
-INLINE ulong cache_policy(bool fleeting) {
+INLINE ulong cache_policy(bool evict_first) {
     ulong first = 0, normal = 0;
 #if WGMMA
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0; createpolicy.fractional.L2::evict_normal.b64 %1, 1.0;"
         : "=l"(first), "=l"(normal));
 #endif
-    return fleeting ? first : normal;
+    return evict_first ? first : normal;
 }
 
 // One warp's copy of weights, which `barrier` will wait for. With `last` the warp also arrives there.
@@ -55,10 +55,10 @@ INLINE void load_weights(local Shared *shared, const global uint4 *weights, uint
         const local Layer *layer = shared->layers + job.layer;
         const uint steps = job.tiles * job.steps, first_step = ring.step, rows = layer->parameter_rows;
         const uint first_group = job.first_output * layer->columns / 8;
-        const ulong policy = cache_policy(layer->fleeting);
+        const ulong policy = cache_policy(layer->evict_first);
         const uint late_step = first_step + steps - min(steps, layer->lead);
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
-            const local Source *source = layer->source + part % 2;
+            const local ConvInput *source = layer->source + part % 2;
             const uint2 chunks = chunks_of(&job, layer, part % 2);
             const uint bytes = stage_bytes(layer, part % 2), halo = 16 * source->start[0].weights;
             const uint group = source->steps.group, stride = layer->groups * group;
@@ -146,14 +146,14 @@ INLINE void load_halos(local Shared *shared, uint loader) {
         ROLLED for (uint part = 0; part < 2 * job.tiles; part++) {
             if (job.first_steps == (part % 2 ? job.steps : 0)) continue;
             const uint2 chunks = chunks_of(&job, layer, part % 2);
-            const Source source = layer->source[part % 2];
+            const ConvInput source = layer->source[part % 2];
             const Order order = source.order;
             const uint pitch = source.steps.pitch, halo_pixels = source.steps.plane, batch = layer->grid.batch;
             const uint left = job.left + part / 2 * (pitch - 2);
             const ulong plane_bytes = (ulong)order.pixels * PIXEL_BYTES;
             const ulong from = layer->address[FIRST_SOURCE + part % 2];
             const uint strip_bits = 31 - clz(order.pitch);
-            const uint strip_gap = TRAY && order.strip ? order.strip - order.pitch : 0;
+            const uint strip_gap = STAGING && order.strip ? order.strip - order.pitch : 0;
             Share share;
             EACH(i, HALO_SHARE) {
                 const uint at = loader + i * LOADERS, row = at * layer->per_pitch >> 16;

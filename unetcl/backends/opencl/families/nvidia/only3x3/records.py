@@ -15,7 +15,7 @@ ROWS = np.dtype(_words("height width period per_period"))
 ORDER = np.dtype(_words("period pitch strip pixels"))
 START = np.dtype(_words("first weights bytes tap_rows"))
 STEPS = np.dtype([("patch", "u4", 2), *_words("row channels taps group plane pitch")])
-SOURCE = np.dtype(
+CONV_INPUT = np.dtype(
     [
         ("start", START, 2),
         ("steps", STEPS),
@@ -27,18 +27,18 @@ SOURCE = np.dtype(
 GRID = np.dtype(
     [
         ("rows", ROWS),
-        *_words("batch planes pixels strip team_rows spacing warp_rows tile_width"),
+        *_words("batch planes pixels strip consumer_rows spacing warp_rows tile_width"),
         ("patch", "u4", (2, 2)),
     ]
 )
-TRAY = np.dtype([*_words("tensors first warp row"), ("patch", "u4", 2)])
+STAGING_STEPS = np.dtype([*_words("tensors first warp row"), ("patch", "u4", 2)])
 LAYER = np.dtype(
     [
         ("address", "u8", 5),
         *_words("lead splits"),
-        ("source", SOURCE, 2),
+        ("source", CONV_INPUT, 2),
         ("grid", GRID),
-        ("tray", TRAY, 2),
+        ("staging", STAGING_STEPS, 2),
         ("groups", "u4"),
         ("outputs", "u2"),
         ("columns", "u2"),
@@ -46,16 +46,16 @@ LAYER = np.dtype(
         ("slope", "f4"),
         ("expected", "u4", 3),
         ("only_relu", "u2"),
-        ("fleeting", "u2"),
+        ("evict_first", "u2"),
     ]
 )
 JOB = np.dtype(
     [
-        *_words("layer shape teams tiles steps first_steps split"),
+        *_words("layer shape consumers tiles steps first_steps split"),
         ("line", "i4"),
         ("left", "u4"),
         ("top", "i4"),
-        *_words("first_output first_chunk parked counter"),
+        *_words("first_output first_chunk partials counter"),
         ("waits", "u4", (3, 2)),
     ]
 )

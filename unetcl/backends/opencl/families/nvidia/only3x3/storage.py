@@ -1,11 +1,11 @@
-"""Where a launch's tensors lie, and in which order their pixels do. See tray.cl."""
+"""Where a launch's tensors lie, and in which order their pixels do. See staging.cl."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unetcl.backends.opencl.families.nvidia.layer import Conv, Order
-from unetcl.backends.opencl.families.nvidia.tiling import period, tall_rows
+from unetcl.backends.opencl.families.nvidia.only3x3.layer import Conv, Order
+from unetcl.backends.opencl.families.nvidia.only3x3.tiling import period, tall_rows
 from unetcl.backends.opencl.planning.plan import Memory
 from unetcl.graph.shape import ceil_div
 
@@ -21,18 +21,18 @@ class Storage(NamedTuple):
 
 def _strips(conv: Conv, scale: int) -> Order:
     """Tiles are stored whole, so a strip has room for one above the batch and one below."""
-    block, tiling = conv.block, conv.tiling
-    strip = (tall_rows(block) + 2 * tiling.height) * tiling.width // scale**2
-    return Order(period(block) // scale, tiling.width // scale, strip, strip * tiling.grid(block)[1])
+    block, tile = conv.block, conv.tile
+    strip = (tall_rows(block) + 2 * tile.height) * tile.width // scale**2
+    return Order(period(block) // scale, tile.width // scale, strip, strip * tile.grid(block)[1])
 
 
 def _suits_strips(conv: Conv, units: int) -> bool:
-    """The tray delays a tile, so it pays only where a work-group has another to go on with."""
-    tiling, plain = conv.tiling, Order.plain(conv.block.shape)
-    fills_tray = conv.build.has_tray and tiling.patches * tiling.outputs == 128 and tiling.splits == 1
+    """Staging delays a tile, so it pays only where a work-group has another to go on with."""
+    tile, plain = conv.tile, Order.plain(conv.block.shape)
+    fills_staging = conv.build.has_staging and tile.patches * tile.outputs == 128 and tile.splits == 1
     most = min(STRIPS_GROWTH * plain.pixels + STRIPS_SPARE, 1 << 31)
-    several = math.prod(tiling.grid(conv.block)) > units
-    return fills_tray and several and conv.only_relu and _strips(conv, 1).pixels < most
+    several = math.prod(tile.grid(conv.block)) > units
+    return fills_staging and several and conv.only_relu and _strips(conv, 1).pixels < most
 
 
 def allocate(convs: Sequence[Conv], visible: Sequence[Memory], units: int) -> Storage:
@@ -49,7 +49,7 @@ def allocate(convs: Sequence[Conv], visible: Sequence[Memory], units: int) -> St
             above, nbytes = 0, memory.nbytes
             if in_strips:
                 strips[memory] = order = _strips(conv, scale)
-                above = 16 * order.pitch * conv.tiling.height // scale
+                above = 16 * order.pitch * conv.tile.height // scale
                 nbytes = 16 * order.pixels * ceil_div(conv.block.shape.channels, 8)
             addresses[memory] = 1 << 56 | arena + above
             arena += ceil_div(nbytes, 1024) * 1024

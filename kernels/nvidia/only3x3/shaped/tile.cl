@@ -1,9 +1,10 @@
-// A team's share of a tile.
+// A consumer's share of a tile.
 //
-// The sums start from zero and get their bias last, so that nothing but the brief precedes the first product.
-#include "nvidia/shaped/products.cl"
-#include "nvidia/shaped/splits.cl"
-#include "nvidia/shaped/epilogue.cl"
+// The sums start from zero and get their bias last, so that nothing but the tile descriptor precedes the first
+// product.
+#include "nvidia/only3x3/shaped/products.cl"
+#include "nvidia/only3x3/shaped/splits.cl"
+#include "nvidia/only3x3/shaped/epilogue.cl"
 
 INLINE void SHAPED(end_products)(local Shared *shared, float *sums, const Ring *ring, uint lane) {
     if (!STAGES_RUNNING) return;
@@ -15,7 +16,7 @@ INLINE void SHAPED(compute_tile)(local Shared *shared, Turn *next, Ring *ring, g
                                  uint lane) {
     enum { SMALL = WGMMA && SUMS <= 32 };
     const Turn turn = *next;
-    const local Layer *layer = shared->layers + turn.brief.layer;
+    const local Layer *layer = shared->layers + turn.tile_desc.layer;
     const local Job *job = shared->jobs + turn.n % QUEUE;
     const local float4 *parameters = shared->parameters[turn.n % QUEUE];  // they come with the job's first stage
     Targets targets;
@@ -25,9 +26,9 @@ INLINE void SHAPED(compute_tile)(local Shared *shared, Turn *next, Ring *ring, g
     SHAPED(settle)(sums);
 
     // The operands change outside the inner loop, so that they stay in uniform registers.
-    Operands o = turn.brief.operands;
-    uint step = 0, stop = turn.brief.first_steps ? turn.brief.first_steps : turn.brief.steps;
-    ROLLED for (;; stop = turn.brief.steps, o = operands_of(layer->source + 1, warp / 4)) {
+    Operands o = turn.tile_desc.operands;
+    uint step = 0, stop = turn.tile_desc.first_steps ? turn.tile_desc.first_steps : turn.tile_desc.steps;
+    ROLLED for (;; stop = turn.tile_desc.steps, o = operands_of(layer->source + 1, warp / 4)) {
         ROLLED do {
             const uint stage = next_stage(ring, o.start.bytes);
             AWAIT(shared->full, ring->step);
@@ -36,20 +37,21 @@ INLINE void SHAPED(compute_tile)(local Shared *shared, Turn *next, Ring *ring, g
             WARP_ARRIVES(shared->empty, ring->step - STAGES_RUNNING, lane | (STAGES_RUNNING && !step));
             ring->step++;
         } while (++step < stop);
-        if (step == turn.brief.steps) break;
+        if (step == turn.tile_desc.steps) break;
     }
 
     Lanes bias[OUTPUTS / 32];
-    EACH_GROUP(g) bias[g] = parameter(parameters, turn.brief.parameter_rows, g, 0, lane);
-    if (FITS_TRAY && turn.brief.tray.tensors) {  // it reads ahead while the last products run
-        const bool clear = is_over(ADDRESS(shared->cleared), ++next->trays % 2);  // at first, at once
+    EACH_GROUP(g) bias[g] = parameter(parameters, turn.tile_desc.parameter_rows, g, 0, lane);
+    if (FITS_STAGING && turn.tile_desc.staging.tensors) {  // it reads ahead while the last products run
+        const bool clear = is_over(ADDRESS(shared->staging_empty), ++next->staged % 2);  // at first, at once
         next_turn(shared, next, warp / 4);
-        if (!clear) AWAIT(shared->cleared, next->trays);
+        if (!clear) AWAIT(shared->staging_empty, next->staged);
         SHAPED(end_products)(shared, sums, ring, lane);
         SHAPED(add_bias)(sums, bias);
-        SHAPED(store_tile)(sums, SHAPED(places_on)(turn.brief.tray, turn.id), ADDRESS(shared->tray), lane, true, true);
+        SHAPED(store_tile)(sums, SHAPED(staging_targets)(turn.tile_desc.staging, turn.id),
+                           ADDRESS(shared->staging), lane, true, true);
         sync_warp();
-        WARP_ARRIVES(shared->laid, 0, lane);
+        WARP_ARRIVES(shared->staging_full, 0, lane);
         return end_turn(shared, &turn, lane);
     }
     const uint splits = CAN_SPLIT ? layer->splits : 1;

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unetcl.backends.opencl.families.nvidia import packing
-from unetcl.backends.opencl.families.nvidia.tiling import (
+from unetcl.backends.opencl.families.nvidia.only3x3 import packing
+from unetcl.backends.opencl.families.nvidia.only3x3.tiling import (
     Build,
-    Tiling,
+    TileShape,
     interleaved,
     is_thin,
     padded_outputs,
@@ -36,11 +36,11 @@ class Order(NamedTuple):
 
 
 class Conv(NamedTuple):
-    """A block with its tiling and its tensors."""
+    """A block with its tile shape and its tensors."""
 
     block: ConvBlock
     build: Build
-    tiling: Tiling
+    tile: TileShape
     sources: tuple[Tensor, ...]
     residual: Tensor | None
     output: Tensor
@@ -57,7 +57,7 @@ class Conv(NamedTuple):
 
     @property
     def paired(self) -> bool:
-        return self.tiling.paired(self.build)
+        return self.tile.paired(self.build)
 
     @property
     def only_relu(self) -> bool:
@@ -66,9 +66,9 @@ class Conv(NamedTuple):
         return slope_of(block) == 0 and not (block.residual or block.after or block.head)
 
     @property
-    def team_rows(self) -> int:
-        """From the first team's first row to the second's."""
-        return 1 if interleaved(self.block) and not self.paired else self.tiling.height // 2
+    def consumer_rows(self) -> int:
+        """From the first consumer's first row to the second's."""
+        return 1 if interleaved(self.block) and not self.paired else self.tile.height // 2
 
 
 def slope_of(block: ConvBlock) -> float | None:
@@ -83,42 +83,44 @@ def _rows(height: int, width: int, rows: int) -> tuple[int, ...]:
     return height, width, rows, ceil_div(1 << 32, rows)
 
 
-def _patch_steps(tiling: Tiling, spacing: int) -> list[tuple[int, int]]:
-    """Columns and rows from a team's patch 0 to its patches 1 and 2."""
-    return [(8 * n, 0) if tiling.across > n else (0, 8 * spacing * n // tiling.across) for n in (1, 2)]
+def _patch_steps(tile: TileShape, spacing: int) -> list[tuple[int, int]]:
+    """Columns and rows from a consumer's patch 0 to its patches 1 and 2."""
+    return [(8 * n, 0) if tile.across > n else (0, 8 * spacing * n // tile.across) for n in (1, 2)]
 
 
 def _operands(conv: Conv, source: Operand) -> tuple[Any, Any]:
-    """Each team's start in a stage, and the steps from there. See operands.cl."""
-    block, build, tiling = conv[:3]
-    pitch, spacing = tiling.width + 2, 1 + ((interleaved(block) or conv.paired) and not source.upsampled)
-    taps, weights = tap_rows(source, conv.paired), tiling.halo_bytes(source, build) // 16
-    rows, own_weights = (0, conv.team_rows), 0
+    """Each consumer's start in a stage, and the steps from there. See operands.cl."""
+    block, build, tile = conv[:3]
+    pitch, spacing = tile.width + 2, 1 + ((interleaved(block) or conv.paired) and not source.upsampled)
+    taps, weights = tap_rows(source, conv.paired), tile.halo_bytes(source, build) // 16
+    rows, own_weights = (0, conv.consumer_rows), 0
     if source.upsampled and conv.paired:
-        rows = 1, 1 + conv.team_rows // 2  # the tile starts on an odd row, which needs none above its own
+        rows = 1, 1 + conv.consumer_rows // 2  # the tile starts on an odd row, which needs none above its own
     elif source.upsampled:
         own_weights = 16 * 3 * taps
-    stage, plane = tiling.stage_bytes(source, build), tiling.halo_pixels(source)
-    starts = [(row * pitch, weights + team * own_weights, stage, taps) for team, row in enumerate(rows)]
-    patches = [y * pitch + x for x, y in _patch_steps(tiling, spacing)]
+    stage, plane = tile.stage_bytes(source, build), tile.halo_pixels(source)
+    starts = [
+        (row * pitch, weights + consumer * own_weights, stage, taps) for consumer, row in enumerate(rows)
+    ]
+    patches = [y * pitch + x for x, y in _patch_steps(tile, spacing)]
     strides = (pitch, 2 * pitch) if conv.paired and is_thin(source) else (plane, pitch)
     group = build.group_bytes(source, conv.paired) // 16
     return starts, (patches, spacing * pitch, *strides, group, plane, pitch)
 
 
-def _trays(conv: Conv, warp_rows: int, spacing: int, patches: list[tuple[int, int]]) -> list[Any]:
-    """Each team's steps on the tray."""
+def _staging_steps(conv: Conv, warp_rows: int, spacing: int, patches: list[tuple[int, int]]) -> list[Any]:
+    """Each consumer's steps in the staging buffer."""
 
     def step(x: int, y: int) -> int:
-        return y * conv.tiling.width + x + (y * conv.tiling.width // 4 + x // 2 << 16)
+        return y * conv.tile.width + x + (y * conv.tile.width // 4 + x // 2 << 16)
 
     rest = step(0, warp_rows), step(0, spacing), [step(*patch) for patch in patches]
-    return [(1 + bool(conv.pooled), step(0, team * conv.team_rows), *rest) for team in (0, 1)]
+    return [(1 + bool(conv.pooled), step(0, consumer * conv.consumer_rows), *rest) for consumer in (0, 1)]
 
 
 def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | None, Order]) -> int:
     """Fill in a layer whose weights start at this offset, and return where they end."""
-    block, build, tiling = conv[:3]
+    block, build, tile = conv[:3]
     *starts, parameters, end = accumulate(packing.section_sizes(block, build), initial=offset)
     weights = dict(zip(packing.sections(block, build), starts, strict=True))
     for index, source in enumerate(block.sources):
@@ -134,11 +136,9 @@ def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | N
     batch, channels, height, width = block.shape
     spacing = 1 + (interleaved(block) and not conv.paired)
     order = strips.get(conv.output.memory, Order.plain(block.shape))
-    warp_rows, patches = (
-        (4, [(0, 2), (8, 0)]) if conv.paired else (2 * spacing, _patch_steps(tiling, spacing))
-    )
+    warp_rows, patches = (4, [(0, 2), (8, 0)]) if conv.paired else (2 * spacing, _patch_steps(tile, spacing))
     if order.strip:
-        layer["tray"] = _trays(conv, warp_rows, spacing, patches)
+        layer["staging"] = _staging_steps(conv, warp_rows, spacing, patches)
     fields: dict[str, Any] = {
         "grid": (
             _rows(height, width, period(block)),
@@ -146,18 +146,18 @@ def describe(layer: np.void, conv: Conv, offset: int, strips: Mapping[Memory | N
             ceil_div(channels, 8),
             order.pixels,
             order.strip,
-            conv.team_rows,
+            conv.consumer_rows,
             spacing,
             warp_rows,
-            tiling.width,
+            tile.width,
             patches,
         ),
         "groups": (1 + conv.paired) * padded_outputs(block) // 8,
         "only_relu": conv.only_relu,
         "columns": 1 + conv.paired,
-        "outputs": tiling.outputs,
-        "per_pitch": ceil_div(1 << 16, tiling.width + 2),
-        "splits": tiling.splits,
+        "outputs": tile.outputs,
+        "per_pitch": ceil_div(1 << 16, tile.width + 2),
+        "splits": tile.splits,
         "parameters": parameters // 16,
         "parameter_rows": parameter_rows(block),
         "after": bool(block.after),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import ceil_div
 
-# (patches of 8×8 pixels for each of two teams, outputs): the cases in teams.cl.
+# (patches of 8×8 pixels for each of two consumers, outputs): the cases in consumers.cl.
 TILE_SHAPES = ((1, 32), (2, 32), (4, 32), (1, 64), (2, 64))
 MAX_HALO = 5 * 128  # pixels
 PARAMETER_BYTES = 2048
@@ -24,14 +24,14 @@ class Build(NamedTuple):
         return 16 if self.half else 8
 
     @property
-    def has_tray(self) -> bool:
-        """See tray.cl."""
+    def has_staging(self) -> bool:
+        """Whether the epilogue has a staging buffer. See staging.cl."""
         return self.wgmma and self.half
 
     @property
     def ring_bytes(self) -> int:
-        """With 27 KB of tables and any tray, all of Hopper's local memory, or of the smallest Ampere's."""
-        return (71 if not self.wgmma else 159 if self.has_tray else 199) * 1024
+        """With 27 KB of tables and any staging buffer, all local memory of Hopper or the smallest Ampere."""
+        return (71 if not self.wgmma else 159 if self.has_staging else 199) * 1024
 
     def chunks(self, source: Operand) -> int:
         return ceil_div(source.shape.channels, self.chunk)
@@ -41,7 +41,7 @@ class Build(NamedTuple):
         return self.wgmma and self.half and is_narrow(block)
 
     def group_bytes(self, source: Operand, paired: bool) -> int:
-        """One chunk's weights for 8 columns, both teams' if they differ."""
+        """One chunk's weights for 8 columns, both consumers' if they differ."""
         sets = 1 + (source.upsampled and not paired)
         return sets * tap_rows(source, paired) * 3 * (256 if self.half else 512)
 
@@ -50,7 +50,7 @@ class Build(NamedTuple):
         return self.group_bytes(source, paired) * (1 + paired) * outputs // 8
 
 
-class Tiling(NamedTuple):
+class TileShape(NamedTuple):
     patches: int
     across: int  # patches side by side
     outputs: int
@@ -126,7 +126,7 @@ def parameter_rows(block: ConvBlock) -> int:
     return 1 + 2 * bool(block.after) + (block.head.shape.channels + 1 if block.head else 0)
 
 
-def tile_shapes(block: ConvBlock, build: Build) -> Iterator[Tiling]:
+def tile_shapes(block: ConvBlock, build: Build) -> Iterator[TileShape]:
     for patches, outputs in TILE_SHAPES:
         if padded_outputs(block) % outputs:
             continue
@@ -135,48 +135,48 @@ def tile_shapes(block: ConvBlock, build: Build) -> Iterator[Tiling]:
         if block.head and outputs != padded_outputs(block):
             continue
         for across in 4, 2, 1:
-            tiling = Tiling(patches, across, outputs)
-            if tiling.paired(build) and not (across == 2 and build.can_pair(block)):
+            tile = TileShape(patches, across, outputs)
+            if tile.paired(build) and not (across == 2 and build.can_pair(block)):
                 continue
             if across <= patches and all(
-                tiling.halo_pixels(source) <= MAX_HALO
-                and (3 if build.wgmma else 2) * tiling.stage_bytes(source, build) <= build.ring_bytes
+                tile.halo_pixels(source) <= MAX_HALO
+                and (3 if build.wgmma else 2) * tile.stage_bytes(source, build) <= build.ring_bytes
                 for source in block.sources
             ):
-                yield tiling
+                yield tile
 
 
-def tilings(block: ConvBlock, build: Build, units: int) -> list[Tiling]:
-    """The tilings worth trying on a GPU of this many multiprocessors, the cheapest by the model first."""
+def ranked_shapes(block: ConvBlock, build: Build, units: int) -> list[TileShape]:
+    """The shapes worth trying on a GPU of this many multiprocessors, the cheapest by the model first."""
     chunks, found = sum(map(build.chunks, block.sources)), []
     for shape in tile_shapes(block, build):
         found.append(shape)
         if shape.patches < 4:  # CAN_SPLIT in the kernel
             most = min(chunks // 2, 1.5 * units / math.prod(shape.grid(block)))
             found += [shape._replace(splits=splits) for splits in (2, 3, 4, 6, 8, 12, 16) if splits <= most]
-    return sorted(found, key=lambda tiling: cycles(block, tiling, build, units))
+    return sorted(found, key=lambda tile: cycles(block, tile, build, units))
 
 
-def tile_cycles(block: ConvBlock, tiling: Tiling, build: Build) -> float:
+def tile_cycles(block: ConvBlock, tile: TileShape, build: Build) -> float:
     """A stage takes the longest of its products, its traffic in local memory, and its loads.
 
     The numbers here and in `cycles` are fitted to timings of ZF_UNET_224 on Hopper.
     """
     cycles, passes = 0.0, 1 if build.half and build.wgmma else 2
-    paired = tiling.paired(build)
-    columns = (1 + paired) * tiling.outputs
+    paired = tile.paired(build)
+    columns = (1 + paired) * tile.outputs
     for source in block.sources:
-        products = 2 * tiling.patches * tiling.outputs // columns * 3 * tap_rows(source, paired) * passes
-        local = products * (16 + columns / 4) + tiling.stage_bytes(source, build) / 320
-        loaded = 32 * tiling.halo_pixels(source) + tiling.weight_bytes(source, build)
+        products = 2 * tile.patches * tile.outputs // columns * 3 * tap_rows(source, paired) * passes
+        local = products * (16 + columns / 4) + tile.stage_bytes(source, build) / 320
+        loaded = 32 * tile.halo_pixels(source) + tile.weight_bytes(source, build)
         cycles += build.chunks(source) * (max(products * columns / 2, local, loaded / 43) + 20)
-    return cycles / tiling.splits + 1600 + tiling.patches * tiling.outputs
+    return cycles / tile.splits + 1600 + tile.patches * tile.outputs
 
 
-def cycles(block: ConvBlock, tiling: Tiling, build: Build, units: int) -> float:
-    job, waves = tile_cycles(block, tiling, build), math.prod(tiling.grid(block)) * tiling.splits / units
-    if tiling.splits > 1:
-        job += 1800 + 10 * tiling.patches * tiling.outputs * tiling.splits
+def cycles(block: ConvBlock, tile: TileShape, build: Build, units: int) -> float:
+    job, waves = tile_cycles(block, tile, build), math.prod(tile.grid(block)) * tile.splits / units
+    if tile.splits > 1:
+        job += 1800 + 10 * tile.patches * tile.outputs * tile.splits
     return job * (
         0.8 * max(1, waves) + 0.2 * math.ceil(waves) + 0.14
     )  # the next layer fills most of a last wave

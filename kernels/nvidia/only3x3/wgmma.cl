@@ -1,5 +1,5 @@
 // Products on Hopper's wgmma, which reads both matrices straight from local memory.
-#include "nvidia/operands.cl"
+#include "nvidia/only3x3/operands.cl"
 #if WGMMA
 
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -18,7 +18,7 @@
 // 8x8 matrices from `start`: `k_step` to the next 8 channels and `row_step` to the next 8 rows.
 INLINE ulong descriptor(uint start, uint k_step, uint row_step) { return upsample(row_step, start + (k_step << 16)); }
 
-// In fp16 a stage's last products are still running when the team goes on to the next stage.
+// In fp16 a stage's last products are still running when the consumer goes on to the next stage.
 #define STAGES_RUNNING HALF
 INLINE void await_previous_stage(void) {
     if (HALF) asm volatile(SM90A "wgmma.wait_group.sync.aligned 1;" ::: "memory");

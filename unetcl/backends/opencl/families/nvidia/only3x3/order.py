@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 LONG_JOB_CYCLES = 25000
-SHORT_JOB_CYCLES = 7000  # a team takes about 1000 to begin a job
+SHORT_JOB_CYCLES = 7000  # a consumer takes about 1000 to begin a job
 HOST_CYCLES_PER_BYTE = 0.09  # of the GPU, while the host copies the image
 HANDOVER_CYCLES = 5000  # from one job's end to the start of a job that waits for it
 SLACK = 0.3  # of a job's time: it may end so much later than foreseen

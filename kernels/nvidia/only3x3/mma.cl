@@ -1,5 +1,5 @@
 // Products on mma.sync, for Ampere and newer, in fp16. Each warp loads its matrices into registers.
-#include "nvidia/operands.cl"
+#include "nvidia/only3x3/operands.cl"
 #if !WGMMA
 
 INLINE void load_matrices(uint *m, uint at) {

@@ -1,19 +1,19 @@
-// Any run of 3x3 convolutions in one launch, on NVIDIA's tensor cores. Sizes and tilings are data.
+// Any run of 3x3 convolutions in one launch, on NVIDIA's tensor cores. Sizes and ranked_shapes are data.
 //
 // The host lists jobs, a few tiles each, so that each needs only jobs before it. Work-groups take them from
 // an atomic counter, and wait on counters for just the rows that they read. So a job waits only on jobs that
 // have started, however many work-groups the GPU runs at once, and one layer begins while another ends.
 //
-// A work-group is two teams that multiply, 128 work-items that load halos, and four warps with a task each:
-// to fetch jobs, to load weights, to store and announce finished jobs, and to import the image and deliver
-// the result.
+// A work-group is two consumer warp groups that multiply, 128 work-items that load halos, and four warps with a
+// task each: to fetch jobs, to load weights, to store and announce finished jobs, and to import the image and
+// deliver the result.
 //
-// state: the next job, pixels and parcel; then two sets of counters, and the partial sums of split tiles.
+// state: the next job, pixels and parcel; then two sets of counters, and the split-K partials.
 // Runs use the sets in turn and clear the other, so nothing has to be reset between runs.
-#include "nvidia/load.cl"
-#include "nvidia/teams.cl"
-#include "nvidia/tray.cl"
-#include "nvidia/deliver.cl"
+#include "nvidia/only3x3/load.cl"
+#include "nvidia/only3x3/consumers.cl"
+#include "nvidia/only3x3/staging.cl"
+#include "nvidia/only3x3/deliver.cl"
 
 #define GROUP_SIZE 512
 
@@ -28,7 +28,7 @@ INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_c
         local Job *job = shared->jobs + n % QUEUE;
         if (lane < words) ((local uint *)job)[lane] = word;
         sync_warp();
-        if (lane < 2) write_brief(shared->briefs[n % QUEUE] + lane, job, shared->layers, lane);
+        if (lane < 2) write_tile_desc(shared->tile_descs[n % QUEUE] + lane, job, shared->layers, lane);
         sync_warp();
         if (lane == 0) job->counter += set, ARRIVE(shared->posted, n);
         if (index >= job_count) return;
@@ -44,10 +44,10 @@ INLINE void fetch_jobs(local Shared *shared, const global uint *jobs, uint job_c
     }
 }
 
-// One work-item. It bears the wait for the stores to land, so that the teams need not.
+// One work-item. It bears the wait for the stores to land, so that the consumers need not.
 INLINE void publish_jobs(local Shared *shared, uint last_layer, global uint *state) {
     bool ending = false;
-    uint trays = 0;
+    uint staged = 0;
     ROLLED for (uint n = 0;; n++) {
         await_or_trap(ADDRESS(shared->posted + n % QUEUE), n / QUEUE % 2);
         const local Job *job = shared->jobs + n % QUEUE;
@@ -56,14 +56,14 @@ INLINE void publish_jobs(local Shared *shared, uint last_layer, global uint *sta
         const local Layer *layer = shared->layers + job->layer;
         const uint counter = job->counter, stores = job->split + 1 == layer->splits;
         state[counter ^ 1] = 0;
-        if (TRAY && layer->grid.strip) store_trays(shared, job, layer, &trays);
+        if (STAGING && layer->grid.strip) store_staged(shared, job, layer, &staged);
         await_or_trap(ADDRESS(shared->done + n % QUEUE), n / QUEUE % 2);
         if (stores) count_finished(state + counter, job->tiles);
         ARRIVE(shared->published, n);
     }
 }
 
-#if WGMMA  // The teams take the registers that the others do not need.
+#if WGMMA  // The consumers take the registers that the others do not need.
 #define REGISTERS(change, fp16, fp32) \
     asm volatile(SM90A "setmaxnreg." change ".sync.aligned.u32 %0;" ::"n"(HALF ? fp16 : fp32))
 #else
@@ -84,7 +84,7 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
 #endif
     local Shared shared __attribute__((aligned(128)));
     const uint id = kept(get_local_id(0)), lane = id % 32, warp = from_lane(id / 32, 0), words = sizeof(Layer) / 8;
-    const uint ticket = id == 2 * TEAM + LOADERS ? take_ticket(state + JOB_TICKET, job_count) : 0;
+    const uint ticket = id == 2 * WARP_GROUP + LOADERS ? take_ticket(state + JOB_TICKET, job_count) : 0;
     for (uint i = id; i < layer_count * words; i += GROUP_SIZE) {
         const ulong word = tables[i];
         const uint n = i % words < ADDRESSES ? word >> 56 : 0;
@@ -93,12 +93,14 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
     }
     if (lane == 0) {  // there is a warp for each slot; the lanes of one would take turns
         prepare(shared.claimed + warp, 1), prepare(shared.full + warp, LOADERS + WEIGHT_ARRIVALS);
-        prepare(shared.empty + warp, 2 * TEAM / 32);
+        prepare(shared.empty + warp, 2 * WARP_GROUP / 32);
         if (warp < QUEUE) {
             prepare(shared.posted + warp, 1), prepare(shared.ready + warp, 1), prepare(shared.loading_last + warp, 1);
-            prepare(shared.done + warp, 2 * TEAM / 32), prepare(shared.published + warp, 1);
+            prepare(shared.done + warp, 2 * WARP_GROUP / 32), prepare(shared.published + warp, 1);
         }
-        if (warp == QUEUE) prepare(shared.ending, 1), prepare(shared.laid, 2 * TEAM / 32), prepare(shared.cleared, 1);
+        if (warp == QUEUE)
+            prepare(shared.ending, 1), prepare(shared.staging_full, 2 * WARP_GROUP / 32),
+                prepare(shared.staging_empty, 1);
     }
     fence_for_tensor_cores();
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -108,7 +110,7 @@ void convolutions(const global ulong *tables, int layer_count, int job_count, gl
         compute_jobs(&shared, state, id, warp, lane);
     } else if (warp < 12) {
         REGISTERS("dec", 64, 88);
-        load_halos(&shared, id - 2 * TEAM);
+        load_halos(&shared, id - 2 * WARP_GROUP);
     } else {
         REGISTERS("dec", 48, 40);
         if (warp == 12)

@@ -1,32 +1,33 @@
 // How the warps of a work-group signal to each other: mbarriers, a queue of jobs, and a ring of stages.
-#include "nvidia/records.cl"
+#include "nvidia/only3x3/records.cl"
 
 // The OpenCL compiler targets sm_90, but wgmma and setmaxnreg need sm_90a. They are emitted as PTX
 // comments; the host uncomments them, changes the target, and builds the result as a binary.
 #define SM90A "//sm_90a "
 
-#define TEAM 128  // work-items that multiply together: a warpgroup. There are two teams.
+#define WARP_GROUP 128  // work-items. Two warp groups, the consumers, multiply.
 #define LOADERS 128
 #define QUEUE 4   // jobs that a work-group holds
 #define SLOTS 16  // stages that the ring holds at most
 
-// A tile of 32 KB and its pool, each in up to 8 planes. Two spare pixels between planes spread them over the banks.
-#define TRAY (WGMMA && HALF)
-#define TRAY_POOLED (2048 + 8 * 2)
-#define TRAY_PIXELS (TRAY_POOLED + 512 + 8 * 2)
+// The epilogue staging buffer: a tile of 32 KB and its pool, each in up to 8 planes. Two spare pixels between
+// planes spread them over the banks.
+#define STAGING (WGMMA && HALF)
+#define STAGING_POOLED (2048 + 8 * 2)
+#define STAGING_PIXELS (STAGING_POOLED + 512 + 8 * 2)
 
 typedef struct {
     uint4 ring[RING_BYTES / 16];
-    uint4 tray[TRAY ? TRAY_PIXELS : 1];
+    uint4 staging[STAGING ? STAGING_PIXELS : 1];
     float4 parameters[QUEUE][PARAMETER_BYTES / 16];
     uint4 imported[IMPORT_BYTES / 16];
     Job jobs[QUEUE];
-    Brief briefs[QUEUE][2];
+    TileDescriptor tile_descs[QUEUE][2];
     Layer layers[MAX_LAYERS];
     ulong claimed[SLOTS], full[SLOTS], empty[SLOTS];  // a stage has room; it is loaded; it has been multiplied
     // A job is in the queue; its inputs exist; it is nearly loaded; it is stored; others have been told so.
     ulong posted[QUEUE], ready[QUEUE], loading_last[QUEUE], done[QUEUE], published[QUEUE];
-    ulong laid[1], cleared[1];  // the tray holds a tile; it may take another
+    ulong staging_full[1], staging_empty[1];  // the staging buffer holds a tile; it may take another
     ulong ending[1];  // the work-group has reached the last layer
 } Shared;
 

@@ -1,24 +1,24 @@
 """The wgmma_3x3 and mma_3x3 families, for networks of 3×3 convolutions alone, which become one launch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from unetcl.backends.opencl.families.nvidia import packing
-from unetcl.backends.opencl.families.nvidia.layer import Conv, slope_of
-from unetcl.backends.opencl.families.nvidia.records import MAX_LAYERS
-from unetcl.backends.opencl.families.nvidia.schedule import schedule
-from unetcl.backends.opencl.families.nvidia.storage import allocate
-from unetcl.backends.opencl.families.nvidia.tiling import (
+from unetcl.backends.opencl.families.nvidia.only3x3 import packing
+from unetcl.backends.opencl.families.nvidia.only3x3.layer import Conv, slope_of
+from unetcl.backends.opencl.families.nvidia.only3x3.records import MAX_LAYERS
+from unetcl.backends.opencl.families.nvidia.only3x3.schedule import schedule
+from unetcl.backends.opencl.families.nvidia.only3x3.storage import Storage, allocate
+from unetcl.backends.opencl.families.nvidia.only3x3.tiling import (
     Build,
-    Tiling,
+    TileShape,
     interleaved,
     period,
+    ranked_shapes,
     tile_shapes,
-    tilings,
 )
-from unetcl.backends.opencl.planning.family import Family
+from unetcl.backends.opencl.planning.family import Family, Trial
 from unetcl.backends.opencl.planning.layout import PLANAR, Layout
 from unetcl.backends.opencl.planning.plan import (
     OUTBOX,
@@ -32,12 +32,14 @@ from unetcl.backends.opencl.planning.plan import (
     Tensor,
 )
 from unetcl.backends.opencl.planning.settings import Setting
-from unetcl.graph import Graph
+from unetcl.graph import Graph, ops
 from unetcl.graph.blocks import ConvBlock
+from unetcl.graph.builder import RandomGraph
 
 GROUP_SIZE = 512
 BUFFER_ARGUMENTS = 5  # for tensors that other launches use too
 MAX_WEIGHT_BYTES = 1 << 30  # in one launch
+COPY_ENGINE_STORE = "copy-engine store"
 
 
 class _TensorFamily(Family):
@@ -51,7 +53,11 @@ class _TensorFamily(Family):
     def program(self) -> Program:
         build = self.build
         return Program.of(
-            "nvidia/network.cl", LANES=8, HALF=build.half, WGMMA=build.wgmma, RING_BYTES=build.ring_bytes
+            "nvidia/only3x3/network.cl",
+            LANES=8,
+            HALF=build.half,
+            WGMMA=build.wgmma,
+            RING_BYTES=build.ring_bytes,
         )
 
     def layout(self, graph: Graph) -> Layout:
@@ -65,14 +71,14 @@ class _TensorFamily(Family):
         return any(tile_shapes(block, self.build))
 
     def variants(self, block: ConvBlock) -> list[Setting]:
-        return [tiling._asdict() for tiling in tilings(block, self.build, self.hardware.compute_units)]
+        return [tile._asdict() for tile in ranked_shapes(block, self.build, self.hardware.compute_units)]
 
     def emit(self, block: ConvBlock, plan: Plan) -> None:
-        layout, tiling = Layout(8, self.build.half), Tiling(**self.setting(block))
+        layout, tile = Layout(8, self.build.half), TileShape(**self.setting(block))
         conv = Conv(
             block,
             self.build,
-            tiling,
+            tile,
             sources=tuple(plan.input(source.name, layout) for source in block.sources),
             residual=plan.input(block.residual, layout) if block.residual else None,
             output=plan.output(block.head.output, PLANAR)
@@ -97,10 +103,20 @@ class _TensorFamily(Family):
                 imports = not stepwise and self._can_import(plan, start)
                 if imports:
                     launches.pop()
-                launch = self._launch(launch, convs, visible, plan if imports else None)
+                storage = allocate(convs, visible, self.hardware.compute_units)
+                plan.paths[launch.family] |= _paths(convs, storage)
+                launch = self._launch(launch, convs, visible, storage, plan if imports else None)
             launches.append(launch)
             start = stop
         plan.launches = launches
+
+    def trials(self, plan: Plan) -> Iterator[Trial]:
+        """The copy engine stores only what stays within a launch, and has more tiles than work-groups."""
+        if COPY_ENGINE_STORE in plan.paths_of(self.name):
+            net = RandomGraph(3)
+            pooled = net.add(ops.Pool("max", (2, 2), (2, 2)), net.relu(net.conv(net.input, 32)))
+            net.conv(net.relu(net.conv(pooled, 32)), 1, (1, 1))
+            yield Trial(net.graph(), (2, 256, 256))
 
     def _can_import(self, plan: Plan, index: int) -> bool:
         """Whether this convolution's launch can take over the one before it, the import of the pixels."""
@@ -129,9 +145,13 @@ class _TensorFamily(Family):
         return convs[:best]
 
     def _launch(
-        self, first: Launch, convs: list[Conv], visible: list[Memory], importing: Plan | None
+        self,
+        first: Launch,
+        convs: list[Conv],
+        visible: list[Memory],
+        storage: Storage,
+        importing: Plan | None,
     ) -> Launch:
-        storage = allocate(convs, visible, self.hardware.compute_units)
         pixels = importing.pixels if importing else None
         export = _deliverable(importing, convs[-1]) if importing else None
         layers, jobs, record, delivery, state_words = schedule(
@@ -158,6 +178,12 @@ class _TensorFamily(Family):
         else:
             args += record, None, np.uint64(0), None, delivery, np.uint64(0)
         return first._replace(size=(GROUP_SIZE * min(len(jobs), self.hardware.compute_units),), args=args)
+
+
+def _paths(convs: list[Conv], storage: Storage) -> set[str]:
+    """The branches of the kernel that only some launches take."""
+    taken = {"split-K": any(conv.tile.splits > 1 for conv in convs), COPY_ENGINE_STORE: storage.strips}
+    return {name for name in taken if taken[name]}
 
 
 def _deliverable(plan: Plan, last: Conv) -> Export | None:

@@ -1,10 +1,10 @@
-// What the host tells the tensor-core kernel. unetcl/backends/opencl/tensor/records.py has the same.
+// What the host tells the 3x3 kernel. unetcl/backends/opencl/families/nvidia/only3x3/records.py has the same.
 //
 // A batch is tiled as one tall image, `period` rows to an image, with zero rows in between, so that small
 // maps still fill their tiles. A plane is one block of 8 channels. A chunk is the input channels of one
 // matrix product: 16 in fp16, 8 in fp32.
 //
-// The tensor cores rest while a team works out what to do next, so the host works out all that it can.
+// The tensor cores rest while a consumer works out what to do next, so the host works out all that it can.
 #include "common.cl"
 
 #define ROLLED _Pragma("unroll 1")
@@ -21,7 +21,7 @@ typedef struct {
     uint per_period;  // 2^32 / period, rounded up
 } Rows;
 
-// How a plane's pixels lie in memory: in plain rows, or in strips. See tray.cl.
+// How a plane's pixels lie in memory: in plain rows, or in strips. See staging.cl.
 typedef struct {
     uint period;  // rows from one image to the next
     uint pitch;   // pixels from one row to the next
@@ -29,7 +29,7 @@ typedef struct {
     uint pixels;  // from one plane to the next
 } __attribute__((aligned(16))) Order;
 
-// Where a team finds its matrices in a stage, in units of 16 bytes. See operands.cl.
+// Where a consumer finds its matrices in a stage, in units of 16 bytes. See operands.cl.
 typedef struct {
     uint first, weights;  // the first tap's top left pixel, and its weights
     uint bytes;           // of the stage
@@ -47,41 +47,42 @@ typedef struct {
 } __attribute__((aligned(16))) Steps;
 
 typedef struct {
-    Start start[2];  // of each team. The first's weights follow the halo.
+    Start start[2];  // of each consumer. The first's weights follow the halo.
     Steps steps;
     Rows rows;
     Order order;
     uint upsampled, planes, chunks;
     uint weights;  // where they start, in 16 bytes
-} Source;
+} ConvInput;
 
 typedef struct {
     Start start;
     Steps steps;
 } Operands;
 
-INLINE Operands operands_of(const local Source *source, uint team) {
-    const Operands o = {source->start[team], source->steps};
+INLINE Operands operands_of(const local ConvInput *source, uint consumer) {
+    const Operands o = {source->start[consumer], source->steps};
     return o;
 }
 
-// How the teams' sums lie in the output.
+// How the consumers' sums lie in the output.
 typedef struct {
     Rows rows;
     uint batch, planes;
     uint pixels, strip;     // as in Order
-    uint team_rows;         // from the first team's first row to the second's
-    uint spacing;           // of a team's rows: 2 where the teams take alternate ones
+    uint consumer_rows;     // from the first consumer's first row to the second's
+    uint spacing;           // of a consumer's rows: 2 where the consumers take alternate ones
     uint warp_rows;         // from a warp's first row to the next warp's
     uint tile_width;
     uint2 patch[2];         // columns and rows; see OFFSET_OF
 } __attribute__((aligned(16))) Grid;
 
-// How a team's sums lie on the tray. Each step has pixels of the tile in its low half, and of the pool in its high one.
+// How a consumer's sums lie in the staging buffer. Each step has pixels of the tile in its low half, and of the
+// pool in its high one.
 typedef struct {
-    uint tensors;  // 0 if the layer does not use the tray, 2 if it pools
+    uint tensors;  // 0 if the layer does not use the staging buffer, 2 if it pools
     uint first, warp, row, patch[2];
-} __attribute__((aligned(8))) Tray;
+} __attribute__((aligned(8))) StagingSteps;
 
 enum { OUTPUT, POOLED, FIRST_SOURCE, SECOND_SOURCE, RESIDUAL, ADDRESSES };
 
@@ -89,9 +90,9 @@ typedef struct {
     ulong address[ADDRESSES];  // from the host: a kernel argument's number << 56, plus an offset; or 0
     uint lead;                 // stages before a job's end at which the next job is sent for
     uint splits;               // jobs that share a tile's input channels
-    Source source[2];
+    ConvInput source[2];
     Grid grid;
-    Tray tray[2];
+    StagingSteps staging[2];
     uint groups;          // of 8 columns of weights, padded to a multiple of 4
     ushort outputs;       // of a tile
     ushort columns;       // of weights for each output: 2 with paired rows
@@ -102,13 +103,13 @@ typedef struct {
     float slope;          // below zero: 0 is ReLU, 1 is no activation
     uint expected[3];     // a finished band's count, in the layers that write the sources and the residual
     ushort only_relu;     // follows the sums, and perhaps a pool
-    ushort fleeting;      // its weights are the first to leave the L2 cache
+    ushort evict_first;   // its weights are the first to leave the L2 cache
 } Layer;
 
 typedef struct {
     int layer;   // -1 when there are no more
     uint shape;  // of its tiles: an index into TILE_SHAPES on the host
-    uint teams;  // 1 if the second's rows lie below the last image
+    uint consumers;  // 1 if the second's rows lie below the last image
     uint tiles;
     uint steps, first_steps;  // stages in a tile, and how many are of the first source
     uint split;
@@ -116,17 +117,17 @@ typedef struct {
     uint left;
     int top;  // the first band may start above the image
     uint first_output, first_chunk;
-    uint parked;   // with splits: the word of the state where this tile's partial sums start
-    uint counter;  // counts the finished tiles of its band: its row of tiles
+    uint partials;  // the word of the state where this tile's split-K partials start
+    uint counter;   // counts the finished tiles of its band: its row of tiles
     struct { uint first, count; } waits[3];
 } __attribute__((aligned(16))) Job;
 
-// See turns.cl.
+// What a consumer needs to begin a tile. See turns.cl.
 typedef struct {
     Operands operands;  // of the first stage
-    Tray tray;
+    StagingSteps staging;
     uint layer, shape, tiles, steps, first_steps, parameter_rows;
-} Brief;
+} TileDescriptor;
 
 // The chunks of one source that a job multiplies.
 INLINE uint2 chunks_of(const Job *job, const local Layer *layer, int source) {

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from unetcl.backends.opencl.families.nvidia.bands import Writer
-from unetcl.backends.opencl.families.nvidia.records import DELIVERY, FIRST_COUNTER
+from unetcl.backends.opencl.families.nvidia.only3x3.bands import Writer
+from unetcl.backends.opencl.families.nvidia.only3x3.records import DELIVERY, FIRST_COUNTER
 from unetcl.backends.opencl.planning.plan import Export, Pixels
 from unetcl.graph.shape import Array, Shape, ceil_div
 

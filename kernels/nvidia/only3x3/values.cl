@@ -1,5 +1,5 @@
 // A plane of a pixel: eight channels, in registers and in memory.
-#include "nvidia/signals.cl"
+#include "nvidia/only3x3/signals.cl"
 
 // One row of the job's parameters, for this lane's plane in a group of 32 outputs.
 INLINE Lanes parameter(const local float4 *parameters, uint rows, int group, uint row, uint lane) {
@@ -58,9 +58,9 @@ INLINE void store_pixel_if(bool wanted, ulong address, const uint *words) {
                        "r"(words[4 * j + 2]), "r"(words[4 * j + 3]));
 }
 
-// On a tray whose planes have this many pixels.
-INLINE void lay_pixel(uint tray, uint pixels, uint plane, uint pixel, const uint *words) {
-    store_local(tray + 16 * (plane * (pixels + 2) + pixel), (uint4)(words[0], words[1], words[2], words[3]));
+// In a staging buffer whose planes have this many pixels.
+INLINE void put_in_staging(uint staging, uint pixels, uint plane, uint pixel, const uint *words) {
+    store_local(staging + 16 * (plane * (pixels + 2) + pixel), (uint4)(words[0], words[1], words[2], words[3]));
 }
 
 INLINE ulong place_in(ulong tensor, uint pixels, uint plane, int pixel) {

@@ -2,7 +2,7 @@
 //
 // The result goes straight to pinned host memory, a parcel at a time, as soon as its rows are finished. So the
 // host copies it out while the last layers still run. A byte for each parcel, before the result, says that it is there.
-#include "nvidia/pixels.cl"
+#include "nvidia/only3x3/pixels.cl"
 
 #define RECEIPTS 4096  // bytes before the result
 enum { FINITE = 1, NOT_FINITE };

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from unetcl.backends.opencl.families.nvidia.numbers import split_tf32, to_bf16, to_halves
-from unetcl.backends.opencl.families.nvidia.tiling import Build, is_thin, padded_outputs, parameter_rows
+from unetcl.backends.opencl.families.nvidia.only3x3.tiling import (
+    Build,
+    is_thin,
+    padded_outputs,
+    parameter_rows,
+)
 from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant
 from unetcl.graph.blocks import ConvBlock, Operand

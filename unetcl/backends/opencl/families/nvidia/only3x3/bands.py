@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unetcl.backends.opencl.families.nvidia.layer import Conv
-from unetcl.backends.opencl.families.nvidia.tiling import interleaved, period, tall_rows
+from unetcl.backends.opencl.families.nvidia.only3x3.layer import Conv
+from unetcl.backends.opencl.families.nvidia.only3x3.tiling import interleaved, period, tall_rows
 from unetcl.backends.opencl.planning.plan import Memory
 from unetcl.graph.blocks import Operand
 from unetcl.graph.shape import Array
@@ -29,17 +29,19 @@ class Writer(NamedTuple):
 def band_tops(conv: Conv, writers: Mapping[Memory | None, Writer], units: int) -> Array:
     """Each band's first row. Where it is cheap, bands are lifted to end just above those of the layer
     before. A band then waits for one band less, so deep layers can start before the image is all there."""
-    block, tiling = conv.block, conv.tiling
-    rows, (down, across, deep) = tall_rows(block), tiling.grid(block)
+    block, tile = conv.block, conv.tile
+    rows, (down, across, deep) = tall_rows(block), tile.grid(block)
     inputs = [(writers[m], s) for m, s in zip(conv.reads, block.sources, strict=False) if m in writers]
     lift = 0
-    if inputs and not block.head and tiling.height % period(block) and down * across * deep > units:
+    if inputs and not block.head and tile.height % period(block) and down * across * deep > units:
         writer, source = max(inputs, key=lambda each: each[0].layer)
         lift = writer.lift // writer.scale + 1 << source.upsampled
-        lift = (lift + lift % 2 * bool(block.pool or interleaved(block))) % tiling.height
-    cheap = rows + lift <= down * tiling.height or (down > MANY_BANDS and block.shape.batch == 1)
+        if block.pool or interleaved(block):  # these take rows in pairs
+            lift += lift % 2
+        lift %= tile.height
+    cheap = rows + lift <= down * tile.height or (down > MANY_BANDS and block.shape.batch == 1)
     lift = lift if cheap else 0
-    return np.arange(-(max(lift - 1, 1) if conv.paired and interleaved(block) else lift), rows, tiling.height)
+    return np.arange(-(max(lift - 1, 1) if conv.paired and interleaved(block) else lift), rows, tile.height)
 
 
 def bands_needed(conv: Conv, tops: Array, index: int, writer: Writer) -> tuple[Array, Array]:
@@ -57,5 +59,5 @@ def bands_needed(conv: Conv, tops: Array, index: int, writer: Writer) -> tuple[A
 
     image, y = np.divmod(tops.clip(0), period(block))
     first = np.where(y < height, band(image, y - halo), band(image + 1, 0 * y))
-    image, y = np.divmod(np.minimum(tops + conv.tiling.height, batch * period(block)) - 1, period(block))
+    image, y = np.divmod(np.minimum(tops + conv.tile.height, batch * period(block)) - 1, period(block))
     return first, band(image, y + halo)
