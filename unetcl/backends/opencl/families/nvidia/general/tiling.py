@@ -19,7 +19,7 @@ from unetcl.graph.shape import ceil_div
 SPLITS = 2, 3, 4, 6, 8
 LEAST_SLOTS = 4.5  # a stage takes more than one chunk only while this many fit in local memory
 # The model's constants, in cycles, as fitted on an H200.
-TAP_CYCLES, STAGE_CYCLES, START_CYCLES, SPLIT_CYCLES, LONGEST_JOB = 60, 250, 2400, 4500, 70000
+TAP_CYCLES, STAGE_CYCLES, START_CYCLES, SPLIT_CYCLES, LONGEST_JOB = 60, 250, 2400, 3000, 70000
 L2_BYTES = 45  # in a cycle, to one multiprocessor
 TAIL_WAVES = 0.35  # of idleness, as a layer ends
 
