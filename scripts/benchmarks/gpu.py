@@ -135,7 +135,9 @@ def main():
     parser.add_argument("-w", "--weights", help="a ZF_UNET_224 file or folder; default: as for unetcl infer")
     parser.add_argument("--precision", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument("--size", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--families", nargs="*", default=["mma", "portable"], help="also time these alone")
+    parser.add_argument(
+        "--families", nargs="*", default=["mma_3x3", "portable"], help="also time these alone"
+    )
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which takes minutes"
     )

@@ -7,6 +7,7 @@ one at a time.
 
 import argparse
 import copy
+import itertools
 import json
 import multiprocessing
 import os
@@ -202,6 +203,18 @@ def zoo_entry(name):
     return ZOO[name]
 
 
+def race_together(names, entry_of, options):
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager:
+        shared = options, manager.Barrier(len(names)), manager.Lock(), (rows := manager.list())
+        workers = [context.Process(target=run, args=(name, entry_of, *shared)) for name in names]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        return list(rows)
+
+
 def main(entry_of=zoo_entry, names=tuple(ZOO)):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=names)
@@ -211,15 +224,13 @@ def main(entry_of=zoo_entry, names=tuple(ZOO)):
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "3"
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        shared = options, manager.Barrier(len(options.names)), manager.Lock(), (rows := manager.list())
-        workers = [context.Process(target=run, args=(name, entry_of, *shared)) for name in options.names]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        rows = list(rows)
+    rows = []
+    for precision, rank in itertools.product(options.precision, (2, 3)):  # together they overfill any card
+        group = [name for name in options.names if len(entry_of(name).size) == rank]
+        if group:
+            rows += race_together(
+                group, entry_of, argparse.Namespace(**vars(options) | {"precision": [precision]})
+            )
     print(torch.cuda.get_device_name())
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
