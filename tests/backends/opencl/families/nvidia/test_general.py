@@ -95,6 +95,19 @@ def test_a_network_in_one_launch_matches_numpy(hopper, family, precision, graph,
     assert not wrong_pixels(mask, expected, 0.5, tolerance * np.abs(expected).max())
 
 
+def test_fp32_loses_no_bits_of_the_weights_that_meet_an_image(hopper):
+    """Each filter sums to zero, so on a bright image little but the rounding is left."""
+    random, net = np.random.default_rng(0), RandomGraph(3)
+    weights = random.standard_normal((16, 3, 7, 7))
+    weights = (weights - weights.mean((1, 2, 3), keepdims=True)).astype(np.float32)
+    net.add(ops.Conv(weights, np.zeros(16, np.float32), (2, 2)), net.input)
+    pixels = random.integers(200, 204, (1, 21, 37, 3), np.uint8)
+    patches = np.lib.stride_tricks.sliding_window_view(pixels[0], (7, 7), (0, 1))[::2, ::2]
+    exact = np.tensordot(patches.astype(np.float64), weights, ((2, 3, 4), (1, 2, 3)))
+    found = OpenCLEngine(net.graph(), hopper(2), "fp32", families=["wgmma"]).run(pixels, RunSpec())
+    assert np.abs(found[0] - exact).max() < 2e-5 * np.abs(exact).max()
+
+
 @pytest.mark.parametrize(
     ("capability", "precision", "general"),
     [((9, 0), "fp16", "wgmma"), ((9, 0), "fp32", "wgmma"), ((8, 6), "fp16", "mma")],

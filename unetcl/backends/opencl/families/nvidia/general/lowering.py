@@ -2,7 +2,7 @@
 
 import itertools
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import Array, ceil_div
 
 SLOTS = 8  # in a tile
+IMAGE_CHANNELS = 4  # at most
+
+Share = Literal["all", "leading bits", "rest"]  # of each weight
 
 
 class Term(NamedTuple):
@@ -25,6 +28,7 @@ class Term(NamedTuple):
     piece: Piece
     chunks: int
     weights: int  # where they start in the tile's
+    share: Share
 
 
 class Group(NamedTuple):
@@ -83,6 +87,13 @@ class Lowering:
             return self.source_planes[1]
         return ceil_div(self.operands[source].shape.channels, 8)
 
+    def shares(self, source: int) -> tuple[Share, ...]:
+        """In fp32 an image is multiplied twice: by its weights' leading bits, which bf16 holds exactly, and
+        by the rest. Its pixels are so alike that the sums mostly cancel, and every later layer magnifies what
+        they lose. This one layer would make most of a deep network's error."""
+        image = self.operands[source].shape.channels <= IMAGE_CHANNELS < self.block.shape.channels
+        return ("leading bits", "rest") if image and not self.build.half else ("all",)
+
     @cached_property
     def groups(self) -> list[Group]:
         every = itertools.product(range(self.phases[0]), range(self.tile_planes), range(self.phases[1]))
@@ -105,9 +116,9 @@ class Lowering:
                 rows, depth = rows._replace(halved=operand.upsampled), list(self.depth.offsets(phase_z))
             planes = self.planes_read(source)
             found = pieces(rows, columns, self.phases, slots, self.build.half and planes == 1, self.build)
-            for (tap, front), piece in itertools.product(depth, found):
+            for (tap, front), piece, share in itertools.product(depth, found, self.shares(source)):
                 chunks = ceil_div(planes, piece.planes(self.build))
-                terms.append(Term(source, tap, front, piece, chunks, size))
+                terms.append(Term(source, tap, front, piece, chunks, size, share))
                 size += chunks * len(piece.blocks) * self.build.block_units
         return tuple(terms), size
 

@@ -84,8 +84,12 @@ def _term(lowering: Lowering, term: Term, weights: Array) -> Array:
     blocks = blocks.reshape(-1, 2, tiles, 4, 2, *blocks.shape[-3:]).transpose(2, 5, 0, 4, 6, 1, 3, 7)
     if half:
         return to_halves(blocks)
+    blocks = np.ascontiguousarray(blocks)
+    if term.share != "all":
+        leading = (to_bf16(blocks).astype(np.uint32) << 16).view(np.float32)
+        blocks = blocks - leading if term.share == "rest" else leading
     # tf32 blocks; then bf16 ones, which meet (x, the rest of x) with (the rest of w, w).
-    high, rest = split_tf32(np.ascontiguousarray(blocks))
+    high, rest = split_tf32(blocks)
     return np.stack(
         [high.view(np.uint8), np.concatenate([to_bf16(rest), to_bf16(high)], -1).view(np.uint8)], 2
     )
