@@ -2,7 +2,12 @@
 #include "cpu/winograd_points.cl"
 
 #define ROUND 4  // channels
+// The operands of the inner loop all stay in registers, and there is room for only the fewer of the two kinds.
+#if GROUP > WIDE_VECTORS
+#define EACH_WIDE_SUM(t, v) UNROLL for (int t = 0; t < GROUP; t++) UNROLL for (int v = 0; v < WIDE_VECTORS; v++)
+#else
 #define EACH_WIDE_SUM(t, v) UNROLL for (int v = 0; v < WIDE_VECTORS; v++) UNROLL for (int t = 0; t < GROUP; t++)
+#endif
 
 INLINE void add_channel(vec (*sums)[WIDE_VECTORS], const global vec *inputs, const global vec *weights,
                         const global Live *live, long i) {
