@@ -4,7 +4,6 @@
 #include "cpu/tile.cl"
 
 #define DENSE_CHANNELS 4
-#define EACH_PANEL_SUM(t, v) REPEAT(t, ROWS, height) REPEAT(v, VECTORS, vectors)
 
 // The next weights are prefetched while all of a phase's tiles use these, at an even pace.
 typedef struct { vec bias[VECTORS], slope[VECTORS]; const global char *coming; long pace; } Terms;
@@ -15,17 +14,17 @@ INLINE void multiply_tile(const Work *w, Terms *terms, const global float *pixel
     const global vec *weights = (const global vec *)w->weights;
     const global int *offset = w->offsets, *stop = offset + w->steps;
     vec sums[ROWS][VECTORS];
-    EACH_PANEL_SUM(t, v) sums[t][v] = terms->bias[v];
+    EACH_SUM(t, v) sums[t][v] = terms->bias[v];
     if (w->planar) {
         ROLLED for (; offset < stop; offset++, weights += vectors)
-            EACH_PANEL_SUM(t, v) sums[t][v] += pixels[*offset + (long)t] * weights[v];
+            EACH_SUM(t, v) sums[t][v] += pixels[*offset + (long)t] * weights[v];
     } else {
         const global char *coming = terms->coming;
         ROLLED for (; offset < stop; offset++, weights += DENSE_CHANNELS * vectors) {
             const global float *in = pixels + *offset;
             UNROLL for (int k = 0; k < DENSE_CHANNELS; k += PREFETCH_EVERY) PREFETCH(coming), coming += terms->pace;
             UNROLL for (int k = 0; k < DENSE_CHANNELS; k++)
-                EACH_PANEL_SUM(t, v) sums[t][v] += in[t * LANES + k] * weights[k * vectors + v];
+                EACH_SUM(t, v) sums[t][v] += in[t * LANES + k] * weights[k * vectors + v];
         }
         terms->coming = coming;
     }

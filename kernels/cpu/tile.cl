@@ -7,6 +7,10 @@
 #error "The register tile's heights are out of order"
 #endif
 
+// A layer of few outputs has panels of half the width, in a tile of only one height.
+#define NARROW_VECTORS (VECTORS / 2)
+#define NARROW_ROWS 12
+
 // Channels from one prefetch to the next: 4, 2 or 1. A larger tile gets through more memory with each channel.
 #define PREFETCH_EVERY (384 / (ROWS * VECTORS * LANES))
 
@@ -23,4 +27,4 @@ INLINE int next_height(int left) {
      : height == FEWER_ROWS ? function(__VA_ARGS__, FEWER_ROWS) \
                             : function(__VA_ARGS__, FEWEST_ROWS))
 
-#define EACH_SUM(row, column, height) REPEAT(row, ROWS, height) UNROLL for (int column = 0; column < VECTORS; column++)
+#define EACH_SUM(t, v) REPEAT(t, NARROW_ROWS, height) REPEAT(v, VECTORS, vectors)

@@ -9,7 +9,7 @@
 //   2. multiplies them by the weights: one matrix product for each point, a chunk of channels at a time,
 //   3. transforms the products back into pixels.
 //
-// A panel has the layer's `vectors`: VECTORS, or twice as many where channels of zeros are skipped.
+// A panel has the layer's `vectors`: VECTORS, half as many for few outputs, or twice as many where zeros are skipped.
 //
 // inputs:   [source][chunk][slot][depth tap][block][tile] vectors; a slot is a point, or several of an upsampled
 //           source. Where zeros are skipped, a slot is [group][block][tile of the group]
@@ -33,7 +33,7 @@ INLINE void plan_fetches(Fetches *list, const Layer *l, const Buffers *b, const 
     const Shape pooled = halved(l->output.shape), *shape = &l->output.shape;
     const int block = panel * l->vectors, stop_block = block + l->vectors, halves = l->phases == OUTPUT_PHASES ? 4 : 2;
     clear_fetches(list);
-    list->calls = l->panel_points * batch->tiles / ROWS * 3 / 4 + 1;  // edges leave out some
+    list->calls = l->panel_points * batch->tiles / tile_rows(l) * 3 / 4 + 1;  // edges leave out some
     if (target->residual.values) list_fetches(list, l, 0, target->residual.values, shape, batch, block, stop_block, halves);
     if (!l->head_channels) list_fetches(list, l, 0, target->values, shape, batch, block, stop_block, halves);
     if (b->pooled) list_fetches(list, l, 0, (global float *)b->pooled, &pooled, batch, block, stop_block, 1);

@@ -9,7 +9,7 @@
 #define MAX_RUN 4      // tiles
 #define MAX_CHUNK 128  // channels
 #define GAP 2          // vectors between the points of an array, which spread them over the cache's sets
-#define SPARE_ROWS 5   // that a register tile may reach past the last tile
+#define SPARE_ROWS 11  // that a register tile may reach past the last tile
 #define RUN_PITCH (MAX_RUN * MAX_SIZE + 2)
 #define RUN_ROOM (MAX_SPAN * RUN_PITCH)
 
@@ -45,6 +45,7 @@ typedef struct {
 #define GROUP (ROWS / 2)
 #define WIDE_VECTORS (2 * VECTORS)
 INLINE bool skips_zeros(const Layer *l) { return l->vectors == WIDE_VECTORS; }
+INLINE int tile_rows(const Layer *l) { return l->vectors < VECTORS ? NARROW_ROWS : ROWS; }
 
 // A chunk's channels that are not zero in one group. A place says where a channel's inputs are, and in its upper half
 // where its weights are, in floats.

@@ -1,5 +1,7 @@
 // A chunk's products over all of its channels, from finished weights or from raw ones.
-#include "cpu/winograd_points.cl"
+#include "cpu/winograd_phases.cl"
+
+#define UNROLLED (LANES == 16 ? 4 : LANES)  // channels; more would be slower, to compile and to run
 
 // Three raw taps (a, b, c), `stride` apart, are transformed to a + p b + p^2 c. That "opens" a pair of points, and
 // the second one "closes" it: its value is the first one's plus 2 p b, and takes that one's place.
@@ -12,8 +14,6 @@ INLINE vec weight_at(const Weights *u, long i, const int form) {
     return u->kept[i] = form == OPENING ? *a + u->p * (*b + u->p * *c) : u->kept[i] + (2.0f * u->p) * *b;
 }
 
-// At these two points the weight is a or c itself.
-INLINE bool is_tap(int point) { return point == ZERO || point == INFINITE; }
 // The points are taken from `first` on.
 INLINE bool opens_pair(int point, int first) { return point == ONE ? first > MINUS_ONE : point % 2 == 0; }
 
@@ -29,30 +29,36 @@ typedef struct {
 } Work;
 
 // Each chunk is summed from zero: short sums lose less to rounding, which the output transform magnifies.
-INLINE void multiply(Work *w, Weights weights, const int form, const int height) {
-    vec sums[ROWS][VECTORS];
-    EACH_SUM(t, v, height) sums[t][v] = 0.0f;
+INLINE void multiply(Work *w, Weights weights, const int form, const int vectors, const int height) {
+    const int ahead = (vectors == VECTORS ? ROWS : NARROW_ROWS) * UNROLLED * sizeof(float);
+    vec sums[NARROW_ROWS][VECTORS];
+    EACH_SUM(t, v) sums[t][v] = 0.0f;
     const global vec *inputs = w->inputs + w->turn * w->pitch;
     // To the end of the ring, and then from its start.
     ROLLED for (int blocks = w->blocks - w->turn, rest = w->turn; blocks; blocks = rest, rest = 0, inputs = w->inputs)
         ROLLED do {
-            UNROLL for (int k = 0; k < LANES; k++) {
-                vec u[VECTORS];
-                if (k % PREFETCH_EVERY == 0) PREFETCH(w->coming_weights), w->coming_weights += w->step;
-                if (k * CACHE_LINE < ROWS * sizeof(vec)) PREFETCH(w->coming_inputs + k * CACHE_LINE);
-                UNROLL for (int v = 0; v < VECTORS; v++) u[v] = weight_at(&weights, k * VECTORS + v, form);
-                EACH_SUM(t, v, height) sums[t][v] += ((const global float *)inputs)[t * LANES + k] * u[v];
+            ROLLED for (long first = 0; first < LANES; first += UNROLLED) {
+                const global float *in = (const global float *)inputs + first;
+                UNROLL for (int k = 0; k < UNROLLED; k++) {
+                    vec u[VECTORS];
+                    if (k % PREFETCH_EVERY == 0) PREFETCH(w->coming_weights), w->coming_weights += w->step;
+                    if (k * CACHE_LINE < ahead) PREFETCH(w->coming_inputs + k * CACHE_LINE);
+                    REPEAT(v, VECTORS, vectors) u[v] = weight_at(&weights, k * vectors + v, form);
+                    EACH_SUM(t, v) sums[t][v] += in[t * LANES + k] * u[v];
+                }
+                w->coming_inputs += ahead, weights.from += UNROLLED * vectors, weights.kept += UNROLLED * vectors;
             }
-            inputs += w->pitch, w->coming_inputs += ROWS * sizeof(vec);
-            weights.from += LANES * VECTORS, weights.kept += LANES * VECTORS;
+            inputs += w->pitch;
         } while (--blocks);
-    if (!w->fresh) EACH_SUM(t, v, height) sums[t][v] += w->products[t * VECTORS + v];
-    EACH_SUM(t, v, height) w->products[t * VECTORS + v] = sums[t][v];
-    w->inputs += height, w->products += height * VECTORS;
+    if (!w->fresh) EACH_SUM(t, v) sums[t][v] += w->products[t * vectors + v];
+    EACH_SUM(t, v) w->products[t * vectors + v] = sums[t][v];
+    w->inputs += height, w->products += height * vectors;
 }
 
-INLINE void keep_all(const Weights *u, long count, const int form) {
-    ROLLED for (long i = 0; i < count; i += 4) UNROLL for (int k = 0; k < 4; k++) weight_at(u, i + k, form);
+OUTLINED void keep_all(const Weights *weights, long count, bool opens) {
+    const Weights u = *weights;
+    if (opens) ROLLED for (long i = 0; i < count; i += 4) UNROLL for (int k = 0; k < 4; k++) weight_at(&u, i + k, OPENING);
+    else ROLLED for (long i = 0; i < count; i += 4) UNROLL for (int k = 0; k < 4; k++) weight_at(&u, i + k, CLOSING);
 }
 
 // Raw kernels are transformed down their three columns, into a row of `room`, and then along that row. A point's first
@@ -60,9 +66,7 @@ INLINE void keep_all(const Weights *u, long count, const int form) {
 // small image. Only the middle column belongs to no point.
 INLINE void start_raw_row(const Chunk *c, int i, global vec *room) {
     const Weights middle = {c->weights + c->plane, 3 * c->plane, room + c->plane, point_value(i)};
-    if (is_tap(i)) return;
-    if (opens_pair(i, c->first)) keep_all(&middle, c->plane, OPENING);
-    else keep_all(&middle, c->plane, CLOSING);
+    if (!is_tap(i)) keep_all(&middle, c->plane, opens_pair(i, c->first));
 }
 
 // Returns the finished weights of point (i, j), and counts off the tiles that it has multiplied to get them.
@@ -73,36 +77,46 @@ INLINE const global vec *start_raw_point(const Chunk *c, Work *w, int i, int j, 
     if (is_tap(point) || *tiles <= 0) return row + column;
     Weights u = {row, plane, room + 3 * plane, point_value(point)};
     if (is_tap(j)) u.from = c->weights + column, u.stride = 3 * plane, u.kept = room + column;
-    if (opens_pair(point, c->first)) multiply(w, u, OPENING, FEWEST_ROWS);  // a low tile leaves registers for the taps
-    else multiply(w, u, CLOSING, FEWEST_ROWS);
-    *tiles -= FEWEST_ROWS;
+    const bool opens = opens_pair(point, c->first);
+    if (c->vectors < VECTORS) keep_all(&u, plane, opens);
+    else if (opens) multiply(w, u, OPENING, VECTORS, FEWEST_ROWS);  // a low tile leaves registers for the taps
+    else multiply(w, u, CLOSING, VECTORS, FEWEST_ROWS);
+    if (c->vectors == VECTORS) *tiles -= FEWEST_ROWS;
     return u.kept;
 }
 
-INLINE void multiply_tiles(Work *w, Weights finished, int left, Fetches *fetches) {
+INLINE void multiply_tiles(Work *w, Weights finished, int left, bool narrow, Fetches *fetches) {
     ROLLED for (int height; left > 0; left -= height) {
-        height = next_height(left);
-        WITH_HEIGHT(height, multiply, w, finished, FINISHED);
+        height = narrow ? NARROW_ROWS : next_height(left);
+        if (narrow) multiply(w, finished, FINISHED, NARROW_VECTORS, NARROW_ROWS);
+        else WITH_HEIGHT(height, multiply, w, finished, FINISHED, VECTORS);
         keep_pace(fetches);
     }
 }
 
-// `room` is null if the weights are finished. Raw ones are prefetched a chunk ahead.
-OUTLINED void multiply_dense(const Chunk *chunk, long step, global vec *room, Fetches *fetches) {
-    const Chunk c = *chunk;
-    const Point *point = c.points;
-    const global vec *next = c.weights;
-    Work w = {0, 0, c.pitch, c.blocks, c.turn, c.fresh, 0, (const global char *)(c.weights + 9 * c.plane), step};
-    ROLLED for (int i = c.first; i < c.span; i++) {
-        if (room) start_raw_row(&c, i, room);
-        ROLLED for (int n = c.first; n < c.span; n++, point++) {
-            w.inputs = c.inputs + point->inputs + point->start, w.products = c.products + point->products;
-            w.coming_inputs = (const global char *)(c.inputs + point[1].inputs);
+// `room` is null if the weights are finished. Raw ones are prefetched a chunk ahead, at the pace of `step`.
+OUTLINED void multiply_dense(const Chunk *c, long step, global vec *room, Fetches *fetches) {
+    const Frame *down = c->down, *along = c->along;
+    const Point *point = c->points;
+    const global vec *next = c->weights;
+    const global char *next_chunk = (const global char *)(c->weights + (down ? 4 : 9) * c->plane);
+    Work w = {0, 0, c->pitch, c->blocks, c->turn, c->fresh, 0, next_chunk, step};
+    ROLLED for (int i = c->first; i < c->span; i++) {
+        const bool skipped = down && is_skipped(down, i);
+        if (down && !skipped) start_phase_row(c, i, room);
+        if (!down && room) start_raw_row(c, i, room);
+        ROLLED for (int n = c->first; n < c->span; n++, point++) {
             int left = point->tiles;
+            if (down && (skipped || is_skipped(along, point->column) || left <= 0)) continue;
+            const Point *coming = point + 1;
+            ROLLED for (int j = n + 1; down && j < c->span && is_skipped(along, coming->column); j++) coming++;
+            w.inputs = c->inputs + point->inputs + point->start, w.products = c->products + point->products;
+            w.coming_inputs = (const global char *)(c->inputs + coming->inputs);
             Weights u = {next};
-            if (room) u.from = start_raw_point(&c, &w, i, point->column, room, &left);
-            else w.coming_weights = ahead_of(next, c.plane), next += c.plane;
-            multiply_tiles(&w, u, left, fetches);
+            if (down) u.from = start_phase_point(c, i, point->column, room);
+            else if (room) u.from = start_raw_point(c, &w, i, point->column, room, &left);
+            else w.coming_weights = ahead_of(next, c->plane), next += c->plane;
+            multiply_tiles(&w, u, left, c->vectors < VECTORS, fetches);
         }
     }
 }

@@ -1,7 +1,6 @@
 // Step 2 of winograd.cl: for each point, transformed inputs times transformed weights.
 #include "cpu/winograd_dense.cl"
 #include "cpu/winograd_live.cl"
-#include "cpu/winograd_phases.cl"
 
 // Finished weights hold the factors that an upsampled source's slots lack, but raw ones cannot. So the products are
 // divided by them before such a source is added, and multiplied after.
@@ -26,26 +25,25 @@ RARELY void clear_skipped(const Layer *l, int phase, global vec *products, long 
 RARELY const global vec *multiply_panel(const Layer *l, const Batch *batch, const Points *points, int output_phase,
                                         const global vec *weights, const Scratch *scratch, Fetches *fetches) {
     const int span = l->size + 2, raw = l->raw, pitch = product_pitch(l, batch);
-    const int register_tiles = CEIL_DIV(batch->tiles, ROWS), groups = CEIL_DIV(batch->tiles, GROUP);
+    const int register_tiles = CEIL_DIV(batch->tiles, tile_rows(l)), groups = CEIL_DIV(batch->tiles, GROUP);
     const global Live *live = scratch->live;
     Chunk c;
     c.inputs = scratch->inputs, c.weights = weights, c.products = scratch->products;
-    c.pitch = input_pitch(l, batch), c.span = span, c.fresh = true;
+    c.pitch = input_pitch(l, batch), c.span = span, c.vectors = l->vectors, c.fresh = true;
     if (l->sources[0].upsampled || l->phases) clear_skipped(l, output_phase, c.products, pitch);
     ROLLED for (const Source *s = l->sources; s < l->sources + l->source_count; s++) {
         const int up = s->upsampled, phase = l->phases == INPUT_PHASES ? s - l->sources : output_phase;
         const Frame *down = l->down + phase / 2, *along = l->along + phase % 2;
         const int taps = down->taps * along->taps, count = (span - up + down->taps - 3) * (span - up + along->taps - 3);
         // Spreads the prefetches of weights evenly over the products. Edges leave some points fewer register tiles.
-        const int bytes = PREFETCH_EVERY * VECTORS * sizeof(vec), planes = taps + (register_tiles > 1 && !l->phases);
+        const int bytes = PREFETCH_EVERY * l->vectors * sizeof(vec), planes = taps + (register_tiles > 1 && !l->phases);
         const int step = raw ? CEIL_DIV(bytes * planes, count * register_tiles) : CEIL_DIV(bytes, register_tiles);
-        c.points = points->of[s - l->sources], c.first = up;
+        c.points = points->of[s - l->sources], c.first = up, c.down = l->phases ? down : 0, c.along = along;
         if (raw && up) scale_products(c.products, span, pitch, true);
         ROLLED for (int done = 0; done < blocks_of(s->shape); done += l->chunk, live += groups, c.fresh = false) {
             const int blocks = MIN(l->chunk, blocks_of(s->shape) - done);
             c.blocks = blocks * l->taps, c.turn = blocks * ring_place(l, batch, 0), c.plane = c.blocks * LANES * l->vectors;
             if (skips_zeros(l)) multiply_live(&c, live, scratch->zeros, fetches);
-            else if (l->phases) multiply_phase(&c, down, along, step, scratch->room, fetches);
             else multiply_dense(&c, step, raw ? scratch->room : 0, fetches);
             c.weights += c.plane * (raw ? taps : count), c.inputs += chunk_pitch(l, s, c.pitch);
         }

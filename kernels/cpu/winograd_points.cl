@@ -38,9 +38,14 @@ typedef struct {
     const Point *points;
     long plane;  // vectors in one point's weights, or in one tap's
     int blocks, pitch, first, span;  // the points of a row are from `first` up to `span`
+    int vectors;                     // of the panel
+    const Frame *down, *along;       // of the phase, or null
     int turn;                        // the blocks of the inputs' ring that come before the first depth tap's
     bool fresh;                      // there are no products yet to add to
 } Chunk;
+
+// At these two points a transformed weight is the first or the last of the three taps itself.
+INLINE bool is_tap(int point) { return point == ZERO || point == INFINITE; }
 
 // Finished weights are prefetched a point ahead, or a page if that is more.
 INLINE const global char *ahead_of(const global vec *weights, long plane) {

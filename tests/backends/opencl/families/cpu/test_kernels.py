@@ -55,17 +55,19 @@ def every_kernel(width):
     ("vector_width", "width", "tile"),
     [
         pytest.param(4, 30, (4, 4, 6), id="NEON"),
-        pytest.param(4, 8, (4, 2, 12), id="NEON narrow"),
+        pytest.param(4, 8, (4, 4, 6), id="NEON narrow"),
         pytest.param(8, 30, (8, 2, 6), id="AVX2"),
-        pytest.param(8, 7, (8, 1, 12), id="AVX2 narrow"),
+        pytest.param(8, 7, (8, 2, 6), id="AVX2 narrow"),
         pytest.param(16, 30, (16, 2, 12), id="AVX-512"),
-        pytest.param(16, 14, (16, 1, 12), id="AVX-512 narrow"),
+        pytest.param(16, 14, (16, 2, 12), id="AVX-512 narrow"),
     ],
 )
 def test_every_register_tile_is_right(scatter_narrow, vector_width, width, tile):
     engine, pixels = engine_for(every_kernel(width), vector_width), pixels_of(2, 20, 52, 3)
-    last = dict(engine.planner.tuned(pixels.shape, pixels.dtype, RunSpec()).launches[-2].program.defines)
+    plan = engine.planner.tuned(pixels.shape, pixels.dtype, RunSpec())
+    last = dict(plan.launches[-2].program.defines)
     assert (last["LANES"], last["VECTORS"], last["ROWS"]) == tile
+    assert ("winograd: narrow" in plan.paths["cpu"]) == (width < 30)
     assert "scatter" in kernels_of(engine, pixels)
     assert_right(engine, pixels)
 

@@ -137,7 +137,16 @@ def test_the_quick_self_test_takes_every_branch_of_the_kernels():
             "narrow",
             "narrow of planar sources",
         ],
-        "winograd": ["raw", "skipping", "upsampled", "strided", "transposed", "rolling", "statistics"],
+        "winograd": [
+            "raw",
+            "narrow",
+            "skipping",
+            "upsampled",
+            "strided",
+            "transposed",
+            "rolling",
+            "statistics",
+        ],
     }
     assert taken >= {
         "scatter",

@@ -33,25 +33,23 @@ class RegisterTile(NamedTuple):
         return pad_axis(weights, 0, self.panel).reshape(-1, self.vectors, self.lanes, *weights.shape[1:])
 
 
-# Floats in a register: the tiles that fit the register file, as (vectors, heights), the fastest first.
+# Floats in a register: the tile that fits the register file, as (vectors, heights).
 _TILES = {
-    4: [(4, (6, 5, 4)), (2, (12, 8, 4))],  # NEON: 24 sums in 32 registers
-    8: [(2, (6, 5, 4)), (1, (12, 8, 4))],  # AVX2: 12 sums in 16 registers
-    16: [(2, (12, 8, 4)), (1, (12, 8, 4))],  # AVX-512: 24 sums in 32 registers
+    4: (4, (6, 5, 4)),  # NEON: 24 sums in 32 registers
+    8: (2, (6, 5, 4)),  # AVX2: 12 sums in 16 registers
+    16: (2, (12, 8, 4)),  # AVX-512: 24 sums in 32 registers
 }
-_NARROW_COST = 1.2  # of the second tile, which loads more for each product
-
-
-def _tiles(vector_width: int, lanes: int) -> list[RegisterTile]:
-    return [RegisterTile(lanes, *tile) for tile in _TILES[16 if vector_width >= 16 else lanes]]
+_NARROW_ROWS = 12  # as in the kernel
+_NARROW_COST = 1.2  # of the tile of half the width, which loads more for each product
 
 
 def wide_tile(vector_width: int, lanes: int) -> RegisterTile:
-    return _tiles(vector_width, lanes)[0]
+    return RegisterTile(lanes, *_TILES[16 if vector_width >= 16 else lanes])
 
 
 def choose_tile(vector_width: int, lanes: int, outputs: int) -> RegisterTile:
     """The wide tile, unless too much of its last panel would be empty."""
-    wide, narrow = _tiles(vector_width, lanes)
+    wide = wide_tile(vector_width, lanes)
+    narrow = RegisterTile(lanes, wide.vectors // 2, (_NARROW_ROWS,) * 3)
     wasteful = wide.panels(outputs) * wide.panel > _NARROW_COST * narrow.panels(outputs) * narrow.panel
     return narrow if wasteful else wide

@@ -8,7 +8,7 @@ from unetcl.backends.opencl.families.cpu import arguments, launch
 from unetcl.backends.opencl.families.cpu.frames import Phases, frames_of, phases_of
 from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS, is_narrow
 from unetcl.backends.opencl.families.cpu.taps import depth_of
-from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile
+from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile, wide_tile
 from unetcl.backends.opencl.families.cpu.winograd_batches import RAW_COST, cut_batches, tasks_of_batch
 from unetcl.backends.opencl.families.cpu.winograd_weights import (
     Method,
@@ -25,7 +25,7 @@ from unetcl.graph.blocks import ConvBlock, Operand, is_dense
 from unetcl.graph.shape import ceil_div
 
 # As in kernels/cpu/winograd_batch.cl.
-_MAX_CHUNK, _RUN_PITCH, _MAX_SPAN, _GAP, _SPARE_ROWS = 128, 4 * 6 + 2, 8, 2, 5
+_MAX_CHUNK, _RUN_PITCH, _MAX_SPAN, _GAP, _SPARE_ROWS = 128, 4 * 6 + 2, 8, 2, 11
 _MAX_HEAD_CHANNELS = 4
 _INPUT_BYTES = 16 << 20  # of a batch's transformed inputs, at most
 _LEAST_TILES = 4  # fewer take no less time
@@ -159,6 +159,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     (top, left, bottom, right), scale = target.window, 2 if phases == Phases.OF_OUTPUT else 1
     window = Window(top // scale & ~1, left // scale & ~1, ceil_div(bottom, scale), ceil_div(right, scale))
 
+    wide = wide_tile(plan.hardware.vector_width, lanes)
     register_tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
     method = choose_method(block, window)
     tile = panel_tile(block, register_tile, method, workers)
@@ -185,7 +186,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         plan,
         "winograd",
         block,
-        register_tile.defines,
+        wide.defines,
         batches.total * ranges,
         (*sources.fields, *output.fields, *reach, *tiling, *options, *panel, *places),
         *sources.pointers,
@@ -209,6 +210,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         rolling=rolling,
         statistics=partials,
         skipping=skips,
+        narrow=tile.vectors < wide.vectors,
         upsampled=operands[-1].upsampled,
         **dict.fromkeys(block.features, True),
     )
