@@ -52,6 +52,10 @@ def entry(kind: str, *key: Any) -> Path:
     return root() / kind / name_for(*key)
 
 
+def holds_any(kind: str) -> bool:
+    return os.path.isdir(root() / kind)
+
+
 def folder(kind: str, *key: Any) -> Path:
     """An entry of several files, which the caller makes if it is missing. A new one gets room."""
     path = entry(kind, *key)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from unetcl.errors import DeviceError, InputError
@@ -13,12 +14,31 @@ if TYPE_CHECKING:
 log = logging.getLogger("unetcl")
 
 
+def _need_opencl(devices: Sequence[str]) -> bool:
+    return not devices or bool({device.lower() for device in devices} - {"numpy", "torch"})
+
+
 def expect_engines(devices: Sequence[str]) -> None:
     """Let OpenCL's drivers load meanwhile, if these devices, or the fastest, are going to need them."""
-    if not devices or {device.lower() for device in devices} - {"numpy", "torch"}:
+    if _need_opencl(devices):
         from unetcl.backends.opencl.runtime.devices import start_drivers
 
         start_drivers()
+
+
+def building_ahead(devices: Sequence[str]) -> AbstractContextManager[object]:
+    """At the very first run, a processor's largest program is built while the caller converts its model."""
+    from unetcl import cache
+
+    if _need_opencl(devices[:1]) and not cache.holds_any("programs"):
+        from unetcl.backends.opencl.families.cpu import usual_program
+        from unetcl.backends.opencl.runtime.devices import select_device
+        from unetcl.backends.opencl.runtime.helpers import started_early
+
+        with suppress(DeviceError):  # `open_engine` will say so
+            if (device := select_device(next(iter(devices), None))).kind == "cpu":
+                return started_early(device, usual_program(device.hardware))
+    return nullcontext()
 
 
 def open_engine(

@@ -169,7 +169,7 @@ def command(
       unetcl infer slide.svs --no-dump --spacing 0.5 --polygons --max-memory 3G
       unetcl infer photos/ --scheduler tcp://head-node:8786
     """
-    from unetcl.backends import expect_engines
+    from unetcl.backends import building_ahead, expect_engines
 
     if flags["scheduler"] is None:
         expect_engines(flags["devices"])  # the drivers load during the imports
@@ -186,6 +186,8 @@ def command(
     given = {name: flags.pop(name) for name in FIELDS & flags.keys()} | preprocessing
     options = Options(**flags)
     found = find_inputs(inputs, options.recursive)
+    if options.scheduler is None and options.max_memory is None:
+        click.get_current_context().with_resource(building_ahead(options.devices))
     source = find_model(weights, read_options)
     network = Network.of(replace(source, recipe=source.recipe.overridden(**given)))
     found = as_cases(found, network, inputs)

@@ -135,7 +135,8 @@ class Budget:
 
     def _fits(self, shape: Shape, room: int) -> bool:
         tensors = 4 * sum(map(math.prod, self.network.graph.shapes(shape).values()))
-        if 4 * tensors < min(room, 1 << 30) and self._too_many == math.inf:  # too small to plan for
+        surely_free = room if self.runner.kind == "cpu" else min(room, 1 << 30)
+        if 4 * tensors < surely_free and self._too_many == math.inf:  # too small to plan for
             return True
         return self._cost(shape) <= room and self.device_takes(shape)
 

@@ -9,7 +9,10 @@ import psutil
 import pytest
 
 from tests.backends.opencl.helpers import assert_agrees_with_numpy, forget_programs
+from unetcl.backends import building_ahead
+from unetcl.backends.engine import RunSpec
 from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.backends.opencl.families.cpu import usual_program
 from unetcl.backends.opencl.runtime import process, programs
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.backends.opencl.runtime.helpers import Helpers
@@ -90,3 +93,18 @@ def test_a_setting_that_is_no_number_is_named(start, monkeypatch):
     monkeypatch.setenv("UNETCL_HELPERS", "none")
     with start() as pool, pytest.raises(InputError, match="UNETCL_HELPERS"):
         pool.call(process_id)
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_program_started_early_is_built_once_or_else_given_up(start, monkeypatch, tmp_path, wanted):
+    monkeypatch.setenv("UNETCL_CACHE_DIR", str(tmp_path))
+    forget_programs(monkeypatch, "cpu")
+    started, build = [], Helpers._build
+    monkeypatch.setattr(Helpers, "_build", lambda *args: (started.append(args[1]), build(*args)))
+    usual = usual_program(select_device("cpu").hardware)
+    with building_ahead(["cpu"]):
+        if wanted:
+            engine = OpenCLEngine(random_unet(32, 1), select_device("cpu"))
+            assert_agrees_with_numpy(engine)
+            assert usual in engine.planner.tuned((1, 32, 32, 3), "u1", RunSpec()).programs
+    assert started.count(usual) == 1 or not wanted

@@ -19,7 +19,7 @@ from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.backends.opencl.runtime.buffers import Constants, GuardedPool, Pool
 from unetcl.backends.opencl.runtime.devices import Device, check_not_forked
 from unetcl.backends.opencl.runtime.executable import Executable, driver_error, out_of_memory
-from unetcl.backends.opencl.runtime.helpers import Helpers
+from unetcl.backends.opencl.runtime.helpers import Helpers, helpers_for
 from unetcl.backends.opencl.runtime.overlap import OverlappedRun, Slot
 from unetcl.backends.opencl.runtime.programs import BuildError, programs_for
 from unetcl.backends.opencl.runtime.staging import Staging, can_be_pinned
@@ -108,7 +108,9 @@ class OpenCLEngine(Engine):
 
     def _helpers(self) -> Helpers:
         """They work while the weights are packed, which takes up to two and a half times their size."""
-        return Helpers(self._programs, self._max_memory and self._max_memory - 5 * self._weight_bytes // 2)
+        return helpers_for(
+            self._programs, self._max_memory and self._max_memory - 5 * self._weight_bytes // 2
+        )
 
     def _within_limits(self, plan: Plan) -> bool:
         sizes, hardware = plan.assign_slots()[1], self.device.hardware

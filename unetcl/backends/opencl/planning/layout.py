@@ -51,7 +51,9 @@ PLANAR = Layout(1)  # for outputs of few channels, where lanes would be mostly p
 
 def pad_axis(array: Array, axis: int, multiple: int) -> Array:
     """Append zeros along an axis, up to a multiple."""
-    missing = -array.shape[axis] % multiple
-    return (
-        np.pad(array, [(0, missing * (index == axis)) for index in range(array.ndim)]) if missing else array
+    if not (missing := -array.shape[axis] % multiple):
+        return array
+    zeros = np.zeros(
+        [missing if index == axis else size for index, size in enumerate(array.shape)], array.dtype
     )
+    return np.concatenate([array, zeros], axis)

@@ -21,8 +21,6 @@ from unetcl.heap import return_free_memory
 
 _WORTH_CACHING = 1 << 16  # bytes
 _HUGE_PAGE = 2 << 20
-_FAULTED_AHEAD = 16 << 20  # bytes of a buffer: about as many as there is time for while kernels are loaded
-_MADV_POPULATE_WRITE = 23  # Linux 5.14; an older one refuses it, and faults pages in as they are used
 
 
 def upload(queue: Any, values: Array) -> Any:
@@ -94,9 +92,9 @@ def _release_weights(graph: Graph) -> None:
                 owner.obj.madvise(mmap.MADV_DONTNEED)
 
 
-def _prepare_pages(queue: Any, buffers: list[Any]) -> None:
-    """Ask for huge pages, which are quicker to look up, and fault the first ones in on another core."""
-    madvise, spans = ctypes.CDLL(None).madvise, []
+def _ask_for_huge_pages(queue: Any, buffers: list[Any]) -> None:
+    """They are quicker to look up, and to fault in."""
+    madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     for buffer in (buffer for buffer in buffers if buffer.size > _HUGE_PAGE):
         view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, (buffer.size,), np.uint8)
@@ -104,14 +102,6 @@ def _prepare_pages(queue: Any, buffers: list[Any]) -> None:
             skipped = -view.ctypes.data % mmap.PAGESIZE
             start, length = view.ctypes.data + skipped, (buffer.size - skipped) & -mmap.PAGESIZE
         madvise(start, length, mmap.MADV_HUGEPAGE)
-        spans.append((buffer, start, min(length, _FAULTED_AHEAD)))
-
-    def fault_in() -> None:
-        for _kept_alive, start, length in spans:
-            madvise(start, length, _MADV_POPULATE_WRITE)
-
-    if spans:
-        threading.Thread(target=fault_in, name="unetcl-pages").start()
 
 
 class Pool:
@@ -137,7 +127,7 @@ class Pool:
         self.buffers = []
         self.buffers = [self._allocate(size) for size in (grown if sum(grown) <= limit else sizes)]
         if hasattr(mmap, "MADV_HUGEPAGE") and quirks.is_pocl_cpu(self.queue.device):
-            _prepare_pages(self.queue, self.buffers)
+            _ask_for_huge_pages(self.queue, self.buffers)
 
     def _allocate(self, size: int) -> Any:
         return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)

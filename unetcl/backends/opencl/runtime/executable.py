@@ -1,13 +1,23 @@
 """A plan bound to a device: kernels with their arguments set, ready to enqueue."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from unetcl.backends.opencl.planning.plan import Constant, Launch, Memory, Plan, Table, Tensor, argument_bytes
+from unetcl.backends.opencl.planning.plan import (
+    Constant,
+    Launch,
+    Memory,
+    Plan,
+    Program,
+    Table,
+    Tensor,
+    argument_bytes,
+)
 from unetcl.backends.opencl.planning.transfers import RESULT_HEADER
 from unetcl.backends.opencl.runtime import quirks
 from unetcl.backends.opencl.runtime.buffers import Constants, Pool, upload
@@ -17,6 +27,7 @@ from unetcl.backends.opencl.runtime.programs import BuildError, Programs
 from unetcl.errors import DeviceError, DeviceMemoryError
 from unetcl.graph.shape import Array
 
+Call = tuple[Any, tuple[int, ...], tuple[int, ...]]  # a kernel, its work-items and their group
 _OUT_OF_MEMORY = ("MEM_OBJECT_ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")
 
 
@@ -54,23 +65,41 @@ class Executable:
         self.buffers: dict[Memory | Table, Any] = {
             memory: pool.buffers[slot] for memory, slot in plan.assign_slots()[0].items()
         }
-        self.kernels = []
+        self._programs, self._first_run = programs, True
+        self._shared: dict[tuple[Program, str], Any] = {}
         for launch in plan.launches:
             try:
-                self.kernels.append((self._bind(launch, programs), launch.size, launch.group))
+                self._check(launch)
             except BuildError as error:
                 error.family = launch.family
                 raise
+        self.arguments = [[self._argument(arg) for arg in launch.args] for launch in plan.launches]
 
-    def _bind(self, launch: Launch, programs: Programs) -> Any:
-        kernel = cl.Kernel(programs.get(launch.program), launch.kernel)
-        if math.prod(launch.group) > (limit := quirks.group_limit(kernel, programs.device.handle)):
+    def _new_kernel(self, launch: Launch) -> Any:
+        return cl.Kernel(self._programs.get(launch.program), launch.kernel)
+
+    def _check(self, launch: Launch) -> None:
+        if (key := (launch.program, launch.kernel)) not in self._shared:
+            self._shared[key] = self._new_kernel(launch)
+        limit = quirks.group_limit(self._shared[key], self._programs.device.handle)
+        if math.prod(launch.group) > limit:
             raise BuildError(
                 f"Kernel {launch.kernel} needs groups of {launch.group}, but the device allows {limit}."
             )
-        for index, arg in enumerate(launch.args):
-            kernel.set_arg(index, self._argument(arg))
-        return kernel
+
+    @cached_property
+    def kernels(self) -> list[Call]:
+        """One for each launch, with its arguments set."""
+        return list(self._calls(self._new_kernel))
+
+    def _calls(
+        self, kernel_for: Callable[[Launch], Any], start: int = 0, stop: int | None = None
+    ) -> Iterator[Call]:
+        for launch, arguments in zip(self.plan.launches[start:stop], self.arguments[start:stop], strict=True):
+            kernel = kernel_for(launch)
+            for index, value in enumerate(arguments):
+                kernel.set_arg(index, value)
+            yield kernel, launch.size, launch.group
 
     def _argument(self, arg: Any) -> Any:
         if isinstance(arg, Tensor):
@@ -90,7 +119,15 @@ class Executable:
             cl.enqueue_copy(self.queue, self.buffers[memory], np.ascontiguousarray(values))
 
     def enqueue(self, start: int = 0, stop: int | None = None) -> list[Any]:
-        return [cl.enqueue_nd_range_kernel(self.queue, *kernel) for kernel in self.kernels[start:stop]]
+        """Making a kernel takes pyopencl half a millisecond. So in the first run, which may be the only one,
+        launches share theirs."""
+        calls: Iterable[Call]
+        if self._first_run and self._programs.device.kind == "cpu":
+            self._first_run = stop is not None
+            calls = self._calls(lambda launch: self._shared[launch.program, launch.kernel], start, stop)
+        else:
+            calls = self.kernels[start:stop]
+        return [cl.enqueue_nd_range_kernel(self.queue, *call) for call in calls]
 
     def read(self, memory: Memory, dtype: Any) -> Array:
         values = np.empty(memory.nbytes, np.uint8)

@@ -5,20 +5,22 @@ the process or, on NVIDIA, spoil every context in it, which would leave no other
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from queue import LifoQueue
 from typing import Any
 
 from unetcl.backends.opencl.planning.plan import Program
+from unetcl.backends.opencl.runtime.devices import Device
 from unetcl.backends.opencl.runtime.process import DeviceProcess, Unavailable
-from unetcl.backends.opencl.runtime.programs import BuildError, Programs, compiling
+from unetcl.backends.opencl.runtime.programs import BuildError, Programs, compiling, programs_for
 from unetcl.cores import usable_cores
 from unetcl.errors import DeviceError, DeviceMemoryError, InputError
 
 HELPER_BYTES = {"cpu": 200 << 20, "gpu": 500 << 20}
 _MOST_HELPERS = 8
+_early: dict[Programs, "Helpers"] = {}
 
 
 class Helpers:
@@ -114,3 +116,20 @@ class Helpers:
             return int(chosen)
         spare = free_bytes() // 2 if self._max_memory is None else self._max_memory - family_bytes()
         return max(0, min(usable_cores(), _MOST_HELPERS, spare // HELPER_BYTES[self.programs.device.kind]))
+
+
+@contextmanager
+def started_early(device: Device, program: Program) -> Iterator[None]:
+    """Build a program before any plan asks for it. The first that does takes these helpers over."""
+    programs = programs_for(device)
+    helpers = _early[programs] = Helpers(programs)
+    try:
+        helpers.build([program])
+        yield
+    finally:
+        if _early.pop(programs, None):
+            helpers.__exit__()
+
+
+def helpers_for(programs: Programs, max_memory: int | None) -> Helpers:
+    return _early.pop(programs, None) or Helpers(programs, max_memory)

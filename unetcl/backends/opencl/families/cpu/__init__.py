@@ -4,14 +4,26 @@ from typing import get_args
 
 from unetcl.backends.opencl.families.cpu import direct, launch, pixels, scatter, winograd
 from unetcl.backends.opencl.families.cpu.arguments import MAX_SOURCES
+from unetcl.backends.opencl.families.cpu.tile import wide_tile
 from unetcl.backends.opencl.planning import terms
 from unetcl.backends.opencl.planning.family import Family
+from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
-from unetcl.backends.opencl.planning.plan import Plan
+from unetcl.backends.opencl.planning.plan import Plan, Program
 from unetcl.graph import Graph, ops
 from unetcl.graph.blocks import ConvBlock, Feature
 
 _KERNELS = (scatter, winograd, direct)  # the preferred first
+
+
+def _register_lanes(hardware: Hardware) -> int:
+    return 16 if hardware.vector_width >= 16 else 8 if hardware.vector_width == 8 else 4
+
+
+def usual_program(hardware: Hardware) -> Program:
+    """The one that nearly every U-Net needs, and that takes the longest to build."""
+    layout = Layout(_register_lanes(hardware))
+    return launch.program("winograd", layout, wide_tile(hardware.vector_width, layout.lanes).defines)
 
 
 class CpuFamily(Family):
@@ -23,10 +35,8 @@ class CpuFamily(Family):
 
     def layout(self, graph: Graph) -> Layout:
         """A vector is a register, or half of an AVX-512 one for a model too narrow to fill it."""
-        if self.hardware.vector_width < 16:
-            return Layout(8 if self.hardware.vector_width == 8 else 4)
         widths = [len(node.op.weights) for node in graph if isinstance(node.op, ops.Conv)]
-        return Layout(8 if widths and widths[0] <= 8 else 16)
+        return Layout(min(_register_lanes(self.hardware), 8 if widths and widths[0] <= 8 else 16))
 
     def accepts(self, block: ConvBlock) -> bool:
         if block.residual_prologue and terms.curve_of(block.residual_prologue.activation):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from unetcl.backends.opencl.planning import terms
+from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Memory, Plan, Program, Table
 from unetcl.graph import ops
 from unetcl.graph.blocks import ConvBlock, MapBlock, Nonlinearity
@@ -34,13 +35,17 @@ def scratch(plan: Plan, sizes: Iterable[int]) -> tuple[Memory, list[int]]:
     return Memory(share * plan.hardware.compute_units), [*ends, share // vector_bytes]
 
 
+def program(kernel: str, layout: Layout, defines: dict[str, int], rare_curve: int = 0) -> Program:
+    return Program.of(f"cpu/{kernel}.cl", **layout.defines, **defines, RARE_CURVE=rare_curve)
+
+
 def launch_workers(
     plan: Plan, kernel: str, block: ConvBlock | MapBlock, defines: dict[str, int], tasks: int, *args: Any
 ) -> None:
     """Launch kernels/cpu/<kernel>.cl. The counters of kernels/cpu/tasks.cl follow the arguments."""
     workers, rare = min(plan.hardware.compute_units, tasks), max(rare_curves(block), default=0)
-    program = Program.of(f"cpu/{kernel}.cl", **plan.layout.defines, **defines, RARE_CURVE=rare)
-    plan.launch(program, kernel, workers, 1, *args, Table(np.zeros((workers, 16), np.int32)))
+    counters = Table(np.zeros((workers, 16), np.int32))
+    plan.launch(program(kernel, plan.layout, defines, rare), kernel, workers, 1, *args, counters)
 
 
 def note_paths(plan: Plan, kernel: str, **branches: object) -> None:

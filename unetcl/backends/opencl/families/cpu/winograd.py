@@ -27,6 +27,7 @@ from unetcl.graph.shape import ceil_div
 # As in kernels/cpu/winograd_batch.cl.
 _MAX_CHUNK, _RUN_PITCH, _MAX_SPAN, _GAP, _SPARE_ROWS = 128, 4 * 6 + 2, 8, 2, 11
 _MAX_HEAD_CHANNELS = 4
+_CHUNK = 64  # channels; longer sums are no faster, and lose more to rounding
 _INPUT_BYTES = 16 << 20  # of a batch's transformed inputs, at most
 _LEAST_TILES = 4  # fewer take no less time
 _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
@@ -97,7 +98,7 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
         return sum(max(slices * m * n, _LEAST_TILES) + RAW_COST * raw for m in rows for n in columns if m * n)
 
     size = 6 if products(6) < _LARGE_TILE_GAIN * products(4) else 4
-    chunk = max((64 if raw else _MAX_CHUNK) // taps // 16, 1) * 16
+    chunk = max((_CHUNK if raw or taps == 1 else _MAX_CHUNK) // taps // 16, 1) * 16
     if phases_of(block) == Phases.OF_INPUT:
         inputs *= 4
     if raw:

@@ -102,14 +102,12 @@ def awkward_order(jobs, tables):
 
 
 class _Kernel:
-    def __init__(self, executable, launch):
-        jobs = launch.args[0].values
-        jobs[:-1] = awkward_order(jobs[:-1], launch.args[6].values)
+    def __init__(self, launch):
         self.library = _library(launch.program, launch.group[0])
-        self.arguments = [executable._argument(argument) for argument in launch.args]
+        self.arguments = [None] * len(launch.args)
 
     def set_arg(self, index, value):
-        self.arguments[index] = argument_bytes(value)
+        self.arguments[index] = argument_bytes(value) if isinstance(value, np.generic) else value
 
     def run(self, queue):
         words, access = [], cl.map_flags.READ | cl.map_flags.WRITE
@@ -126,7 +124,16 @@ class _Kernel:
 
 def install(patch):
     """With this, a plan's launches of the general kernel are emulated, and the others run on the device."""
-    bind = Executable._bind
+    check, new_kernel = Executable._check, Executable._new_kernel
+
+    def kernel_for(self, launch):
+        return _Kernel(launch) if launch.kernel == KERNEL else new_kernel(self, launch)
+
+    def check_and_reorder(self, launch):
+        if launch.kernel != KERNEL:
+            return check(self, launch)
+        jobs = launch.args[0].values
+        jobs[:-1] = awkward_order(jobs[:-1], launch.args[6].values)
 
     def enqueue(self, start=0, stop=None):
         for kernel, *sizes in self.kernels[start:stop]:
@@ -135,11 +142,6 @@ def install(patch):
             else:
                 cl.enqueue_nd_range_kernel(self.queue, kernel, *sizes)
 
-    patch.setattr(
-        Executable,
-        "_bind",
-        lambda self, launch, built: (
-            _Kernel(self, launch) if launch.kernel == KERNEL else bind(self, launch, built)
-        ),
-    )
+    patch.setattr(Executable, "_check", check_and_reorder)
+    patch.setattr(Executable, "_new_kernel", kernel_for)
     patch.setattr(Executable, "enqueue", enqueue)
