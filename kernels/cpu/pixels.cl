@@ -32,7 +32,7 @@ OUTLINED void import_row(const global uchar *pixels, int type, size_t first, lon
 WORKER void import_pixels(const global uchar *pixels, int type, int height, int width, int top, int left,
                           const global float *scaling, global int *not_finite, global float *out, Shape to, int lanes) {
     const int image = get_global_id(0) / to.height, y = get_global_id(0) % to.height;
-    if (get_global_id(0) == 0) *not_finite = 0;
+    if (not_finite && get_global_id(0) == 0) *not_finite = 0;
     const size_t first = ((size_t)image * height + mirror(y - top, height, 0)) * width * to.channels;
     if (to.channels % lanes) {  // the padding lanes
         global vec *last = (global vec *)out + index_of(to, to.channels / lanes, image, y, 0);
@@ -44,6 +44,8 @@ WORKER void import_pixels(const global uchar *pixels, int type, int height, int 
                    out + row_start(to, lanes, c, image, y), lanes, to.width);
     }
 }
+
+WORKER void clear_flag(global int *not_finite) { *not_finite = 0; }
 
 // How a row becomes a part of the result.
 typedef struct { long channels, lanes, plane; int sigmoid, mask; float threshold; } Export;

@@ -216,3 +216,18 @@ def test_inline_exponential_keeps_its_relative_precision(op, exact):
     x = np.geomspace(1e-20, 80, 4000).astype(np.float32) * np.float32([[-1], [1]])
     found = engine_for(net.graph()).run(x[None, ..., None], RunSpec())[0, ..., 0]
     np.testing.assert_allclose(found, exact(x.astype(np.float64)), rtol=1e-6)
+
+
+def test_a_large_result_shares_its_memory_with_the_layers_and_still_reports_a_nan(monkeypatch):
+    graph, image = every_kernel(16), pixels_of(1, 20, 52, 3)
+
+    def needed():
+        return engine_for(graph).bytes_needed(RunSpec().input_shape(image.shape))
+
+    alone = needed()
+    monkeypatch.setattr("unetcl.backends.opencl.families.cpu.pixels.LARGE_RESULT", 0)
+    assert needed() < alone
+    engine = engine_for(graph)
+    with pytest.raises(InputError, match="NaN"):
+        engine.run(image * np.nan, RunSpec())
+    assert_right(engine, image)

@@ -48,4 +48,4 @@ class CpuFamily(Family):
         next(kernel for kernel in _KERNELS if kernel.accepts(block)).emit(block, plan)
 
     def finish(self, plan: Plan, stepwise: bool) -> None:
-        plan.launches[:] = [pixels.by_rows(each, plan) for each in plan.launches]
+        plan.launches[:] = list(pixels.by_rows(plan))

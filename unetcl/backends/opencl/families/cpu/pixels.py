@@ -1,16 +1,30 @@
 """Launches of kernels/cpu/pixels.cl."""
 
+from collections.abc import Iterator
+
 from unetcl.backends.opencl.planning.plan import Launch, Plan, Program, Tensor
 
+LARGE_RESULT = 16 << 20  # bytes
 
-def by_rows(launch: Launch, plan: Plan) -> Launch:
-    """The faster twin of a plain import or export. Any other launch stays as it is."""
-    if launch.kernel not in ("import_pixels", "export_result"):
-        return launch
-    tensor = next(arg for arg in launch.args if isinstance(arg, Tensor))
-    return launch._replace(
-        program=Program.of("cpu/pixels.cl", **plan.layout.defines),
-        size=(tensor.shape.batch * tensor.shape.height,),
-        group=(1,),
-        args=(*launch.args, tensor.layout.lanes),
-    )
+
+def by_rows(plan: Plan) -> Iterator[Launch]:
+    """The plan's launches, with the faster twins of a plain import and export.
+
+    An import clears the result's flag, which keeps the result's memory from every layer. A large one is
+    cleared by a launch of its own instead.
+    """
+    program = Program.of("cpu/pixels.cl", **plan.layout.defines)
+    large = plan.result is not None and plan.result.nbytes >= LARGE_RESULT
+    for launch in plan.launches:
+        if launch.kernel not in ("import_pixels", "export_result"):
+            yield launch
+            continue
+        args, tensor = launch.args, next(arg for arg in launch.args if isinstance(arg, Tensor))
+        launch = launch._replace(program=program, group=(1,))
+        if large and launch.kernel == "import_pixels":
+            args = tuple(None if arg is plan.result else arg for arg in args)
+        elif large:
+            yield launch._replace(kernel="clear_flag", size=(1,), args=(plan.result,))
+        yield launch._replace(
+            size=(tensor.shape.batch * tensor.shape.height,), args=(*args, tensor.layout.lanes)
+        )
