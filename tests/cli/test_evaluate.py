@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 from click.testing import CliRunner
+from rasterio import Affine
 
 from tests.images.files import Pillow, noise, save_map
 from unetcl.cli import main
@@ -284,3 +285,59 @@ def test_volumes_are_scored_whole_in_any_orientation(tmp_path):
     assert "z, y, x" in run(ours, save(tmp_path / "t.npy", true)).stderr
     nibabel.Nifti1Image(true, np.eye(4)).to_filename(tmp_path / "t.nii")
     assert "different affines" in run(ours, tmp_path / "t.nii").stderr
+
+
+@pytest.mark.parametrize(
+    ("image", "truth"),
+    [
+        ("case_{}/imaging", "case_{}/segmentation"),
+        ("b_{0}/b_{0}_flair", "b_{0}/b_{0}_seg"),
+        ("volume-{}", "segmentation-{}"),
+        ("images/{}", "masks/{}"),
+        ("imagesTr/c_{}_0000", "labelsTr/c_{}"),
+    ],
+)
+def test_a_data_sets_images_are_not_taken_for_its_labels(tmp_path, image, truth):
+    expected = {(f"p/{image.format(n)}_mask.png", f"t/{truth.format(n)}.png") for n in (1, 2)}
+    for name in [*sum(expected, ()), *(f"t/{image.format(n)}.png" for n in (1, 2))]:
+        save(tmp_path / name, TRUE)
+    assert pairs(report(tmp_path / "p", tmp_path / "t"), tmp_path) == expected
+    assert f"{truth.format(1)}.png" in run(tmp_path / "p", tmp_path / "t").stdout.replace("\\", "/")
+
+
+def test_the_labels_of_another_case_are_no_partner(tmp_path):
+    for name in ["p/a/1_mask", "p/a/2_mask", "p/test_3_mask", "t/a/1", "t/b/2", "t/train_3"]:
+        save(tmp_path / f"{name}.png", TRUE)
+    assert pairs(report(tmp_path / "p", tmp_path / "t"), tmp_path) == {("p/a/1_mask.png", "t/a/1.png")}
+
+
+@pytest.mark.parametrize("stored", ["u1", "i2"])
+def test_labels_that_nibabel_stored_with_a_slope_are_whole(tmp_path, stored):
+    labels, files = np.uint8([0, 1, 7, 13])[noise(5, 6, 7) % 4], (tmp_path / "p.nii", tmp_path / "t.nii")
+    nibabel.save(nibabel.Nifti1Image(labels, np.eye(4)), files[0])
+    nibabel.save(nibabel.Nifti1Image(labels * 1.0, np.eye(4), dtype=stored), files[1])
+    assert dice(*files) == {1: 1, 7: 1, 13: 1}
+    nibabel.save(nibabel.Nifti1Image(labels / 13, np.eye(4), dtype=stored), files[1])
+    assert "probabilities" in run(*files).stderr
+
+
+@pytest.mark.parametrize("name", ["t.webp", "t.gif"])
+def test_soft_edges_in_webp_or_a_grey_palette(tmp_path, name):
+    disc = (np.hypot(*np.mgrid[-30:34, -30:50]) < 15) * np.uint8(255)
+    Pillow.fromarray(disc).resize((160, 128)).resize((80, 64)).save(tmp_path / name)
+    assert dice(save(tmp_path / "p.png", disc), tmp_path / name) == {1: 1}
+
+
+@pytest.mark.parametrize(
+    ("values", "profile", "notice"),
+    [
+        (np.where(TRUE, 1, np.nan), {}, "could be background"),
+        (np.where(TRUE, 1, -9999.0), {"nodata": -9999}, "could be background"),
+        (TRUE * 255, {"nodata": 255}, "only background"),
+        (TRUE, {"transform": Affine(10, 0, 6e5, 0, -10, 4e6)}, "differently on the map"),
+    ],
+)
+def test_a_map_whose_score_would_mislead_gets_a_notice(tmp_path, values, profile, notice):
+    save_map(tmp_path / "p.tif", PREDICTED)
+    save_map(tmp_path / "t.tif", values, **profile)
+    assert notice in run(tmp_path / "p.tif", tmp_path / "t.tif").stderr

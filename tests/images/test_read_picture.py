@@ -216,3 +216,17 @@ def test_our_own_fault_is_not_blamed_on_the_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="report this") as caught:
         open_image(tmp_path / "a.npy", 1).read()
     assert "damaged" not in str(caught.value)
+
+
+def test_cmyk_jpeg_2000_is_ink_and_not_alpha(tmp_path):
+    pixels = noise(12, 16, 3)
+    Pillow.fromarray(pixels).convert("CMYK").save(tmp_path / "a.jp2")
+    np.testing.assert_array_equal(read(tmp_path / "a.jp2")[0], pixels)
+
+
+@pytest.mark.parametrize("kind", [b"P2", b"P5"])
+def test_a_pgm_of_few_levels_is_stretched(tmp_path, kind):
+    levels = noise(12, 16) % 16
+    body = levels.tobytes() if kind == b"P5" else b"".join(b"%d " % level for level in levels.flat)
+    (path := tmp_path / "a.pgm").write_bytes(kind + b"\n# 7 notes\n16 12\n15\n" + body)
+    np.testing.assert_array_equal(read(path, 1).squeeze(), levels * 17)

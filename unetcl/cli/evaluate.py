@@ -40,7 +40,7 @@ def command(predictions: Path, truth: Path, ignore: int | None, binary: bool, as
     if as_json:
         print_json(report)
     else:
-        _print_report(report, predictions)
+        _print_report(report, predictions, truth)
     if report["failed"]:
         raise SystemExit(1 if report["images"] else 2)
 
@@ -104,7 +104,7 @@ def _some(items: list[Any]) -> str:
     return ", ".join(names) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
-def _print_report(report: dict[str, Any], root: Path) -> None:
+def _print_report(report: dict[str, Any], predictions: Path, truth: Path) -> None:
     from unetcl.images.scores import METRICS
 
     def cells(scores: dict[str, Any]) -> list[str]:
@@ -112,8 +112,11 @@ def _print_report(report: dict[str, Any], root: Path) -> None:
 
     rows = []
     for image in report["images"]:
-        name = image["prediction"].relative_to(root.parent if image["prediction"] == root else root)
-        rows += [[name, image["truth"].name, each["class"], *cells(each)] for each in image["classes"]]
+        names = [
+            path.relative_to(root.parent if path == root else root)
+            for path, root in ((image["prediction"], predictions), (image["truth"], truth))
+        ]
+        rows += [[*names, each["class"], *cells(each)] for each in image["classes"]]
     if len(report["images"]) > 1:
         for kind, title in ("mean", "Mean of images"), ("pooled", "All pixels"):
             rows += [[title, "", each["class"], *cells(each[kind])] for each in report["classes"]]

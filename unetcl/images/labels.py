@@ -15,6 +15,7 @@ from unetcl.images.read import Image
 log = logging.getLogger("unetcl")
 MAX_CLASS = 65535
 _GREY = 0x010101
+_TINT = 8  # of 255, that a lossy format may give to grey
 # Black, the purple that matplotlib draws 0 in, and white
 _BACKGROUNDS = (0x000000, 0x440154, 0xFFFFFF)
 
@@ -25,14 +26,29 @@ class Labels:
     def __init__(self, image: Image, ignore: int | None = None, binary: bool = False) -> None:
         self._image, self._ignore, self._binary = image, ignore, binary
         self._alpha = "unused"
+        # nibabel saves float labels in an integer type with a slope, after which 1 reads as 0.99998.
+        slope = image.metadata.header.get_slope_inter()[0] if image.metadata.dialect == "nifti" else None
+        self._rounding = max(1e-3, abs(slope) * 0.51 if slope and abs(slope) < 0.9 else 0)
         if image.raster.alpha and image.raster.palette is None:
             self._alpha = self._role_of_alpha()
         found: Counter[int] = Counter()
+        gaps = False
         for codes, scored in self._codes():
+            gaps = gaps or (image.metadata.nodata and scored is not None and not scored.all())
             found.update(_counted(codes[scored] if scored is not None else codes.ravel()))
-        self._decode = _lookup({0: 0} | (self._classes(found) if found else {}))
-        if 0 in image.raster.nodata:
-            log.warning("%s marks 0 as no-data, so only its other pixels are scored.", image.path)
+        classes = self._classes(found) if found else {}
+        self._decode = _lookup({0: 0} | classes)
+        only_objects = gaps and classes and 0 not in classes.values()
+        if 0 in image.raster.nodata or only_objects:
+            log.warning(
+                "%s marks %s as no-data, so only its other pixels are scored.",
+                *(image.path, "0" if 0 in image.raster.nodata else "all that could be background"),
+            )
+        elif gaps and {1, 255}.intersection(image.raster.nodata) and not any(classes.values()):
+            log.warning(
+                "%s holds only background and its no-data value, %g. If that is its class, unset it.",
+                *(image.path, image.raster.nodata[0]),
+            )
 
     def pieces(self) -> Iterator[tuple[Array, Array | None]]:
         """Class numbers, and where they count. That is None for everywhere."""
@@ -64,6 +80,8 @@ class Labels:
                 if self._alpha != "unused":
                     stored = shown * (stored if self._alpha == "hides" else np.ones_like(stored))
             in_colour = stored.shape[2] == 3 and raster.colour == "rgb" and stored.dtype.kind == "u"
+            if in_colour and raster.lossy and np.ptp(stored, axis=2).max() <= _TINT:
+                stored = stored[..., [1, 1, 1]]
             if in_colour:
                 stored = _packed(stored >> 8 if stored.itemsize == 2 and stored.max() > 255 else stored)[
                     ..., None
@@ -82,6 +100,9 @@ class Labels:
             yield values, scored
 
     def _whole(self, values: Array) -> Array:
+        if values.dtype.kind == "f" and np.isfinite(values).all():
+            whole = np.rint(values)
+            values = whole if np.abs(values - whole).max() <= self._rounding else values
         low, high = values.min(), values.max()
         if not (low >= 0 and high < np.inf) or (values.dtype.kind == "f" and (values % 1).any()):
             advice = f"If {low:g} means unlabelled, add --ignore {low:g}." if low < 0 and low % 1 == 0 else ""
@@ -111,13 +132,17 @@ class Labels:
         levels = {code: code // step for code in found}
         if set(levels.values()) <= {0, 255} or set(levels.values()) <= {0, 65535}:
             return {code: int(code > 0) for code in found}
-        if _is_blurred({levels[code]: count for code, count in found.items()}, self._image.raster.lossy):
+        if self._has_soft_edges({levels[code]: count for code, count in found.items()}):
+            return {code: int(level >= 128) for code, level in levels.items()}
+        return levels
+
+    def _has_soft_edges(self, counts: dict[int, int]) -> bool:
+        if blurred := _is_blurred(counts, self._image.raster.lossy):
             log.warning(
                 "%s looks like a 0/255 mask with soft edges, so values from 128 up count as class 1.",
                 self._image.path,
             )
-            return {code: int(level >= 128) for code, level in levels.items()}
-        return levels
+        return blurred
 
     def _by_palette(self, found: Counter[int], palette: Array) -> dict[int, int]:
         """Indices are classes, but the order of a black and white palette may be an encoder's accident."""
@@ -126,6 +151,9 @@ class Labels:
         if len(clear) == 1 and len(found) <= 2:
             return {code: int(code not in clear) for code in found}
         shades = {code: entry[:3] for code, entry in entries.items()}
+        greys = {shade[0]: found[code] for code, shade in shades.items() if len(set(shade)) == 1}
+        if len(greys) == len(found) and self._has_soft_edges(greys):
+            return {code: int(shade[0] >= 128) for code, shade in shades.items()}
         black_and_white = set(shades.values()) <= {(0, 0, 0), (255, 255, 255)}
         if not (black_and_white and len(set(shades.values())) == len(found)):
             return {code: code for code in found}

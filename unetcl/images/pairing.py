@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,9 @@ _ROLES = (
     r"labeltrainids|1stho|anno|man|lbl|map|target|instances?|flair|ah|l$"
 )
 _ROLE = re.compile(rf"(?<![^\W_])(?:{_ROLES})(?![^\W\d_])|_0000$")
+_IMAGE_OR_LABELS = rf"{_PREDICTED}|{_TRUE}|im(?:g|age|aging)s?|volume|sat|raw|flair"
+_OWN_ROLE = re.compile(rf"(?<![^\W_])(?:{_IMAGE_OR_LABELS})(?![^\W_])|_0000$")
+_ROLE_FOLDER = re.compile(rf"(?i)(?:{_IMAGE_OR_LABELS})(?:t[rs])?")
 
 
 class Pairing(NamedTuple):
@@ -38,7 +42,8 @@ def pair_files(predictions: Path, truth: Path) -> Pairing:
         theirs = [name for name in theirs if _strip(stem_of(name), _TRUE) != stem_of(name)] or theirs
         ours = [name for name in ours if name not in theirs] or ours
     ours = _without_photos(ours, _MARKS)
-    theirs = _without_photos(theirs, _MARKS[::-1])
+    theirs = _without_photos(theirs, _MARKS[::-1], by_folder=True)
+    mirrored = {name.parent for name in ours} & {name.parent for name in theirs} - {Path()}
     roots = [folder if _is_folder(folder) else folder.parent for folder in (predictions, truth)]
 
     pairs: list[tuple[Path, Path]] = []
@@ -51,6 +56,7 @@ def pair_files(predictions: Path, truth: Path) -> Pairing:
             for name, key in zip(names, keys, strict=True):
                 groups[key][side].append(name)
         found = {a[0]: b[0] for key, (a, b) in groups.items() if key and len(a) == len(b) == 1}
+        found = {a: b for a, b in found.items() if not _are_apart(a, b, mirrored)}
         pairs.extend((roots[0] / a, roots[1] / b) for a, b in found.items())
         ours, theirs = sorted(set(ours) - found.keys()), sorted(set(theirs) - set(found.values()))
 
@@ -70,6 +76,14 @@ def pair_files(predictions: Path, truth: Path) -> Pairing:
         [roots[0] / name for name in ours if _is_folder(truth) or not pairs],
         [roots[1] / name for name in theirs if _is_folder(predictions) or not pairs],
     )
+
+
+def _are_apart(ours: Path, theirs: Path, mirrored: set[Path]) -> bool:
+    """Of two cases: test_1 and train_1, or day1/a and day2/a if both sides have one of those folders."""
+    if Path() != ours.parent != theirs.parent != Path() and mirrored & {ours.parent, theirs.parent}:
+        return True
+    splits = [{"test", "train"}.intersection(_words(_key(name, 3)[0])) for name in (ours, theirs)]
+    return all(splits) and splits[0] != splits[1]
 
 
 def _key(name: Path, level: int, with_folder: bool = False) -> tuple[str, ...]:
@@ -111,19 +125,29 @@ def _strip(stem: str, marks: str) -> str:
     return shorter if shorter != stem else re.sub(rf"(?i)^(?:{marks})[_ -]", "", stem)
 
 
-def _without_photos(names: list[Path], marks: tuple[str, ...]) -> list[Path]:
-    """Where a.png lies beside a_truth.png, it is the photo. Of two kinds of mark, the first wins."""
+def _without_photos(names: list[Path], marks: tuple[str, ...], by_folder: bool = False) -> list[Path]:
+    """Where a.png lies beside a_truth.png, it is the photo. Of two kinds of mark, the first wins.
 
-    def rank(name: Path) -> int:
-        return next(
-            (n for n, kind in enumerate(marks) if _strip(stem_of(name), kind) != stem_of(name)), len(marks)
-        )
+    So it is with imaging.nii beside segmentation.nii, and `by_folder` with images/a.png beside masks/a.png.
+    """
 
-    best: dict[tuple[str, ...], int] = {}
+    def rank(name: Path) -> tuple[int, ...]:
+        places = [stem_of(name), *name.parent.parts * by_folder], [stem_of(name)]
+        return tuple(next((n for n, mark in enumerate(marks) if _has(mark, at)), len(marks)) for at in places)
+
+    def case(name: Path) -> tuple[str, ...]:
+        folders = [part for part in name.parent.parts if not (by_folder and _ROLE_FOLDER.fullmatch(part))]
+        return *folders, "/", *_words(_OWN_ROLE.sub(" ", _key(name, 3)[0]))
+
+    best: dict[tuple[str, ...], tuple[int, ...]] = {}
     for name in names:
-        key = _key(name, 3, True)
-        best[key] = min(rank(name), best.get(key, len(marks)))
-    return [name for name in names if rank(name) == best[_key(name, 3, True)]]
+        best[case(name)] = min(rank(name), best.get(case(name), rank(name)))
+    return [name for name in names if rank(name) == best[case(name)]]
+
+
+def _has(mark: str, parts: Sequence[str]) -> bool:
+    """As a word at either end of one of them, or before the Decathlon's Tr or Ts."""
+    return any(re.search(rf"(?i)^(?:{mark})(?:t[rs]$|$|[_ -])|[_ .-](?:{mark})$", part) for part in parts)
 
 
 def _listing(root: Path, other: Path) -> list[Path]:

@@ -26,6 +26,8 @@ _ORIENTATION = 274  # EXIF's tag
 _PNG_NOTES = re.compile(b"tRNS|pHYs|eXIf|acTL")
 _PNG_BANDS = {2: 3, 4: 2, 6: 4}  # by colour type
 _LIBPNG_SIDE = 1_000_000
+_JP2_CMYK = b"colr\x01\0\0\0\0\0\x0c"  # the box that names the colour space
+_PNM_WHITE = re.compile(rb"P[56](?:(?:\s|#.*\n)+(\d+)){3}")
 _DEEP_JPEG = re.compile(rb"\xff[\xc1\xc3]\x00[\x0b\x11][\x09-\x10](....)[\x01\x03]", re.DOTALL)
 
 
@@ -160,6 +162,12 @@ def _read_jpeg(data: bytes, name: str) -> Raster:
     return raster
 
 
+def _read_webp(data: bytes, name: str) -> Raster:
+    raster = _read_with_pillow("WebP", data, name)
+    raster.lossy = re.search(rb"(?s)VP8 .{7}\x9d\x01\x2a", data) is not None
+    return raster
+
+
 def _read_bmp(data: bytes, name: str) -> Raster:
     raster = _read_with_pillow("Bmp", data, name)
     if raster.alpha and not (pixels := raster.read((slice(None),)))[..., 3].any():
@@ -174,6 +182,8 @@ def _read_jpeg_2000(data: bytes, name: str) -> Raster:
         right, bottom, left, top = struct.unpack(">4I", size[1])
         check_decodable((bottom - top, right - left), "a JPEG 2000")
     raster = _in_memory(imagecodecs.jpeg2k_decode(data, planar=False))
+    if raster.size("C") == 4 and _JP2_CMYK in data[:4096]:
+        raster.colour, raster.alpha = "cmyk", None
     settle_alpha(raster)
     return raster
 
@@ -185,14 +195,18 @@ def _read_pnm(data: bytes, name: str) -> Raster:
     cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
     if (pixels := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
         raise damaged("its pixels cannot be decoded")
-    return _in_memory(np.atleast_3d(pixels)[..., ::-1])
+    raster = _in_memory(np.atleast_3d(pixels)[..., ::-1])
+    # OpenCV stretches few levels to 255 only where they are written as text.
+    if (white := _PNM_WHITE.match(data)) and int(white[1]) < 128:
+        raster.bits = int(white[1]).bit_length()
+    return raster
 
 
 _READERS: dict[bytes, Callable[[bytes, str], Raster]] = {
     rb"\x89PNG\r\n\x1a\n": _read_png,
     rb"\xff\xd8\xff": _read_jpeg,
     rb"BM.{12}[\x0c-\x7c]\0\0\0": _read_bmp,
-    rb"RIFF....WEBP": partial(_read_with_pillow, "WebP"),
+    rb"RIFF....WEBP": _read_webp,
     rb"GIF8[79]a": partial(_read_with_pillow, "Gif"),
     rb"....ftyp(?:....){0,6}avi[fs]": partial(_read_with_pillow, "Avif"),
     rb"P[1-6]\s": _read_pnm,

@@ -1,6 +1,7 @@
 """How well a predicted mask matches the true one, class by class."""
 
 import logging
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,6 +87,18 @@ def _check_grids(ours: Image, theirs: Image) -> None:
             "%s and %s have different affines, and are compared voxel by voxel as they are stored.",
             *(ours.path, theirs.path),
         )
+    tags = ours.metadata.geotags, theirs.metadata.geotags
+    if all(tags) and tags[0] != tags[1]:
+        from unetcl.images.maps import has_gdal, place_of
+
+        a, b = (place_of(each).transform if has_gdal() else None for each in tags)
+        corners = [[0, ours.width, 0], [0, 0, ours.height], [1, 1, 1]]
+        apart = np.abs(np.subtract(a[:6], b[:6]).reshape(2, 3) @ corners).max() if a and b else 0
+        if apart and a and apart > 0.5 * math.hypot(a.a, a.d):
+            log.warning(
+                "%s and %s lie differently on the map, and are compared pixel by pixel as they are stored.",
+                *(ours.path, theirs.path),
+            )
 
 
 def summarise(counts: list[Counts]) -> dict[str, dict[str, float | None]]:
