@@ -267,3 +267,14 @@ def test_two_commands_at_once_take_turns():
     reports = sorted(process.communicate()[0] for process in processes)
     assert "0 segmented, 6 skipped" in reports[0] and "6 segmented" in reports[1]
     assert_masks(expected)
+
+
+def test_an_edited_mask_among_the_dumps_is_kept():
+    draw("a.png")
+    infer("a.png")
+    draw("results/a/numpy/mask.png", seed=1)
+    edited = read("results/a/numpy/mask.png")
+    for _ in range(2):
+        infer("a.png")
+    assert [name for name in listing() if "edited" in name] == ["a/numpy/mask.edited-1.png"]
+    np.testing.assert_array_equal(read("results/a/numpy/mask.edited-1.png"), edited)

@@ -24,7 +24,7 @@ from rio_cogeo.cogeo import cog_validate
 
 from tests.batch import zoo
 from tests.batch.commands import counts, infer, listing, scratch, use_model  # noqa: F401
-from tests.images.files import noise, read, save_map
+from tests.images.files import Pillow, noise, read, save_map
 from unetcl.cli import main
 from unetcl.graph import ops
 from unetcl.images.maps import gdal, write_cog
@@ -102,6 +102,9 @@ MARKS = {
     "word": with_value("u2", 65535, 257),
     "signed": with_value("i2", 32767),
     "float": with_value("f4", 3.4028234663852886e38),
+    "rounded by ArcGIS": with_value("f4", np.finfo("f4").min, nodata=-3.40282e38),
+    "rounded": with_value("f4", 9999.123, nodata=9999.12),
+    "lerc": with_value("f4", np.nan, compress="LERC_ZSTD"),
     "double": with_value("f8", 9999.9),
     "nan": with_value("f4", np.nan),
     "unmarked nan": with_value("f4", np.nan, nodata=None),
@@ -357,3 +360,48 @@ def test_no_file_leads_gdal_to_the_network(server):
         for name in f"/vsicurl/{server}", f"/vsicurl_streaming/{server}":
             with pytest.raises(rasterio.errors.RasterioIOError):
                 rasterio.open(name)
+
+
+@pytest.mark.parametrize("mark", ["alpha", "internal mask"])
+def test_resampling_blends_no_no_data_into_the_scene(mark):
+    infer(MARKS[mark](), "--no-dump", "--objects", "--spacing", 23)
+    assert len(rows()) == 1
+
+
+def test_overviews_that_a_gis_built_for_the_last_mask_do_not_pass_for_the_new_ones():
+    infer(save_map("a.tif", SCENE), "--no-dump")
+    with rasterio.Env(TIFF_USE_OVR=True), rasterio.open("results/a_mask.tif", "r+") as file:
+        file.build_overviews([2])
+    infer("a.tif", "--no-dump", "--threshold", 0)
+    with rasterio.open("results/a_mask.tif") as file:
+        assert file.read(1, out_shape=(20, 25)).all()
+    assert "a_mask.outdated-1.tif.ovr" in listing()
+
+
+def test_a_changed_header_of_a_raw_map_is_segmented_again():
+    os.mkdir("in")
+    save_map("in/a.bil", SCENE, driver="ENVI")
+    assert counts("in") == (1, 0, 0)
+    with open("in/a.hdr", "a") as header:
+        header.write("data ignore value = 60\n")
+    assert counts("in") == (1, 0, 0)
+
+
+def test_a_place_that_a_result_cannot_hold_gets_a_notice():
+    rotated = "+proj=ob_tran +o_proj=longlat +o_lat_p=40 +lon_0=10 +datum=WGS84"
+    assert "coordinate system" in infer(save_map("a.tif", SCENE, crs=rotated), "--no-dump").stderr
+    flags = "--no-dump", "--axes", "xyz", "--probabilities", "--format", "tif"
+    assert "no place" in infer(save_map("b.tif", SCENE), *flags).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "notice"),
+    [("a.PGW", "ascii", None), ("a.pgw", "utf-8-sig", "no place on a map"), ("a.wld", "ascii", "a.prj")],
+)
+def test_a_world_file_as_people_save_it_is_kept_or_its_loss_is_told(name, encoding, notice):
+    Pillow.fromarray(SCENE).save("a.png")
+    Path(name).write_text("10\n0\n0\n-10\n500005\n3999995\n", encoding)
+    if notice:
+        Path("a.prj").write_text(rasterio.CRS.from_epsg(32633).to_wkt())
+    said = infer("a.png", "--no-dump").stderr
+    assert notice in said if notice else np.array_equal(mask_of("a.png")[0], RING * 255)

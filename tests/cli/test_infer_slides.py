@@ -299,3 +299,34 @@ def test_split_parts_real_nuclei_and_leaves_single_ones_whole(test_data):
         hull = shapely.MultiPoint(np.argwhere(clumps == clump)).convex_hull.buffer(0.5)
         if (clumps == clump).sum() > 0.96 * hull.area:
             assert len(np.unique(numbers[clumps == clump])) == 1
+
+
+def test_a_stack_whose_time_runs_faster_than_its_slices_keeps_its_order_in_zarr():
+    stack = np.random.default_rng(0).integers(0, 256, (2, 3, 12, 16), np.uint8)
+    tifffile.imwrite("a.tif", stack, ome=True, photometric="minisblack", metadata={"axes": "ZTYX"})
+    infer("a.tif", "--no-dump", "--format", "zarr")
+    np.testing.assert_array_equal(zarr.open("results/a_mask.zarr")["0"][:], stack.swapaxes(0, 1) > 127)
+
+
+@pytest.mark.parametrize(("times", "interval"), [([0, 2.1, 4], 'TimeIncrement="2.0"'), ([0, 1, 9], None)])
+def test_the_times_of_ome_planes_give_the_interval_if_they_are_even(times, interval):
+    notes = {"axes": "TYX", "Plane": {"DeltaT": times}}
+    tifffile.imwrite("a.tif", np.zeros((3, 12, 16), "u1"), ome=True, photometric="minisblack", metadata=notes)
+    said = infer("a.tif", "--no-dump").stderr
+    written = tifffile.tiffcomment("results/a_mask.tif")
+    assert interval in written if interval else "not evenly" in said and "TimeIncrement" not in written
+
+
+def test_imagejs_units_are_free_text_and_its_step_may_be_negative():
+    for name, unit in ("a", "micrometers"), ("b", "furlong"):
+        notes = {"axes": "ZYX", "unit": unit, "spacing": -2}
+        tifffile.imwrite(f"{name}.tif", np.zeros((2, 12, 16), "u1"), imagej=True, metadata=notes)
+        assert ("furlong" in infer(f"{name}.tif", "--no-dump").stderr) == (name == "b")
+    with tifffile.TiffFile("results/a_mask.tif") as mask:
+        assert (mask.imagej_metadata["unit"], mask.imagej_metadata["spacing"]) == ("um", 2)
+
+
+def test_no_result_goes_into_a_store_of_which_a_part_is_read():
+    zarr.open_group("a.zarr", mode="w").create_array("raw", data=CELLS)
+    assert "never changed" in infer("a.zarr/raw", "-o", "a.zarr/out", status=2).stderr
+    assert not Path("a.zarr/out").exists()

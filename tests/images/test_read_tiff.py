@@ -1,8 +1,9 @@
+import cv2
 import numpy as np
 import pytest
 import tifffile
 
-from tests.images.files import Pillow, noise, read, save_geotiff
+from tests.images.files import Pillow, noise, read, save_geotiff, save_map
 from unetcl.errors import InputError
 from unetcl.graph import Window
 from unetcl.images import tiff_pages
@@ -217,3 +218,19 @@ def test_predictors(tmp_path, dtype, compression):
         tmp_path / "a.tif", values, compression=compression, tile=(16, 32), byteorder=">", predictor=True
     )
     assert np.array_equal(read(tmp_path / "a.tif", 1)[0, ..., 0], values)
+
+
+def test_the_alpha_that_opencv_leaves_unmarked(tmp_path):
+    pixels = noise(12, 16, 3)
+    cv2.imwrite(str(tmp_path / "a.tif"), cv2.cvtColor(pixels, cv2.COLOR_RGB2BGRA))
+    np.testing.assert_array_equal(read(tmp_path / "a.tif")[0], pixels)
+
+
+@pytest.mark.parametrize("interleave", ["pixel", "band"])
+def test_lerc_keeps_the_nan_of_each_band(tmp_path, interleave):
+    bands = np.where(noise(3, 40, 50) < 30, np.nan, noise(3, 40, 50, seed=1)).astype("f4")
+    bands[:, :5] = np.nan
+    for values in bands, np.where(np.isnan(bands[0]), np.nan, np.nan_to_num(bands)):
+        tiles = {"tiled": True, "blockxsize": 32, "blockysize": 16}
+        save_map(tmp_path / "a.tif", values, compress="LERC", interleave=interleave, **tiles)
+        np.testing.assert_array_equal(read(tmp_path / "a.tif")[0], np.moveaxis(values, 0, 2))

@@ -78,12 +78,9 @@ def as_cases(inputs: Inputs, network: Network, arguments: Sequence[str]) -> Inpu
 
 def check_outside_stores(folder: Path, inputs: Inputs) -> None:
     real = Path(os.path.realpath(folder))
-    if stores := {str(above) for above in (real, *real.parents) if is_store(above)}:
-        for image in inputs.images:
-            if os.path.realpath(image.path) in stores:
-                raise InputError(
-                    f"{folder} is within {image.path}, which is never changed. Choose another with -o."
-                )
+    for store in filter(is_store, (real, *real.parents)):
+        if any(Path(os.path.realpath(image.path)).is_relative_to(store) for image in inputs.images):
+            raise InputError(f"{folder} is within {store}, which is never changed. Choose another with -o.")
 
 
 class _Search:

@@ -113,6 +113,11 @@ class Outputs:
             frames == self._shape[0] and metadata.affine is None and network.recipe.axes in (None, "zyx")
         )
         if not self._on_image:
+            if self._options.format == "tif" and (metadata.geotags or metadata.calibrated):
+                logging.getLogger("unetcl").warning(
+                    "The probabilities of %s are on the network's axes, so they have no place or pixel size.",
+                    picture.path,
+                )
             metadata = Metadata()
         elif tuple(size) != picture.size and self._options.format == "tif":
             from unetcl.images.maps import with_coarser_pixels

@@ -1,5 +1,6 @@
 """An image file, opened for a model."""
 
+import logging
 from pathlib import Path
 from typing import Self
 
@@ -53,6 +54,10 @@ class Picture:
         )
         try:
             self._check_fit(single_slices=self._is_npy or nifti)
+            if recipe.orient and self.image.metadata.affine is None and not network.sweeps:  # a Sweep says so
+                logging.getLogger("unetcl").warning(
+                    "%s has no orientation, so it is taken to be %s already.", path, recipe.orient
+                )
             self._spacing = (1.0, slide_spacing, slide_spacing) if slide_spacing else self._own_spacing()
         except InputError:
             self.image.close()

@@ -13,7 +13,7 @@ from typing import Any
 
 import filelock
 
-from unetcl.batch.drafts import Drafts, OutputError
+from unetcl.batch.drafts import Drafts, OutputError, Signature
 from unetcl.batch.options import Settings
 from unetcl.batch.record import STATE, Entry, Record, stamp_of
 from unetcl.batch.stages import Done, Failed, Item, Outcome
@@ -23,6 +23,7 @@ from unetcl.files import remove
 log = logging.getLogger("unetcl")
 RUN = "run.json"
 DUMP_LIST = ".unetcl-dumps.json"  # in a dump folder: the files that unetcl wrote there
+_SIDECARS = (".ovr", ".aux.xml", ".msk", ".vat.dbf")  # what QGIS and ArcGIS leave beside a file
 _FULL = (errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC))
 
 
@@ -128,7 +129,9 @@ class Results:
         if isinstance(outcome, Done):
             try:
                 for file in [file for file in outcome.paths if self.check_file(file)]:
-                    self._keep_if_edited(file)
+                    _keep_if_edited(self.folder / file, self.record.written[file])
+                for file in [file for file in outcome.paths if file in self.record.written]:
+                    self._set_sidecars_aside(file)
             except InputError as error:
                 for path in outcome.paths.values():
                     remove(path)
@@ -145,13 +148,12 @@ class Results:
     def _present(self, entry: Entry) -> list[Path]:
         return [self.folder / file for file in entry.files if os.path.exists(self._prefix + file)]
 
-    def _keep_if_edited(self, name: str) -> None:
-        path = self.folder / name
-        if path.is_file() and not path.stat().st_size:
-            return
-        if not any(signature.matches(path) for signature in self.record.written[name]):
-            kept = _set_aside(path, "edited")
-            log.warning("%s has changed since unetcl wrote it, and is kept as %s.", path, kept.name)
+    def _set_sidecars_aside(self, name: str) -> None:
+        """GDAL would show the last result's overviews and statistics as the new one's."""
+        for path in [Path(self._prefix + name + end) for end in _SIDECARS]:
+            if os.path.lexists(path):
+                kept = _set_aside(path, "outdated")
+                log.warning("%s is of the result that is replaced, and is kept as %s.", path, kept.name)
 
     def _set_outdated_aside(self, done: Done) -> None:
         """Files of another model or image would pass for those of the new mask beside them."""
@@ -184,10 +186,15 @@ class Results:
         self.check_dumps(name)
         folder = self.folder / name
         files = _files(draft)
-        (draft / DUMP_LIST).write_text(json.dumps({"format_version": 1, "files": files}), encoding="ascii")
+        masks = {file: Signature.of(draft / file) for file in files if Path(file).stem == "mask"}
+        listed = {"format_version": 1, "files": files, "masks": masks}
+        (draft / DUMP_LIST).write_text(json.dumps(listed), encoding="ascii")
         ours = {DUMP_LIST, *files}
         with suppress(OSError, ValueError, KeyError, TypeError):
-            ours.update(json.loads((folder / DUMP_LIST).read_bytes())["files"])
+            earlier = json.loads((folder / DUMP_LIST).read_bytes())
+            ours.update(earlier["files"])
+            for file in set(_files(folder)).intersection(earlier["masks"]):
+                _keep_if_edited(folder / file, [Signature(*earlier["masks"][file])])
         for file in set(_files(folder)) - ours:
             (draft / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(folder / file, draft / file, follow_symlinks=False)
@@ -211,11 +218,19 @@ class Results:
         os.replace(path, self.folder / RUN)
 
 
+def _keep_if_edited(path: Path, written: Sequence[Signature]) -> None:
+    if path.is_file() and not path.stat().st_size:
+        return
+    if not any(signature.matches(path) for signature in written):
+        kept = _set_aside(path, "edited")
+        log.warning("%s has changed since unetcl wrote it, and is kept as %s.", path, kept.name)
+
+
 def _set_aside(path: Path, why: str) -> Path:
     """Rename a_mask.png to a_mask.edited-1.png, say."""
-    stem, _, kind = path.name.rpartition("_")
+    stem, joint, kind = path.name.rpartition("_")
     kind, _, suffix = kind.partition(".")
-    names = (path.with_name(f"{stem}_{kind}.{why}-{number}.{suffix}") for number in itertools.count(1))
+    names = (path.with_name(f"{stem}{joint}{kind}.{why}-{n}.{suffix}") for n in itertools.count(1))
     return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 

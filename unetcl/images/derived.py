@@ -15,7 +15,8 @@ def resampled(raster: Raster, height: int, width: int, exact: bool = False) -> R
 
     Where values are codes and not amounts, as a palette's and no-data are, the nearest is taken: `exact`.
     """
-    exact = exact or raster.palette is not None or bool(raster.nodata) or raster.dtype.kind == "b"
+    has_gaps = bool(raster.nodata or raster.valid or (raster.alpha and raster.metadata.geotags))
+    exact = exact or has_gaps or raster.palette is not None or raster.dtype.kind == "b"
     sizes = {raster.axes.index("Y"): height, raster.axes.index("X"): width}
 
     def read(box: Box) -> Array:

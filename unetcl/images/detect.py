@@ -152,7 +152,10 @@ def companions(path: Path | str) -> list[str]:
     if str(path).lower().endswith(".vrt"):
         from unetcl.images.read_gdal import all_sources
 
-        found += all_sources(str(path))
+        found += [name for source in all_sources(str(path)) for name in (source, *_sidecars(source))]
+    stem, suffix = os.path.splitext(path)
+    if suffix[1:].lower() not in f"{_PICTURES} {_TIFFS} npy nii gz".split():  # raw maps have headers
+        found += [name for name in (f"{path}.hdr", f"{stem}.hdr", f"{stem}.prj") if os.path.exists(name)]
     return found
 
 
@@ -167,9 +170,8 @@ def _sidecars(path: Path | str) -> list[str]:
 @lru_cache(32)
 def _sidecar_ends(suffix: str) -> list[str]:
     ends = [f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld"]
-    ends += [".tab", ".rpb", ".RPB", "_rpc.txt", "_RPC.TXT"] * (suffix[1:4].lower() == "tif")
-    if suffix.isupper():
-        ends = [*map(str.lower, ends), *map(str.upper, ends)]
+    ends += [".tab", ".rpb", "_rpc.txt"] * (suffix[1:4].lower() == "tif")
+    ends = [*map(str.lower, ends), *map(str.upper, ends)]
     return [*dict.fromkeys(ends), f"{suffix}.aux.xml", f"{suffix}.msk"]
 
 
@@ -180,12 +182,28 @@ def _with_sidecars(raster: Raster, path: Path, resources: ExitStack, found: list
     if find_spec("rasterio"):
         from unetcl.images.read_gdal import annotate
 
-        return annotate(raster, path, resources)
+        raster = annotate(raster, path, resources)
+        _note_unread(raster, path, found)
+        return raster
     logging.getLogger("unetcl").warning(
         "%s has its place on a map or its no-data in %s, which the results lose. %s",
         *(path, " and ".join(found), needs_extra("Keeping that", "geo")),
     )
     return raster
+
+
+def _note_unread(raster: Raster, path: Path, sidecars: list[str]) -> None:
+    from unetcl.images.maps import place_of
+
+    geotags, log = raster.metadata.geotags, logging.getLogger("unetcl")
+    if not geotags and (world := [name for name in sidecars if name.lower().endswith(("w", ".wld"))]):
+        log.warning("GDAL finds no six plain numbers in %s, so %s has no place on a map.", world[0], path)
+    elif geotags and (system := path.with_suffix(".prj")).exists() and not place_of(geotags).crs:
+        log.warning(
+            "GDAL does not read %s, so the results have no coordinate system. Give the image one with "
+            "gdal_translate -a_srs.",
+            system,
+        )
 
 
 def _matters(sidecar: str) -> bool:

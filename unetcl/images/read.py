@@ -151,14 +151,21 @@ def _missing(raster: Raster, stored: Array) -> Array:
     missing = ~np.isfinite(stored)
     for band, value in enumerate(raster.nodata * (stored.shape[3] // len(raster.nodata or [0]))):
         if value is not None:
-            with np.errstate(over="ignore"):  # the mark is compared in the band's own precision, as GDAL does
-                missing[..., band] |= stored[..., band] == (
-                    stored.dtype.type if stored.dtype.kind == "f" else float
-                )(value)
+            missing[..., band] |= _is_marked(stored[..., band], value)
     if raster.alpha and raster.metadata.geotags:
         alpha = stored[..., -1:] if raster.palette is None else raster.palette[:, 3].take(stored, mode="clip")
         missing |= alpha == 0
     return missing
+
+
+def _is_marked(values: Array, mark: float) -> Array:
+    """Files state the mark as text, often rounded. So GDAL, too, takes floats that are nearly equal to it."""
+    if values.dtype.kind != "f":
+        return np.equal(values, mark)
+    share = 1e-5 if abs(mark) > 3.4e38 else 4 * 2.0**-23  # ArcGIS writes the lowest float as -3.40282e+38
+    with np.errstate(over="ignore"):
+        low, high = np.sort(np.array([mark * (1 - share), mark * (1 + share)]).astype(values.dtype))
+    return (low <= values) & (values <= high)
 
 
 def open_image(

@@ -1,5 +1,6 @@
 """What GDAL reads for unetcl: VRT and other formats of maps, and the sidecars of everyday ones."""
 
+import logging
 import os
 import re
 import threading
@@ -15,7 +16,7 @@ import numpy as np
 from unetcl.graph.shape import Array
 from unetcl.images.chunks import KEPT_BYTES
 from unetcl.images.colour import settle_alpha
-from unetcl.images.maps import Place, gdal
+from unetcl.images.maps import Place, gdal, place_of
 from unetcl.images.raster import (
     TIFF_STARTS,
     UNKNOWN,
@@ -112,7 +113,13 @@ def annotate(raster: Raster, path: Path, resources: ExitStack) -> Raster:
 def _described(raster: Raster, dataset: _Dataset) -> Raster:
     file, bands = dataset.file, raster.size("C")
     with gdal():
-        geotags = Place.of(file).geotags() or raster.metadata.geotags
+        geotags = (place := Place.of(file)).geotags() or raster.metadata.geotags
+        if place.crs and not place_of(geotags).on_earth and place.on_earth:
+            logging.getLogger("unetcl").warning(
+                "GeoTIFF cannot hold the coordinate system of %s, so the results have its grid alone. "
+                "Assign the system to them in your GIS, or reproject the image with gdalwarp first.",
+                file.name,
+            )
         names = tuple(name or "" for name in file.descriptions)
         marks = {flag.name for flag in file.mask_flag_enums[0]}
         if file.count == bands and any(value is not None for value in file.nodatavals):

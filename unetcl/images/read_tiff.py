@@ -274,6 +274,8 @@ def _describe_values(raster: Raster, page: Any, imagej: bool) -> None:
         raster.palette = (table >> 8 if table.max() > 255 else table).astype(np.uint8)
     # gdalwarp adds alpha after any number of bands.
     on_map = any(code in page.tags for code in GEOTAGS)
+    if raster.colour == "rgb" and samples == 4 and not len(extra):  # OpenCV does not mark its alpha
+        extra = (EXTRASAMPLE.UNASSALPHA,)
     if len(extra) and (samples == shown + 1 or (on_map and samples > shown)) and raster.palette is None:
         raster.alpha = _ALPHAS.get(extra[-1])
     if samples != shown + (raster.alpha is not None):

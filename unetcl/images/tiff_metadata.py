@@ -46,9 +46,9 @@ def read_metadata(tiff: Any, group: list[Any], stack: tuple[tuple[str, int], ...
     if tiff.is_ome:
         images = _xml(tiff.ome_metadata).findall(".//{*}Pixels")
         if len(images) != len(tiff.series):  # a file of a set lists the images of all
-            return _from_ome(metadata, images[0]) if images else metadata
+            return _from_ome(metadata, images[0], name) if images else metadata
         own = [pixels for pixels, series in zip(images, tiff.series, strict=True) if series in group]
-        first, *others = (_from_ome(metadata, pixels) for pixels in own)
+        first, *others = (_from_ome(metadata, pixels, name) for pixels in own)
         if all(_scales(other) == _scales(first) for other in others):
             return first
         logging.getLogger("unetcl").warning(
@@ -57,14 +57,14 @@ def read_metadata(tiff: Any, group: list[Any], stack: tuple[tuple[str, int], ...
             name,
         )
         return replace(first, pixel_size=None, calibrated=False, z_step=None, interval=None)
-    return _from_imagej(metadata, tiff.imagej_metadata or {}, page) if tiff.is_imagej else metadata
+    return _from_imagej(metadata, tiff.imagej_metadata or {}, page, name) if tiff.is_imagej else metadata
 
 
 def _scales(metadata: Metadata) -> tuple[Any, ...]:
     return metadata.pixel_size, metadata.z_step, metadata.interval
 
 
-def _from_imagej(metadata: Metadata, notes: dict[str, Any], page: Any) -> Metadata:
+def _from_imagej(metadata: Metadata, notes: dict[str, Any], page: Any, name: str) -> Metadata:
     labels, channels = notes.get("Labels", ()), notes.get("channels", 1)
     metadata = replace(
         metadata,
@@ -73,14 +73,21 @@ def _from_imagej(metadata: Metadata, notes: dict[str, Any], page: Any) -> Metada
         band_names=tuple(map(str, labels[:channels])) if isinstance(labels, list) and channels > 1 else (),
     )
     if not (unit := length_unit(notes.get("unit"))):
+        if str(notes.get("unit", "")).strip().lower() not in ("", "pixel", "pixels", "px"):
+            logging.getLogger("unetcl").warning(
+                "%s gives its pixel size in %r, a unit that unetcl does not know, so the results lose it. "
+                "Use one such as um or mm.",
+                *(name, notes["unit"]),
+            )
         return metadata
     x, y, z = (MICROMETRES[length_unit(notes.get(key)) or unit] for key in ("unit", "yunit", "zunit"))
     size = _pair(_pixel_side(page.tags.valueof(282), x), _pixel_side(page.tags.valueof(283), y))
     step = notes.get("spacing", 1 if "Z" in dict(metadata.stack) else None)  # ImageJ leaves out a step of 1
+    step = str(step).lstrip("-")  # of a stack that was taken from the top
     return replace(metadata, pixel_size=size, calibrated=bool(size), z_step=_length(step, z), unit=unit)
 
 
-def _from_ome(metadata: Metadata, pixels: ElementTree.Element) -> Metadata:
+def _from_ome(metadata: Metadata, pixels: ElementTree.Element, name: str) -> Metadata:
     units = [length_unit(pixels.get(f"PhysicalSize{axis}Unit", "µm")) for axis in "XYZ"]
     x, y, z = (
         _length(pixels.get(f"PhysicalSize{axis}"), MICROMETRES.get(unit or ""))
@@ -90,12 +97,34 @@ def _from_ome(metadata: Metadata, pixels: ElementTree.Element) -> Metadata:
         metadata,
         dialect="ome",
         z_step=z,
-        interval=_length(pixels.get("TimeIncrement"), SECONDS.get(pixels.get("TimeIncrementUnit", "s"))),
+        interval=_length(pixels.get("TimeIncrement"), SECONDS.get(pixels.get("TimeIncrementUnit", "s")))
+        or _interval_of_planes(pixels, name),
         band_names=tuple(channel.get("Name", "") for channel in pixels.findall("{*}Channel")),
     )
     return (
         replace(metadata, pixel_size=(x, y or x), calibrated=True, unit=units[0] or "µm") if x else metadata
     )
+
+
+def _interval_of_planes(pixels: ElementTree.Element, name: str) -> float | None:
+    """Many microscopes state each plane's time, and no interval."""
+    stamps = {
+        _length(plane.get("TheT"), 1) or 0: (
+            _length(plane.get("DeltaT"), SECONDS.get(plane.get("DeltaTUnit", "s"))) or 0
+        )
+        for plane in pixels.findall("{*}Plane[@DeltaT]")
+        if plane.get("TheZ") == plane.get("TheC") == "0"
+    }
+    times = [seconds for _, seconds in sorted(stamps.items())]
+    if len(times) < 2 or times[-1] <= times[0]:
+        return None
+    interval = (times[-1] - times[0]) / max(stamps)
+    if all(abs(seconds - times[0] - n * interval) <= 0.1 * interval for n, seconds in stamps.items()):
+        return interval
+    logging.getLogger("unetcl").warning(
+        "The frames of %s are not evenly spaced in time, so the results have no interval.", name
+    )
+    return None
 
 
 def _xml(text: Any) -> ElementTree.Element:

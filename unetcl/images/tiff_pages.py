@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
+from tifffile import COMPRESSION
 
 from unetcl.graph.shape import Array
 from unetcl.images.chunks import KEPT_BYTES, Cell, ChunkedArray
@@ -98,7 +99,22 @@ class Pages:
             self._file.seek(page.dataoffsets[index])
             data = self._file.read(page.databytecounts[index])
         key = page.keyframe
-        return key.decode(data, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0][None, None]
+        values = key.decode(data, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
+        if key.compression == COMPRESSION.LERC and values.dtype.kind == "f":
+            values = _with_lerc_gaps(values, data)
+        return values[None, None]
+
+
+def _with_lerc_gaps(values: Array, data: bytes) -> Array:
+    """LERC keeps NaN in a mask of its own. tifffile leaves that out, and gives zeros there."""
+    import imagecodecs
+
+    stored, known = imagecodecs.lerc_decode(data, masks=True)
+    if known is None:
+        return values
+    if known.ndim == 3:  # samples whose gaps differ are stored as planes
+        return np.moveaxis(np.where(known, stored, np.nan), 0, -1)[None]
+    return np.where(known[..., None], values, np.nan)
 
 
 def _is_raw(page: Any) -> bool:

@@ -18,7 +18,7 @@ _SPELLINGS = {
     "pm": "picometer",
     "Å": "å angstrom \\u00c5",
     "nm": "nanometer",
-    "µm": "um μm \\u00b5m micron microns micrometer",
+    "µm": "um μm \\u00b5m micron micrometer",
     "mm": "millimeter",
     "cm": "centimeter",
     "inch": "in",
@@ -28,5 +28,5 @@ _SPELLINGS = {
 
 def length_unit(name: object) -> str | None:
     """The key of MICROMETRES that a file's name for a unit stands for."""
-    spelt = str(name).lower().replace("metre", "meter")
+    spelt = str(name).strip().lower().replace("metre", "meter").removesuffix("s")
     return next((unit for unit, others in _SPELLINGS.items() if spelt in (unit, *others.split())), None)

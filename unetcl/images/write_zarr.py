@@ -21,6 +21,8 @@ def write_zarr(path: Path, canvas: Canvas, colours: Array, metadata: Metadata) -
     frames = canvas.shape[0]
     source = metadata.header if metadata.dialect == "zarr" else _multiscale(metadata, frames)
     letters, depth = source.letters, dict(metadata.stack).get("Z", 1)
+    names = [name for name, _ in metadata.stack]
+    stride = math.prod(size for _, size in metadata.stack[names.index("Z") + 1 :]) if "Z" in names else 1
     axes = [
         {"type": _KINDS.get(letter, "space")} | axis
         for letter, axis in zip(letters, source.axes, strict=True)
@@ -30,7 +32,7 @@ def write_zarr(path: Path, canvas: Canvas, colours: Array, metadata: Metadata) -
     datasets = []
     for number, level in enumerate(canvas.levels):
         sizes = {"F": frames // depth, "C": 1, "Z": depth, "Y": level.shape[1], "X": level.shape[2]}
-        _write_level(group, str(number), level, sizes, source)
+        _write_level(group, str(number), level, sizes, source, stride)
         # Each level keeps the first of two pixels, so the translation stays.
         steps = [
             step * (2**number if letter in "YX" else 1) for letter, step in zip(letters, scale, strict=True)
@@ -63,12 +65,14 @@ def _multiscale(metadata: Metadata, frames: int) -> Multiscale:
     return Multiscale(3, axes, letters, scale, [0.0] * len(letters), metadata.downsample, 0)
 
 
-def _write_level(group: Any, name: str, canvas: Canvas, sizes: dict[str, int], source: Multiscale) -> None:
+def _write_level(
+    group: Any, name: str, canvas: Canvas, sizes: dict[str, int], source: Multiscale, stride: int
+) -> None:
+    """`stride` frames lie between two slices: more than one where a TIFF's time runs faster than its Z."""
     letters, (_, height, width) = source.letters, canvas.shape
     down, across = min(canvas.block[0], height), min(canvas.block[1], width)
-    slices = min(
-        sizes["Z"], max(1, math.prod(canvas.block) // (down * across))
-    )  # fewer files for small slices
+    fitting = max(1, math.prod(canvas.block) // (down * across))  # fewer files for small slices
+    slices = min(sizes["Z"], fitting) if stride == 1 else 1
     names = {"dimension_names": [axis["name"] for axis in source.axes]}
     array = group.create_array(
         name,
@@ -87,7 +91,7 @@ def _write_level(group: Any, name: str, canvas: Canvas, sizes: dict[str, int], s
             slice(n * side, min((n + 1) * side, sizes[letter]))
             for n, side, letter in zip(cell, (slices, down, across * _AT_ONCE), "ZYX", strict=True)
         )
-        first = time * sizes["Z"]
-        values = canvas.read((slice(first + z.start, first + z.stop), y, x))[None, None].transpose(order)
+        first = (time // stride * sizes["Z"] + z.start) * stride + time % stride
+        values = canvas.read((slice(first, first + z.stop - z.start), y, x))[None, None].transpose(order)
         place = {"F": slice(time, time + 1), "C": slice(1), "Z": z, "Y": y, "X": x}
         array[tuple(place[letter] for letter in letters)] = values.reshape(values.shape[: len(letters)])
