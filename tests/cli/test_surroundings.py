@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from tests.batch.commands import assert_masks, command, counts, draw, infer, read, scratch  # noqa: F401
+from unetcl.cli import main
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell and links")
 
@@ -66,3 +68,30 @@ def test_a_glob_goes_round_no_loop_of_links(pattern):
     os.symlink("..", "in/sub/up")
     os.symlink(".", "in/sub/here")
     assert counts(pattern, "-o", ".results") == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["--channels", "red,", "green,", "blue"], "without spaces"),
+        (["--head", "0", "edges"], "repeat --head"),
+        (["-o", "out.png"], "takes a folder"),
+        (["-o", ""], "empty"),
+        (["m.onnx"], "with -w"),
+    ],
+)
+def test_a_misplaced_argument_is_refused_before_anything_is_written(words, advice):
+    draw("a.png")
+    Path("m.onnx").touch()
+    assert advice in infer("a.png", *words, status=2).stderr
+    assert sorted(os.listdir()) == ["a.png", "m.onnx", "model"]
+
+
+def test_a_mistyped_command_gets_a_suggestion():
+    assert "Did you mean 'infer'?" in CliRunner().invoke(main, ["infr"]).stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--patch", "8x8"]])
+def test_a_picture_cannot_be_oriented(flags):
+    draw("a.png")
+    assert infer("a.png", "--orient", "RAS", *flags).stderr.count("has no orientation") == 1

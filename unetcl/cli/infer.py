@@ -1,6 +1,7 @@
 """unetcl infer"""
 
 import logging
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,9 @@ from unetcl.cli.output import format_bytes, json_option, print_json, printable
 if TYPE_CHECKING:
     from unetcl.formats.source import ReadOptions
 
+_MODELS = (".onnx", ".keras", ".pt", ".pth")
+_MAYBE_MODELS = (".h5", ".hdf5", ".zip", ".yaml")  # GDAL reads maps from HDF5
+
 
 def _bands(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int | str, ...] | None:
     if text is None:
@@ -36,6 +40,34 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
     return None if text is None else parse_bytes(text)
 
 
+def _folder(ctx: click.Context, param: click.Parameter, text: str) -> Path:
+    from unetcl.images.detect import is_image_name
+
+    if not text:
+        raise click.BadParameter("The name is empty. Give a folder, such as masks/ or . for this one.")
+    if is_image_name(text) and not os.path.isdir(text):
+        raise click.BadParameter(
+            f"{text!r} is named like an image, but -o takes a folder, in which each result is named after "
+            "its image. Give one such as masks/, and choose the kind of file with --format."
+        )
+    return Path(text)
+
+
+def _check_arguments(inputs: tuple[str, ...], weights: str | None, flags: dict[str, Any]) -> None:
+    """Refuses an INPUT that was meant for an option, as the others would run with the wrong settings."""
+    lists = flags["channels"] or flags["heads"] or flags["devices"]
+    unnamed = not (weights or os.environ.get("UNETCL_WEIGHTS"))
+    for text in inputs:
+        is_model = text.lower().endswith(_MODELS + _MAYBE_MODELS * unnamed) and os.path.isfile(text)
+        if is_model or (unnamed and os.path.isfile(os.path.join(text, "plans.json"))):
+            raise click.UsageError(f"{text} looks like a model. Give it with -w, and the images as INPUT.")
+        if lists and inputs[1:] and re.fullmatch(r"[^./\\*?[]+", text) and not os.path.lexists(text):
+            raise click.UsageError(
+                f"{text!r} is no file or folder. If it belongs to an option, write --channels A,B without "
+                "spaces, or repeat --head or --device for each value."
+            )
+
+
 @click.command("infer")
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @model_options
@@ -43,7 +75,8 @@ def _memory(ctx: click.Context, param: click.Parameter, text: str | None) -> int
     "-o",
     "--output",
     metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=click.Path(file_okay=False),
+    callback=_folder,
     default="results",
     show_default=True,
     help="The folder for the results.",
@@ -171,6 +204,7 @@ def command(
     """
     from unetcl.backends import building_ahead, expect_engines
 
+    _check_arguments(inputs, weights, flags)
     if flags["scheduler"] is None:
         expect_engines(flags["devices"])  # the drivers load during the imports
 
