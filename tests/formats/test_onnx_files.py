@@ -136,7 +136,7 @@ REFUSED = {
     "varies over more than the channels": (SQUARE, 13, lambda n: n.Add("x", normal(4))),
     "which is not the channels": (SQUARE, 13, lambda n: n.Concat("x", "x", axis=2)),
     "splits the channels": (SQUARE, 13, lambda n: n.Reshape("x", [1, 2, 8, 4])),
-    "both rows and columns": (SQUARE, 13, lambda n: n.ReduceMean("x", axes=[2])),
+    "only some of the image's axes": (SQUARE, 13, lambda n: n.ReduceSum("x", [2])),
     "in their own order": (SQUARE, 13, lambda n: n.Slice("x", [3], [0], [2], [-1])),
     "pads the batch": (SQUARE, 13, lambda n: n.Pad("x", [1, 0, 0, 0, 0, 0, 0, 0])),
     "pads the channels": (SQUARE, 13, lambda n: n.Pad("x", [0, 1, 0, 0, 0, 0, 0, 0], mode="edge")),

@@ -179,7 +179,7 @@ def _check(op: Any, inputs: int) -> None:
     for name in "channels", "groups", "kernel", "stride", "dilation", "size", "scale":
         if name not in arrays and (value := values.get(name)) is not None:
             numbers = value if isinstance(value, tuple) else (value,)
-            if not all(0 < number < 2**31 for number in numbers):
+            if not all(number is None or 0 < number < 2**31 for number in numbers):
                 raise ValueError(f"{name!r} must be above zero and below 2³¹")
     if isinstance(padding := values.get("padding"), tuple) and min(padding) < 0:
         raise ValueError("'padding' must not be negative")

@@ -19,7 +19,7 @@ def excess(op: ops.Op) -> str | None:
     elif isinstance(op, ops.Pad):
         sizes.append(("padding", op.pads, MOST_PIXELS))
     elif isinstance(op, ops.AdaptivePool):
-        sizes.append(("size", op.size, MOST_PIXELS))
+        sizes.append(("size", tuple(filter(None, op.size)), MOST_PIXELS))
     elif isinstance(op, ops.PixelShuffle | ops.PixelUnshuffle):
         if min(op.factors, default=0) < 1:
             return "a factor below 1"

@@ -50,9 +50,9 @@ def slices(call: Call, rank: int, probe: Any = None) -> list[slice]:
     return taken
 
 
-def split_points(call: Call, length: int) -> list[int]:
+def split_points(call: Call, length: int, probe: Any = None) -> list[int]:
     """Where a Split node cuts an axis of this length."""
-    sizes = call.integers(1, "split")
+    sizes = call.integers(1, "split", probe)
     if sizes and (sum(sizes) != length or len(sizes) != call.outputs or min(sizes) < 0):
         raise ValueError(f"parts of {sizes} do not make {length}")
     return np.cumsum(sizes or [-(-length // call.outputs)] * call.outputs)[:-1].tolist()

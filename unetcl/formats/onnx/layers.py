@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 
 from unetcl.errors import ShapeError
 from unetcl.formats.onnx.constants import bounded
+from unetcl.formats.onnx.reductions import pool_axes, reduce_groups
+from unetcl.formats.onnx.sizes import NO_RULE
 from unetcl.formats.onnx.trace import Trace
 from unetcl.formats.onnx.values import Call, Padded, Probe, Tensor, Unsupported
 from unetcl.graph import ops
-from unetcl.graph.shape import Array
+from unetcl.graph.shape import Array, Size
 
 _SAME: dict[str, ops.Padding] = {"SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -139,8 +142,10 @@ def _pool(trace: Trace, call: Call) -> Tensor:
     if not isinstance(padding, str) and any(np.greater_equal(padding, kernel * 2)):
         raise Unsupported(f"its padding {padding} is as large as its kernel {kernel}")
     # An exporter writes adaptive pooling of a fixed size as one window over everything.
-    if trace.fixed and padding == trace.no_pads and x.dims[trace.probes[0]][2:] == kernel and max(kernel) > 3:
-        return _global_pool(trace, call)
+    if trace.fixed and padding == trace.no_pads and max(kernel) > 3:
+        axes = zip(kernel, x.dims[trace.probes[0]][2:], call.ints("strides", trace.rank, 1), strict=True)
+        if all(window == length or window == stride == 1 for window, length, stride in axes):
+            return _whole_axes(trace, call, kernel)
     if max(kernel) > 3 and padding == trace.no_pads and tuple(call.get("strides", ())) == kernel:
         probe = trace.probes[0]
         steps = np.rint(np.divide(probe, x.dims[probe][2:]))
@@ -150,18 +155,42 @@ def _pool(trace: Trace, call: Call) -> Tensor:
     return _slide(trace, call, op, -np.inf if op.kind == "max" else None)
 
 
+def _whole_axes(trace: Trace, call: Call, kernel: Size) -> Tensor:
+    """Pools all of each axis on which the kernel is above 1."""
+    x = call.tensor()
+    trace.layout(x, [trace.letters])
+    kept = trace.extent(x.node) - set(compress(trace.spatial, np.greater(kernel, 1)))
+    return trace.view(pool_axes(trace, call, _kind(call), x.node, kept), trace.letters)
+
+
 def _global_pool(trace: Trace, call: Call) -> Tensor:
     return trace.slide(call, ops.GlobalPool(_kind(call)), call.tensor())
 
 
 def _adaptive_pool(trace: Trace, call: Call) -> Tensor:
     """ONNX has no such op. `from_torch` has the exporter write this one."""
-    kind, size = _kind(call), tuple(call.integers(1))
-    if len(size) != trace.rank or min(size) < 1:
-        raise Unsupported(f"it pools to {list(size)}, in a {trace.rank}-D network")
-    return trace.slide(
-        call, ops.AdaptivePool(kind, size) if max(size) > 1 else ops.GlobalPool(kind), call.tensor()
-    )
+    kind, x = _kind(call), call.tensor()
+    wanted = np.array([call.integers(1, probe=probe) for probe in trace.probes])  # [probe][axis]
+    if wanted.shape[1] != trace.rank or wanted.min() < 1:
+        raise Unsupported(f"it pools to {wanted[0].tolist()}, in a {trace.rank}-D network")
+    given = np.array([x.dims[probe][2:] for probe in trace.probes])
+    constant, kept = (wanted == wanted[0]).all(0), (wanted == given).all(0)
+    if (wanted[:, ~kept] == 1).all() and (wanted.max() == 1 or not (kept & constant).all()):
+        return _whole_axes(trace, call, tuple(np.where(kept, 1, 2)))
+    if not (constant | kept).all():
+        return _by_area(trace, call, given, wanted)
+    size = tuple(n if own else None for n, own in zip(wanted[0].tolist(), constant, strict=True))
+    return trace.slide(call, ops.AdaptivePool(kind, size), x)
+
+
+def _by_area(trace: Trace, call: Call, given: Array, wanted: Array) -> Tensor:
+    """Shrinks by whole factors. A shuffle takes only their multiples, where PyTorch's windows are even."""
+    factors = given[0] // wanted[0]
+    if factors.min() < 1 or (given // factors != wanted).any():
+        raise Unsupported(NO_RULE)
+    cells = trace.slide(call.as_step(), ops.PixelUnshuffle(tuple(factors.tolist())), call.tensor())
+    groups = np.arange(trace.channels(cells)).reshape(-1, factors.prod())
+    return trace.view(reduce_groups(trace, call, _kind(call), cells.node, groups), trace.letters)
 
 
 RULES: dict[str, Callable[[Trace, Call], Any]] = {

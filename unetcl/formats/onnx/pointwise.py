@@ -52,6 +52,7 @@ def _bound(call: Call, index: int, attribute: str, default: float) -> float:
 
 _ACTIVATIONS: dict[str, Callable[[Call], ops.Activation]] = {
     "Abs": lambda call: ops.Activation("leaky_relu", -1.0),
+    "Celu": lambda call: ops.Activation("elu", 1.0, 1.0),
     "Clip": lambda call: clip(_bound(call, 1, "min", -math.inf), _bound(call, 2, "max", math.inf)),
     "Elu": lambda call: ops.Activation("elu", call.number("alpha", 1), 1.0),
     "Exp": lambda call: ops.Activation("exp"),

@@ -25,18 +25,25 @@ def reduce_axes(trace: Trace, call: Call, kind: Any, x: Tensor, reduced: Collect
         raise Unsupported("it mixes the images of a batch")
     # A mean over a feature map that is 1×1 at the file's size is still a mean at other sizes.
     if letters - {"c"} or (len(reduced) > 1 and not letters and not trace.extent(node)):
-        if letters - {"c"} != trace.extent(node):
-            raise Unsupported("it must reduce all of the image: both rows and columns, and a volume's slices")
-        node = _pool(trace, call.as_step("c" in letters), kind, node)
+        node = pool_axes(trace, call.as_step("c" in letters), kind, node, trace.extent(node) - letters)
     if "c" in letters:
         count = np.prod([channels.shape[axis] for axis in reduced])
         groups = np.moveaxis(channels, sorted(reduced), range(-len(reduced), 0)).reshape(-1, count)
-        node = _reduce_groups(trace, call, kind, node, groups)
+        node = reduce_groups(trace, call, kind, node, groups)
     dims = {p: tuple(1 if i in reduced else n for i, n in enumerate(x.dims[p])) for p in trace.probes}
     return Tensor(dims, node, order_of([axis for i, axis in enumerate(axes) if i not in reduced]))
 
 
-def _pool(trace: Trace, call: Call, kind: Any, node: str) -> str:
+def pool_axes(trace: Trace, call: Call, kind: Any, node: str, kept: Collection[str]) -> str:
+    """Reduces all spatial axes but the kept ones."""
+    if kept:
+        if kind == "sum":
+            raise Unsupported("it sums along only some of the image's axes; a mean or a maximum may do so")
+        size = tuple(None if letter in kept else 1 for letter in trace.spatial)
+        return trace.add(call, ops.AdaptivePool(kind, size), node)
+    before = trace.nodes[node]
+    if isinstance(op := before.op, ops.AdaptivePool) and op.kind == kind and set(op.size) == {None, 1}:
+        return pool_axes(trace, call, kind, before.inputs[0], ())  # one axis after another
     if kind != "sum" or not trace.fixed:
         return trace.add(call, ops.GlobalPool(kind), node)
     # Whatever divides this sum was frozen at the file's size, so at any size it must count as many pixels.
@@ -76,7 +83,7 @@ def _length(trace: Trace, call: Call, x: Tensor, reduced: set[int]) -> Tensor:
     return combine(trace, call, "multiply", y, np.array(math.sqrt(count)))
 
 
-def _reduce_groups(trace: Trace, call: Call, kind: str, node: str, groups: Array) -> str:
+def reduce_groups(trace: Trace, call: Call, kind: str, node: str, groups: Array) -> str:
     """Each row of channel numbers becomes one channel."""
     kept, count = groups.shape
     if kind != "max":
@@ -106,7 +113,11 @@ def _reduce(trace: Trace, call: Call) -> Tensor:
     x = call.inputs[0]
     listed = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes") else range(x.rank))
     reduced = {range(x.rank)[axis] for axis in listed}
-    if call.op == "ReduceL2":
+    if call.op == "ReduceMin":
+        step, minus = call.as_step(), np.array(-1.0)
+        y = reduce_axes(trace, step, "max", combine(trace, step, "multiply", call.tensor(), minus), reduced)
+        y = combine(trace, call, "multiply", y, minus)
+    elif call.op == "ReduceL2":
         y = _length(trace, call, call.tensor(), reduced)
     elif call.op == "ReduceSumSquare":
         squares = combine(trace, call.as_step(), "multiply", call.tensor(), call.tensor())
@@ -152,7 +163,7 @@ def _arg_max(trace: Trace, call: Call) -> Decision:
 
 
 RULES: dict[str, Callable[[Trace, Call], Any]] = {
-    **dict.fromkeys([*_KINDS, "ReduceL2", "ReduceSumSquare"], _reduce),
+    **dict.fromkeys([*_KINDS, "ReduceL2", "ReduceMin", "ReduceSumSquare"], _reduce),
     "ArgMax": _arg_max,
     "LogSoftmax": _softmax,
     "Softmax": _softmax,

@@ -38,7 +38,7 @@ class Trace:
         self.no_pads: ops.Pads = (0,) * 2 * self.rank
         self.nodes = {name: Node(name, ops.Input.of(shape.channels, self.rank))}
         self.shapes = {name: inputs}
-        self.pooled: set[str] = set()  # the nodes whose size is the same for any input
+        self.pooled: set[str] = set()  # the nodes whose size, on some axis, is the same for any input
         self.frozen_size: Probe | None = None  # the input at which its last wide pooling covers everything
         self.notes: list[str] = []  # for the user
         self._taken = {name.lower(): 1}
@@ -81,7 +81,8 @@ class Trace:
             )
         name = self._unique(f"{call.name}.step" if call.is_step else call.name)
         self.nodes[name] = Node(name, op, inputs, call.name if call.is_step else None)
-        if not op.step(0, *(int(source not in self.pooled) for source in inputs)):
+        steps = [int(source not in self.pooled) for source in inputs]
+        if not all(op.step(axis, *steps) for axis in range(self.rank)):
             self.pooled.add(name)
         self.shapes[name] = shapes
         return name

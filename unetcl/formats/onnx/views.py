@@ -251,7 +251,7 @@ def _repeat(trace: Trace, call: Call) -> Image:
     if grown == {"c"} and len(counts) == 1 and (count := counts.pop()) <= MAX_CHANNELS:
         result = _pick(trace, call, x, layout, [index % trace.channels(x) for index in range(count)])
         return replace(result, compact=x if trace.channels(x) == 1 else None)
-    if grown <= set(trace.spatial) and not trace.extent(x.node):
+    if grown <= set(trace.spatial) and not grown & trace.extent(x.node):
         sizes = {p: tuple(dims[p][layout.index(axis)] for axis in trace.spatial) for p in dims}
         node = resize_to(trace, call, ops.Resize("nearest", (1.0,) * trace.rank), x.node, sizes)
         return replace(trace.view(node, layout), compact=x)

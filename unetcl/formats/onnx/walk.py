@@ -14,6 +14,7 @@ from unetcl.errors import ShapeError
 from unetcl.formats.notices import AttentionError
 from unetcl.formats.onnx import (
     constants,
+    joined,
     layers,
     norms,
     pointwise,
@@ -166,6 +167,10 @@ class Walk:
             return [Unknown(on_image)] * call.outputs
         if not on_image:
             return self._fold(call)
+        if any(isinstance(value, joined.Joined) for value in call.inputs):
+            return joined.follow(self.trace, call, self._call)
+        if call.op == "Concat" and (whole := joined.join(self.trace, call)):
+            return [whole]
         call = uniform.as_numbers(self.trace, call)
         uniform.bound(call.inputs)
         result = RULES[call.op](self.trace, call)

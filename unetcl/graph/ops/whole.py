@@ -44,22 +44,22 @@ class GlobalPool(Whole):
 
 @dataclass(eq=False, repr=False)
 class AdaptivePool(Whole):
-    """To a size of its own, whatever the input's, with PyTorch's windows."""
+    """To a size of its own, whatever the input's, with PyTorch's windows. None leaves an axis as it is."""
 
     kind: Literal["max", "average"]
-    size: Size
+    size: tuple[int | None, ...]
 
     def output_channels(self, *channels: int) -> int:
         return channels[0]
 
     def output_size(self, *inputs: Shape) -> Size:
         expect_rank(inputs[0], len(self.size))
-        return self.size
+        return tuple(own or given for own, given in zip(self.size, inputs[0].size, strict=True))
 
     def step(self, axis: int, *steps: Scale) -> Scale:
-        return 0
+        return 0 if self.size[axis] else steps[0]
 
     def spans(self, axis: int, shape: Shape) -> list[Pair]:
         """The input positions of each output position. Neighbours may overlap by one."""
-        before, after = shape.size[axis], self.size[axis]
+        before, after = shape.size[axis], self.output_size(shape)[axis]
         return [(at * before // after, ceil_div((at + 1) * before, after)) for at in range(after)]
