@@ -1,5 +1,6 @@
 """Live modules and TorchScript, against what PyTorch computes for them."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -98,7 +99,24 @@ def style(x):
     return x + vector / torch.sum(vector**2, dim=1, keepdim=True) ** 0.5
 
 
+def coordinate_attention(x, shared):
+    rows, columns = (functional.adaptive_avg_pool2d(x, size) for size in ((None, 1), (1, None)))
+    rows, columns = shared(torch.cat([rows, columns.transpose(2, 3)], 2)).split(x.shape[2:], 2)
+    return x * rows.sigmoid() * columns.transpose(2, 3).sigmoid()
+
+
+def siamese(x, shared):
+    before, after = shared(torch.cat([x[:, :2], x[:, 2:]])).chunk(2)
+    return before - after
+
+
 MODULES = {
+    "coordinate_attention": lambda: Around(
+        coordinate_attention, nn.Sequential(nn.Conv2d(4, 4, 1), nn.GELU())
+    ),
+    "strips": lambda: Around(lambda x: x.amax(2, keepdim=True).expand_as(x) + x.amin(3, keepdim=True)),
+    "one_mean_after_another": lambda: Around(lambda x: x * x.mean(-1).mean(-1)[..., None, None]),
+    "siamese": lambda: Around(siamese, nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.CELU())),
     "convnext": ConvNextUnet,
     "pyramid": lambda: Around(pyramid),
     "style": lambda: Around(style),
@@ -116,9 +134,38 @@ def test_a_module_is_matched_at_its_shape_and_at_another(name, capfd):
         assert_matches(model, module, size)
 
 
-def test_a_convnext_on_opencl(device):
-    module = ConvNextUnet()
-    assert_matches(unetcl.from_torch(module, (2, 12, 16), **RAW | {"device": device}), module, (12, 16))
+@pytest.mark.parametrize("name", ["convnext", "coordinate_attention"])
+def test_a_module_on_opencl_once_saved(name, device, tmp_path):
+    module = MODULES[name]()
+    unetcl.from_torch(module, (2, 12, 16), **RAW).save(tmp_path / "model")
+    assert_matches(unetcl.load(tmp_path / "model", device=device), module, (12, 16))
+
+
+def test_pools_of_whole_rows_in_a_file_of_fixed_size_stay_whole(tmp_path):
+    module = MODULES["coordinate_attention"]()
+    torch.onnx.export(module, (torch.rand(1, 2, 12, 16),), tmp_path / "model.onnx", dynamo=False)
+    assert_matches(unetcl.load(tmp_path / "model.onnx", **RAW), module, (21, 14))
+
+
+def test_shrinking_by_area_follows_the_size():
+    def blocky(x):
+        return functional.interpolate(functional.interpolate(x, scale_factor=0.5, mode="area"), x.shape[2:])
+
+    module = Around(blocky)
+    assert_matches(unetcl.from_torch(module, (2, 12, 16), **RAW), module, (20, 6))
+
+
+@pytest.mark.parametrize(
+    ("function", "kernel"),
+    [
+        (lambda x, conv: conv(torch.cat([x, -x], 2)).chunk(2, 2)[0], 3),  # it reads across the seam
+        (lambda x, conv: conv(torch.cat([x, -x], 2))[:, :, 2:10], 1),
+    ],
+)
+def test_joined_tensors_whose_parts_mix_are_refused(function, kernel, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(unetcl.ModelError, match="the parts do not stay apart"):
+        unetcl.from_torch(Around(function, nn.Conv2d(4, 4, kernel, padding=kernel // 2)), (2, 8, 9))
 
 
 def test_a_volume():
@@ -223,6 +270,25 @@ def test_a_script_with_lists_and_loops_is_unrolled(tmp_path):
     assert_matches(unetcl.load(tmp_path / "model", **RAW), module, (16, 8))
 
 
+def test_a_trace_that_only_the_newer_exporter_takes_is_converted():
+    pytest.importorskip("onnxscript")
+    module = Around(lambda x: functional.interpolate(x, (2 * x.shape[2], 18), mode="nearest-exact"))
+    traced = torch.jit.trace(module, torch.rand(1, 2, 8, 9))
+    assert_matches(unetcl.from_torch(traced, (2, 8, 9), **RAW), module, (8, 9))
+
+
+@pytest.mark.parametrize(
+    ("returned", "names"),
+    [(lambda x: [x, -x], ["output_0", "output_1"]), (lambda x: {"out": x, "aux": -x}, ["out", "aux"])],
+)
+def test_torchscript_may_return_a_list_or_a_dictionary(returned, names, tmp_path):
+    module = Around(returned)
+    torch.jit.trace(module, torch.rand(1, 2, 8, 9), strict=False).save(tmp_path / "traced.pt")
+    model = unetcl.from_torch(torch.jit.load(tmp_path / "traced.pt"), (2, 8, 9), **RAW)
+    assert list(model.outputs) == names
+    assert_matches(model, lambda x: torch.cat([module.first(x), -module.first(x)], 1), (5, 7))
+
+
 def test_a_program_saved_by_torch_export_converts_as_its_message_says(tmp_path):
     module = Around(torch.relu)
     torch.export.save(torch.export.export(module, (torch.rand(1, 2, 8, 9),)), tmp_path / "model.pt2")
@@ -246,6 +312,32 @@ def test_a_package_of_torchscript_is_converted_only_when_trusted(tmp_path):
     assert check_package(source)["match"]
     with pytest.raises(unetcl.ModelError, match="--trust-code"):  # no cache remembers the trust
         unetcl.load(package)
+
+
+@pytest.mark.parametrize("axes", ["byxc", "cyx"])
+def test_a_package_of_torchscript_is_called_on_its_own_axes_at_its_tests_size(axes, tmp_path):
+    class Moved(Around):
+        def forward(self, x):
+            if axes == "cyx":
+                return super().forward(x[None])[0]
+            return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+    module = Moved(lambda x: functional.interpolate(functional.max_pool2d(x, 2), scale_factor=2.0))
+    x = torch.from_numpy(pixels(*({"b": 1, "c": 2, "y": 6, "x": 8}[axis] for axis in axes)))
+    torch.jit.trace(module, x).save(tmp_path / "weights.pt")
+    np.save(tmp_path / "in.npy", x)
+    np.save(tmp_path / "out.npy", module(x).detach())
+    shape = {"min": [1 + (axis == "c") for axis in axes], "step": [int(axis in "yx") for axis in axes]}
+    description = {
+        "format_version": "0.4.9",
+        "inputs": [{"name": "in", "axes": axes, "shape": shape}],
+        "outputs": [{"name": "out", "axes": axes, "shape": {"reference_tensor": "in"}}],
+        "test_inputs": ["in.npy"],
+        "test_outputs": ["out.npy"],
+        "weights": {"torchscript": {"source": "weights.pt"}},
+    }
+    (tmp_path / "rdf.yaml").write_text(json.dumps(description))
+    assert check_package(open_model(tmp_path, trust=Trust()))["match"]
 
 
 def test_the_documented_wrapper_gives_the_modules_logits():

@@ -14,7 +14,7 @@ from unetcl.formats.bioimageio.package import find_package
 from unetcl.formats.cached import cached
 from unetcl.formats.detect import SAVED_MODEL, detect
 from unetcl.formats.nnunet import find_folder, read_nnunet
-from unetcl.formats.pytorch import Trust, read_torchscript, untrusted
+from unetcl.formats.pytorch import Signature, Trust, read_torchscript, untrusted
 from unetcl.formats.source import ReadOptions, Source
 
 WEIGHTS_FOLDER = Path("weights")
@@ -88,12 +88,12 @@ def _open(path: Path, options: ReadOptions, cache: bool, trust: Trust | None) ->
 def _open_package(path: Path, options: ReadOptions, cache: bool, trust: Trust | None) -> Source:
     from unetcl.formats.bioimageio import package_files, read_package
 
-    def read_weights(file: Path, kind: str, shapes: list[tuple[int, ...]]) -> Source:
+    def read_weights(file: Path, signature: Callable[[], Signature]) -> Source:
         if detect(file) != "torchscript":
             return _open_file(file, options, False)
         if not trust:
             raise untrusted(path, sized=True)
-        return read_torchscript(file, shapes)
+        return read_torchscript(file, signature())
 
     files = package_files(path)
     return _converted(

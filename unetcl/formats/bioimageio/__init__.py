@@ -10,14 +10,14 @@ from typing import NamedTuple
 from unetcl.errors import ModelError
 from unetcl.formats.bioimageio.package import Package, is_zip, open_package
 from unetcl.formats.bioimageio.processing import Processing
-from unetcl.formats.bioimageio.tensors import Tensor, tensors
+from unetcl.formats.bioimageio.tensors import Tensor, read_test, tensors
+from unetcl.formats.pytorch import Signature
 from unetcl.formats.recipe import Preprocessing, Recipe
 from unetcl.formats.source import Source
 from unetcl.formats.steps import Span
 
 _READ = ("onnx", "keras_hdf5", "keras_v3", "torchscript")  # in the order of choice
 _PER_IMAGE = "The package scales by the statistics of a whole data set. unetcl takes those of each image."
-Shapes = list[tuple[int, ...]]  # each input's channels and size
 
 
 class Weights(NamedTuple):
@@ -56,17 +56,15 @@ def package_files(path: Path) -> list[Path]:
         return [*weights_of(package).files, path]
 
 
-def read_package(path: Path, read_weights: Callable[[Path, str, Shapes], Source]) -> Source:
-    """`read_weights` takes a file, its kind in the package's words, and shapes that the network accepts."""
+def read_package(path: Path, read_weights: Callable[[Path, Callable[[], Signature]], Source]) -> Source:
+    """`read_weights` takes a file, and can ask how its network is called."""
     with open_package(path) as package:
         description = package.description
         inputs, outputs = tensors(description, "inputs"), tensors(description, "outputs")
         spans = _spans(inputs, [tensor.channels or 1 for tensor in inputs])
         before = [Processing(tensor, spans[tensor.id], spans) for tensor in inputs]
         steps_before = tuple(step for processing in before for step in processing.steps(False))
-        kind, (file, *_) = weights_of(package)
-        size = tuple(axis.size or 1 for axis in inputs[0].spatial)
-        source = read_weights(file, kind, [(tensor.channels or 1, *size) for tensor in inputs])
+        source = read_weights(weights_of(package).files[0], lambda: _signature(package, inputs))
     _check(source, inputs, outputs, package.origin)
     graph = source.graph
     output_spans = _spans(outputs, [graph.channels[name] for name in graph.outputs])
@@ -81,6 +79,7 @@ def read_package(path: Path, read_weights: Callable[[Path, str, Shapes], Source]
         activation="none",
         after=tuple(step for processing in after for step in processing.steps(True)),
     )
+    size = tuple(axis.size or 1 for axis in inputs[0].spatial)
     fixed = all(axis.fixed and axis.size for axis in inputs[0].spatial)
     frozen = any(node.op.own_size(len(node.inputs)) for node in graph)  # as the weights were exported
     name = re.sub(r"\W+", "_", description["name"].text("")).strip("_")[:80]
@@ -93,6 +92,15 @@ def read_package(path: Path, read_weights: Callable[[Path, str, Shapes], Source]
         output_names=tuple(tensor.id for tensor in outputs),
         notes=(*source.notes, *[_PER_IMAGE] * any(one.per_dataset for one in before + after)),
     )
+
+
+def _signature(package: Package, inputs: list[Tensor]) -> Signature:
+    """At the test's size, which is known to run. The least size may leave a layer one pixel, or none."""
+    try:
+        size = read_test(package, inputs[0]).shape[1:-1]
+    except ModelError:
+        size = tuple(axis.size or 1 for axis in inputs[0].spatial)
+    return Signature([(one.channels or 1, *size) for one in inputs], [one.layout for one in inputs])
 
 
 def _spans(described: list[Tensor], counts: list[int]) -> dict[str, Span]:

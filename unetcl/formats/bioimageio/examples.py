@@ -7,8 +7,8 @@ import numpy as np
 
 from unetcl.errors import ModelError
 from unetcl.formats.bioimageio import weights_of
-from unetcl.formats.bioimageio.package import Package, open_package
-from unetcl.formats.bioimageio.tensors import Tensor, tensors, version_of
+from unetcl.formats.bioimageio.package import open_package
+from unetcl.formats.bioimageio.tensors import Tensor, read_test, tensors, version_of
 from unetcl.formats.fields import Field
 from unetcl.graph.shape import Array
 
@@ -32,32 +32,14 @@ def read_example(path: Path) -> Example:
     """Raises ModelError if a file is missing or unusable."""
     with open_package(path) as package:
         description, kind = package.description, weights_of(package).kind
-        inputs = [_array(package, tensor) for tensor in tensors(description, "inputs")]
+        inputs = [read_test(package, tensor) for tensor in tensors(description, "inputs")]
         if len({array.shape[:-1] for array in inputs}) > 1:
             raise ModelError("The test inputs differ in size.")
         outputs = {
-            tensor.id: (_array(package, tensor), _tolerance(description, tensor, kind))
+            tensor.id: (read_test(package, tensor), _tolerance(description, tensor, kind))
             for tensor in tensors(description, "outputs")
         }
     return Example(np.concatenate(inputs, -1), outputs)
-
-
-def _array(package: Package, tensor: Tensor) -> Array:
-    if not (tensor.test and (file := package.checked(tensor.test))):
-        raise ModelError(f"The package lacks the test tensor of {tensor.id!r}.")
-    layout = tensor.layout
-    try:
-        values = np.array(np.load(file, mmap_mode="r"), np.float32)  # a header's size allocates nothing
-    except (ValueError, TypeError, EOFError, SyntaxError):
-        raise ModelError(f"{file.name} is damaged, or is no array of numbers.") from None
-    if values.ndim != len(layout) or not values.size:
-        raise ModelError(
-            f"{file.name} has the shape {values.shape}, but the axes of {tensor.id!r} are {layout}."
-        )
-    for letter in "bc":
-        if letter not in layout:
-            values, layout = values[..., None], layout + letter
-    return np.moveaxis(values, (layout.index("b"), layout.index("c")), (0, -1))
 
 
 def _tolerance(description: Field, tensor: Tensor, weights: str) -> Tolerance:

@@ -3,7 +3,12 @@
 import re
 from typing import NamedTuple
 
+import numpy as np
+
+from unetcl.errors import ModelError
+from unetcl.formats.bioimageio.package import Package
 from unetcl.formats.fields import Field
+from unetcl.graph.shape import Array
 
 _DEFAULT_IDS = {"batch": "batch", "channel": "channel", "space": "x", "time": "time", "index": "index"}
 
@@ -64,6 +69,25 @@ def tensors(description: Field, kind: str) -> list[Tensor]:
             test = field.holding({"source": tests[number].value} if number < len(tests) else None)
         found.append(Tensor(name, _lettered(axes, field["axes"]), steps, dtype, test, field))
     return found or description[kind].refuse("a list of tensors")
+
+
+def read_test(package: Package, tensor: Tensor) -> Array:
+    """The tensor's test values, with the batch first and the channels last."""
+    if not (tensor.test and (file := package.checked(tensor.test))):
+        raise ModelError(f"The package lacks the test tensor of {tensor.id!r}.")
+    layout = tensor.layout
+    try:
+        values = np.array(np.load(file, mmap_mode="r"), np.float32)  # a header's size allocates nothing
+    except (ValueError, TypeError, EOFError, SyntaxError):
+        raise ModelError(f"{file.name} is damaged, or is no array of numbers.") from None
+    if values.ndim != len(layout) or not values.size:
+        raise ModelError(
+            f"{file.name} has the shape {values.shape}, but the axes of {tensor.id!r} are {layout}."
+        )
+    for letter in "bc":
+        if letter not in layout:
+            values, layout = values[..., None], layout + letter
+    return np.moveaxis(values, (layout.index("b"), layout.index("c")), (0, -1))
 
 
 def _axes(fields: Field) -> list[Axis]:

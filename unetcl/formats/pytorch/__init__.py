@@ -20,6 +20,13 @@ class Trust(NamedTuple):
     size: Size = ()  # that TorchScript takes; a package says its own
 
 
+class Signature(NamedTuple):
+    """How a package calls its network."""
+
+    shapes: Sequence[tuple[int, ...]]  # each input's channels and size
+    layouts: Sequence[str]  # each input's axes, such as "bcyx" or "yxc"
+
+
 def read_module(module: Any, shape: Any) -> Source:
     """A live module. `shape` is its input's channels and size, or a list of those for several inputs."""
     _require("A PyTorch module")
@@ -28,15 +35,15 @@ def read_module(module: Any, shape: Any) -> Source:
     return convert_module(module, shape)
 
 
-def read_torchscript(path: Path, shapes: Sequence[tuple[int, ...]] = (), size: Size = ()) -> Source:
-    """Runs the file's code. Takes each input's channels and size, or else a size alone."""
-    if not shapes and len(size) < 2:
+def read_torchscript(path: Path, signature: Signature | None = None, size: Size = ()) -> Source:
+    """Runs the file's code. Without a signature it needs a size."""
+    if not signature and len(size) < 2:
         unsaid = "whether it is 2-D or 3-D, so one number is too few" if size else "what size it takes"
         raise InputError(f"{path} does not say {unsaid}. Give --size HxW, or DxHxW for a volume.")
     _require(f"{path.name} is TorchScript, which")
     from unetcl.formats.pytorch.convert import convert_script
 
-    return convert_script(path, shapes, size)
+    return convert_script(path, signature, size)
 
 
 def untrusted(path: Path, *, sized: bool = False) -> ModelError:

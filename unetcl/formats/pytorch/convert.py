@@ -16,8 +16,9 @@ import torch
 from unetcl.errors import InputError, ModelError
 from unetcl.formats.notices import AttentionError
 from unetcl.formats.onnx.reader import read
+from unetcl.formats.pytorch import Signature
 from unetcl.formats.pytorch.check import check, named_outputs
-from unetcl.formats.pytorch.export import EXPORTERS
+from unetcl.formats.pytorch.export import EXPORTERS, traced
 from unetcl.formats.source import Source
 from unetcl.formats.training_size import frozen_pool
 from unetcl.graph.geometry import Geometry
@@ -38,12 +39,33 @@ def convert_module(module: Any, shape: Any) -> Source:
     return _convert(module, _shapes(shape), getattr(module, "original_name", type(module).__name__), "module")
 
 
-def convert_script(path: Path, shapes: Shapes, size: Size) -> Source:
+def convert_script(path: Path, signature: Signature | None, size: Size) -> Source:
     try:
         module = torch.jit.load(path, map_location="cpu")
     except (RuntimeError, ValueError) as error:
         raise ModelError(f"PyTorch {torch.__version__} cannot load {path.name}: {_gist(error)}") from None
-    return _convert(module, shapes or _guessed_shapes(module, size, path.name), path.stem, "TorchScript")
+    shapes, layouts = signature or (_guessed_shapes(module, size, path.name), ())
+    if not all(layout.startswith("bc") for layout in layouts):
+        with _for_inference(module) as module:
+            _run(laid_out := _LaidOut(module, layouts), example := _example(shapes, 0), path.stem)
+            module = traced(laid_out, example)  # the exporter takes no script inside a plain module
+    return _convert(module, shapes, path.stem, "TorchScript")
+
+
+class _LaidOut(torch.nn.Module):
+    """Takes the batch and the channels first, for a module that has them elsewhere or lacks them."""
+
+    def __init__(self, module: Any, layouts: Sequence[str]) -> None:
+        super().__init__()
+        self.module, self.layouts = module, layouts
+
+    def forward(self, *inputs: Any) -> Any:
+        moved = []
+        for x, layout in zip(inputs, self.layouts, strict=True):
+            own, absent = "bc" + re.sub("[bc]", "", layout), [axis for axis in "bc" if axis not in layout]
+            x = x.permute([own.index(axis) for axis in [*absent, *layout]])
+            moved.append(x[(0,) * len(absent)] if absent else x)
+        return self.module(*moved)
 
 
 def _shapes(shape: Any) -> Shapes:

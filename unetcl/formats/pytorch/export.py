@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from unetcl.formats.pytorch.check import named_outputs
+
 _OPSET = 17
 _STDOUT = 1
 _ADAPTIVE = {
@@ -28,6 +30,8 @@ def _trace(
     module: Any, example: tuple[Any, ...], path: Path, inputs: list[str], outputs: list[str], free: bool
 ) -> None:
     sizes = {axis: f"size_{axis}" for axis in range(2, example[0].ndim)}
+    if isinstance(module, torch.jit.ScriptModule) and _returns_container(module):
+        module = traced(_Flat(module), example)
     with _quiet(), _adaptive_pools():
         torch.onnx.export(
             module,
@@ -43,6 +47,21 @@ def _trace(
         )
 
 
+def _returns_container(script: Any) -> bool:
+    return bool(re.search("List|Dict", script.forward.schema.returns[0].type.annotation_str))
+
+
+class _Flat(torch.nn.Module):
+    """The exporter takes a script's tuples apart, but not its lists and dictionaries."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(named_outputs(self.module(*inputs)).values())
+
+
 def _compile(
     module: Any, example: tuple[Any, ...], path: Path, inputs: list[str], outputs: list[str]
 ) -> None:
@@ -54,17 +73,25 @@ def _compile(
         )
 
 
+def traced(module: Any, example: tuple[Any, ...]) -> Any:
+    with _quiet():
+        return torch.jit.trace(module, example, check_trace=False, strict=False)
+
+
 def _unrolled(script: Any, example: tuple[Any, ...]) -> Any:
     """A module of the ops that TorchScript runs for this input, without its lists, loops and branches."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with torch.jit.optimized_execution(False):  # ops that it had fused would not be seen
-        module = make_fx(lambda *inputs: script(*inputs))(*example)
+        # A trace holds its sizes as tensors, and reads numbers from them. The check shows if pixels are read.
+        module = make_fx(lambda *inputs: script(*inputs), _error_on_data_dependent_ops=False)(*example)
     for node in module.graph.nodes:
         # The exporter writes a Resize for the form that Python calls, and look-ups of pixels for this one.
-        if resize := re.fullmatch(r"aten\.(upsample_(nearest)?\w+)\.default", str(node.target)):
+        if resize := re.fullmatch(r"aten\.(_?upsample_(nearest)?\w+)\.default", str(node.target)):
             node.target = getattr(torch.ops.aten, resize[1]).vec
             node.args = *node.args[: 2 if resize[2] else 3], None
+        elif node.target == torch.ops.aten._convolution.default:  # as a trace calls it, with flags for cuDNN
+            node.target, node.args = torch.ops.aten.convolution.default, node.args[:9]
     module.recompile()
     return module.eval()
 
