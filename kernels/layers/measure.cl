@@ -26,8 +26,9 @@ kernel GROUP_OF(ITEMS) void measure(const global stored *restrict in, Shape from
     const uint sample = mine.y, start = mine.x * steps * STRIDE, count = MIN(steps * STRIDE, pixels - start);
     in += ((mine.block * pixels_of(from) + sample * pixels + start) * SHARES + item % SHARES) * LANES;
 
-    // The running mean is kept near zero, where adding to it rounds least.
-    const vec origin = PEAK ? (vec)0.0f : load(in, 0);
+    // The running mean is kept near zero, where adding to it rounds least. One pixel alone may be far from the rest.
+    vec origin = 0.0f;
+    if (!PEAK) UNROLL for (int i = 0; i < AT_ONCE; i++) origin += load(in, count * i / AT_ONCE * SHARES) * (1.0f / AT_ONCE);
     Moments all = no_moments();
     vec x[AT_ONCE];
     uint at = item / SHARES;
