@@ -29,20 +29,26 @@ def run() -> None:
     try:
         main(prog_name="unetcl", windows_expand_args=False)  # unetcl expands globs itself
     except SystemExit as done:
-        if isinstance(done.code, int):
-            status.append(done.code)
-        raise
+        code = done.code
+        if _Stream.lost:
+            print(f"Error: The report could not be printed: {_Stream.lost.strerror}.", file=sys.stderr)
+            code = code or 2
+        if isinstance(code, int):
+            status.append(code)
+        sys.exit(code)
 
 
 class _Stream(io.FileIO):
     """A reader that has gone, or a log that is full, is no reason to give up the results."""
+
+    lost: OSError | None = None  # why the output that a reader waits for is incomplete
 
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
         except OSError as error:
             if self.fileno() == 1 and not isinstance(error, BrokenPipeError):
-                raise
+                _Stream.lost = error
             return len(data)
 
 

@@ -167,6 +167,12 @@ def test_a_dark_pixel_with_one_band_at_the_no_data_value_is_data(tmp_path):
     np.testing.assert_array_equal(read("a.tif")[0, 0], [[0, 9, 7], [np.nan] * 3])
 
 
+def test_a_stack_that_loses_its_axes_to_its_no_data_says_so():
+    stack, nodata = np.ones((2, 3, 8, 8), np.uint8), [(42113, "s", 0, "0", True)]
+    tifffile.imwrite("a.tif", stack, imagej=True, metadata={"axes": "TZYX"}, extratags=nodata)
+    assert "without its axes" in infer("a.tif").stderr
+
+
 def test_a_scene_that_is_all_no_data_and_a_stack_with_some():
     save_map("a.tif", 0 * SCENE, nodata=0)
     infer("a.tif", "--no-dump", "--preprocess", "zscore")

@@ -50,6 +50,25 @@ def test_a_folder_gives_nnunets_own_mask(name):
         np.testing.assert_array_equal(nibabel.load(mask).affine, nibabel.load(first).affine)
 
 
+@pytest.mark.parametrize("kernel", [(1, 1), (1, 1, 1)])
+def test_floats_are_scaled_alike_in_all_of_a_files_volumes(kernel):
+    conv = ops.Conv(np.ones((1, 1, *kernel), np.float32), np.zeros(1, np.float32))
+    use_model(Graph((Node("x", ops.Input.of(1, len(kernel))), Node("y", conv, ("x",))), ("y",)))
+    nibabel.save(
+        nibabel.Nifti1Image(np.ones((6, 5, 4, 1), "f4") * np.float32([0.9, 200]), np.eye(4)), "a.nii"
+    )
+    infer("a.nii", "--no-dump", "--preprocess", "unit", "--activation", "none", "--probabilities")
+    np.testing.assert_allclose(np.unique(np.load("results/a_prob.npy")), [0.9 / 255, 200 / 255], rtol=1e-6)
+
+
+def test_a_case_is_done_again_when_its_spacing_is_corrected():
+    shutil.copytree(DATA / "tiff" / "images", "in")
+    flags = "in", "-w", DATA / "tiff" / "model", "--no-tta"
+    assert [counts(*flags), counts(*flags)] == [(1, 0, 0), (0, 1, 0)]
+    Path("in/case.json").write_text('{"spacing": [1.5, 1.25, 1.25]}')
+    assert counts(*flags) == (1, 0, 0)
+
+
 def test_a_case_is_all_its_files_and_is_done_again_when_any_changes():
     shutil.copytree(DATA / "residual_regions" / "images", "in")
     flags = "in", "-w", DATA / "residual_regions" / "model", "--no-tta"

@@ -42,6 +42,15 @@ def test_streams_that_are_closed_lose_no_results(streams):
     assert_masks({"a_mask.png": np.full_like(mask, 255)})
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_log_loses_no_results_but_is_reported():
+    expected = {"a_mask.png": draw("a.png")}
+    with open("/dev/full", "w") as log:
+        done = subprocess.run(program("a.png"), stdout=log, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and "could not be printed" in done.stderr and "Traceback" not in done.stderr
+    assert_masks(expected)
+
+
 @pytest.mark.parametrize("output", [["--output=~/out"], ["-o", "~/out"], ["-o~/out"]])
 def test_a_tilde_that_the_shell_left_means_home(output, monkeypatch):
     mask = draw("home/a.png")

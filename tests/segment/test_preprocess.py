@@ -121,6 +121,7 @@ def test_twelve_bit_data_is_noticed_only_where_it_matters():
 
 def test_sixteen_bits_fed_unscaled_are_noticed():
     assert "--std 257" in depth_warning(Preprocessing("none"), np.uint16, 65535)
+    assert depth_warning(Preprocessing("none"), np.uint16, 255) is None
     assert depth_warning(Preprocessing("none", std=(257,)), np.uint16, 65535) is None
 
 

@@ -39,10 +39,20 @@ def case_of(path: str, network: Network) -> str | None:
     return first if channel == 0 or (channel and path in other_channels(first, network)) else None
 
 
-def spacing_beside(path: str) -> tuple[float, ...] | None:
-    """From case.json, in which nnU-Net looks for a TIFF stack's spacing."""
+def _description(path: str) -> Path | None:
+    """case.json, in which nnU-Net looks for a TIFF stack's spacing."""
     beside = Path(renamed(path, "")).with_suffix(".json")
-    if not (path.lower().endswith((".tif", ".tiff")) and beside.is_file()):
+    return beside if path.lower().endswith((".tif", ".tiff")) and beside.is_file() else None
+
+
+def other_files(path: str, network: Network) -> tuple[str, ...]:
+    """All that a case's result depends on, beside its first file."""
+    described = _description(path) if network.recipe.channel_files else None
+    return *other_channels(path, network), *([str(described)] if described else [])
+
+
+def spacing_beside(path: str) -> tuple[float, ...] | None:
+    if not (beside := _description(path)):
         return None
     try:
         return tuple(side.number(above=0) for side in read_json(beside)["spacing"].each(3))

@@ -11,7 +11,7 @@ from typing import Any
 
 from unetcl import __version__
 from unetcl.batch.advice import one_class_advice
-from unetcl.batch.cases import other_channels
+from unetcl.batch.cases import other_files
 from unetcl.batch.crew import Crew
 from unetcl.batch.dispatch import Dispatcher
 from unetcl.batch.inputs import Inputs, check_outside_stores
@@ -63,7 +63,7 @@ def infer(
         results = stack.enter_context(open_results(folder, settings))
         names = result_names(inputs.images, results.record.latest)
         items = [
-            Item(image.path, image.absolute, name, other_channels(image.path, network))
+            Item(image.path, image.absolute, name, other_files(image.path, network))
             for image, name in zip(inputs.images, names, strict=True)
         ]
         run = _Run(crew, options, results, compares, failed)

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from unetcl.batch.cases import other_channels, spacing_beside
+from unetcl.batch.cases import other_channels, other_files, spacing_beside
 from unetcl.batch.options import Options
 from unetcl.batch.record import stamp_of
 from unetcl.errors import InputError
@@ -36,7 +36,8 @@ class Picture:
         network, recipe = segmenter.network, segmenter.network.recipe
         self.channels, files = network.graph.input_channels, (path, *other_channels(path, network))
         try:
-            self.stamp = stamp_of(*files)  # before reading, so that a change meanwhile is seen next time
+            # Before reading, so that a change meanwhile is seen next time.
+            self.stamp = stamp_of(path, *other_files(path, network))
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
         self._volumes = network.graph.rank == 3 or (recipe.channel_files and recipe.statistics == "stack")

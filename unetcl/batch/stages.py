@@ -26,7 +26,7 @@ class Item(NamedTuple):
     path: str  # as the user would write it
     absolute: str
     name: str  # what its results' names start with
-    others: tuple[str, ...] = ()  # the files of its further channels
+    others: tuple[str, ...] = ()  # the other files of its case
 
 
 class Done(NamedTuple):

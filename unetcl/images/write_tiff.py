@@ -61,6 +61,10 @@ def _write(
         }
     if for_gdal:
         first["metadata"] = None
+        if frames > 1 and (metadata.stack[1:] or metadata.interval or metadata.z_step):
+            logging.getLogger("unetcl").warning(
+                "To keep their no-data, a stack's results are plain pages, without its axes and their steps."
+            )
         if canvas.dtype.kind == "f" and metadata.nodata:
             first["extratags"].append((GDAL_NODATA, "s", 0, "nan", True))
         if channels > 1:

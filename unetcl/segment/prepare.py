@@ -59,6 +59,7 @@ class Preparation:
     """Prepares the frames of some pixels for a network that runs at `size`. `say` takes notices.
 
     The frames of a volume are checked together, and measured together unless the recipe says otherwise.
+    `of_file` is the `file_scaling` of the file that they are a part of.
     """
 
     def __init__(
@@ -68,15 +69,20 @@ class Preparation:
         size: Size,
         say: Callable[[str, str], None],
         volume: bool = False,
+        of_file: Scaling | None = None,
     ) -> None:
         self._pixels, self._recipe, self._size, self._say = pixels, recipe, size, say
         self._preprocessing = recipe.preprocessing
         self._stored = pixels.dtype if pixels.nodata_in is None else pixels.nodata_in
-        self._fixed = _fixed_scaling(recipe.preprocessing, self._stored, pixels.shape[-1])
+        self._fixed = of_file or _fixed_scaling(recipe.preprocessing, self._stored, pixels.shape[-1])
         # Whether floats run to 1 or to 255 is always one decision for a file.
         together = recipe.statistics == "stack" or recipe.preprocessing.method in BY_RANGE
         self._together = pixels.is_stack and (together or (volume and not recipe.statistics))
         self._scalings: dict[range, Scaling] = {}
+
+    def file_scaling(self) -> Scaling | None:
+        """The scaling that all of a file's volumes must share, if there is one."""
+        return self._scaling(0) if self._pixels.is_stack and self._preprocessing.method in BY_RANGE else None
 
     def frames(self, start: int, stop: int) -> Prepared:
         """These frames as one batch."""
@@ -168,11 +174,11 @@ class Preparation:
     def _check_depth(self, frames: Sequence[int]) -> None:
         """Say where 16-bit values fill so little of their range that the model sees nearly black."""
         dtype, peak = self._stored, 0
-        if self._recipe.before or not depth_warning(self._preprocessing, dtype, 1):
+        if self._recipe.before or not depth_warning(self._preprocessing, dtype, 256):
             return
         for values in self._values(frames):
             peak = max(peak, int(np.fmax.reduce(values, None, initial=0)))
-            if peak and not depth_warning(self._preprocessing, dtype, peak):
+            if peak > 255 and not depth_warning(self._preprocessing, dtype, peak):
                 return
         if notice := depth_warning(self._preprocessing, dtype, peak):
             self._say(f"{self._pixels.name(frames[0])}: {notice}", "depth")

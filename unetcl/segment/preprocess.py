@@ -78,7 +78,7 @@ def depth_warning(preprocessing: Preprocessing, dtype: DTypeLike, peak: float) -
     """A notice for 16-bit data that its scaling may not suit. `peak` is its largest value."""
     if np.dtype(dtype) != np.uint16 or not peak:
         return None
-    if preprocessing.method == "none" and preprocessing.std is None:
+    if preprocessing.method == "none" and preprocessing.std is None and peak > 255:
         return (
             f"16-bit values up to {int(peak)} are fed as they are. If the model expects 0–255, add --std 257."
         )

@@ -18,6 +18,7 @@ from unetcl.segment.measure import Steps
 from unetcl.segment.network import Network
 from unetcl.segment.pixels import Pixels
 from unetcl.segment.prepare import Preparation
+from unetcl.segment.preprocess import Scaling
 from unetcl.segment.volume import Orientation, Volume, orientation_to, whole
 
 Say = Callable[[str, str], None]  # takes a notice and its kind
@@ -98,7 +99,9 @@ def sized(size: Sequence[float]) -> str:
 class Scan:
     """The values of one volume, for a network of this rank whose axes are `axes`."""
 
-    def __init__(self, pixels: Pixels, axes: Orientation, recipe: Recipe, rank: int, say: Say) -> None:
+    def __init__(
+        self, pixels: Pixels, axes: Orientation, recipe: Recipe, rank: int, say: Say, of_file: Scaling | None
+    ) -> None:
         self._axes, size, channels = axes, pixels.shape[:3], pixels.shape[3]
         if recipe.orient and pixels.affine is None:
             say(
@@ -107,7 +110,7 @@ class Scan:
             )
         raw = Volume(size, channels, lambda box: pixels.read(box.slices[0], box.plane))
         self.box = nonzero_box(raw) if recipe.crop else whole(size)
-        read, gaps = Preparation(pixels, recipe, size, say, rank == 3).volume()
+        read, gaps = Preparation(pixels, recipe, size, say, rank == 3, of_file).volume()
         self.unstepped = Volume(size, channels, read).cropped(self.box)
         self.held = math.prod(self.box.size) * bool(recipe.masked)
         if recipe.masked:

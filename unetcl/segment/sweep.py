@@ -20,7 +20,7 @@ from unetcl.segment.ending import Ending
 from unetcl.segment.measure import Steps
 from unetcl.segment.network import Network, Runner
 from unetcl.segment.pixels import Kind, Piece, Pixels, Request
-from unetcl.segment.prepare import device_scaling
+from unetcl.segment.prepare import Preparation, device_scaling
 from unetcl.segment.route import Progress, decide, flip_sets
 from unetcl.segment.scan import Course, Scan, model_axes, network_axes
 from unetcl.segment.schedule import Schedule
@@ -142,17 +142,25 @@ class Sweep:
         self._windows, self._blended = plan[1].runs, plan[1].windows.weights is not None
         return plan
 
-    def scan(self, pixels: Pixels, number: int = 0) -> Scan:
-        """One of the volumes, ready for the network."""
-        volume = pixels.frames(number * self._depth, (number + 1) * self._depth)
-        return Scan(volume, self._axes, self.recipe, self.network.graph.rank, self._say)
+    def _scanner(self, pixels: Pixels) -> Callable[[int], Scan]:
+        """What makes each of the volumes ready for the network."""
+        recipe, depth = self.recipe, self._depth
+        of_file = (
+            Preparation(pixels, recipe, self._size, self._say).file_scaling() if self._volumes > 1 else None
+        )
+
+        def scan(number: int) -> Scan:
+            volume = pixels.frames(number * depth, (number + 1) * depth)
+            return Scan(volume, self._axes, recipe, self.network.graph.rank, self._say, of_file)
+
+        return scan
 
     def sample(self, pixels: Pixels, most: Size) -> tuple[Window, Array]:
         """A window from the middle of the network's grid, and the network's N×C×D×H×W or N×C×H×W input there.
 
         It is at most as large as a patch and as `most`, but for the padding that the network needs.
         """
-        scan, geometry = self.scan(pixels), self.network.geometry
+        scan, geometry = self._scanner(pixels)(0), self.network.geometry
         grid = self.plan(pixels, scan.box.size, self._canvas(), pixels.held + self._held(scan))[0].grid
         sides = geometry.fixed_size or tuple(map(min, most, self.network.patch or most))
         box = middle(grid.size, (1, *sides)[-3:])
@@ -162,10 +170,10 @@ class Sweep:
         return Window.of(box.spans[-geometry.rank :]), np.ascontiguousarray(x)
 
     def pieces(self, pixels: Pixels, progress: Progress | None = None) -> Iterator[Piece]:
-        canvas = self._canvas()
+        canvas, scanner = self._canvas(), self._scanner(pixels)
         frames = {"mask": self._depth, "probabilities": self.output_shape[0] // self._volumes}
         for number in range(self._volumes):
-            jobs: list[Callable[[], Any]] = [partial(self.scan, pixels, number)]
+            jobs: list[Callable[[], Any]] = [partial(scanner, number)]
             if shape := self._unprepared:
                 self._unprepared = None
                 jobs.append(partial(canvas.prepare, shape))
