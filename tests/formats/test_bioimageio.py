@@ -124,6 +124,35 @@ def test_inspect_says_whether_the_test_tensors_match():
     assert inspect(folder) == (0, "not run. The packag")
 
 
+def ending_in(op, description, keep, **attributes):
+    """Gives the unpacked network an output of this op on its own one, which it may `keep` too."""
+    onnx = pytest.importorskip("onnx")
+    graph = (model := onnx.load("package/weights.onnx")).graph
+    graph.node.append(onnx.helper.make_node(op, [graph.output[0].name], ["last"], **attributes))
+    graph.output.add(name="last")
+    del graph.output[: int(not keep)], description["weights"]["onnx"]["sha256"]
+    onnx.save(model, "package/weights.onnx")
+
+
+def test_a_cast_of_class_numbers_leaves_the_scores_alone():
+    def decided(description):
+        ending_in("ArgMax", description, keep=False, axis=1)
+        description["outputs"][0].update(data={"type": "uint8"}, postprocessing=[])
+
+    folder = unpacked(change=decided)
+    image, scores = (np.load(folder / name)[0] for name in ("in0.npy", "out0.npy"))
+    mask = unetcl.load("package", device="numpy").segment(image.transpose(1, 2, 0))
+    np.testing.assert_array_equal(mask, scores.argmax(0))
+
+
+def test_an_output_that_is_no_image_is_left_out():
+    def with_a_vector(description):
+        ending_in("ReduceMean", description, keep=True, axes=[2, 3], keepdims=0)
+        description["outputs"].append({"id": "style", "axes": description["outputs"][0]["axes"][:2]})
+
+    assert check_package(open_model(unpacked(change=with_a_vector)))["match"]
+
+
 def weights(**fields):
     return lambda description: description["weights"]["onnx"].update(fields)
 

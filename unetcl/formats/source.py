@@ -48,3 +48,4 @@ class Source:
     notes: tuple[str, ...] = ()  # told to the user whenever the model is used
     path: Path | None = None  # absolute, of the file or folder that was opened; None for the shipped demo
     output_names: tuple[str, ...] = ()  # one for each of the graph's outputs, if they are not their layers'
+    cut_short: tuple[str, ...] = ()  # outputs whose final ArgMax or LogSoftmax is left out; not stored

@@ -68,7 +68,12 @@ def read_package(path: Path, read_weights: Callable[[Path, Callable[[], Signatur
     _check(source, inputs, outputs, package.origin)
     graph = source.graph
     output_spans = _spans(outputs, [graph.channels[name] for name in graph.outputs])
-    after = [Processing(tensor, output_spans[tensor.id], spans) for tensor in outputs]
+    after = []
+    for tensor, node in zip(outputs, graph.outputs, strict=True):
+        if node not in source.cut_short:
+            after.append(Processing(tensor, output_spans[tensor.id], spans))
+        elif any(step["id"].value != "ensure_dtype" for step in tensor.steps):  # a cast would spoil scores
+            tensor.steps.refuse("empty, since unetcl gives the scores before the final ArgMax or LogSoftmax")
     order = "".join(axis.letter for axis in inputs[0].spatial)
     recipe = Recipe(
         Preprocessing("none"),

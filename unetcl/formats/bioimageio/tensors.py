@@ -56,7 +56,7 @@ def version_of(description: Field) -> int:
 
 
 def tensors(description: Field, kind: str) -> list[Tensor]:
-    """`kind` is "inputs" or "outputs"."""
+    """`kind` is "inputs" or "outputs". An output that is no image is left out, as it is of the graph."""
     modern, found = version_of(description) == 5, []
     tests = [] if modern else list(description[f"test_{kind}"])
     for number, field in enumerate(description[kind]):
@@ -67,8 +67,9 @@ def tensors(description: Field, kind: str) -> list[Tensor]:
         else:
             name, axes, dtype = field["name"].text(), _older_axes(field), "float32"
             test = field.holding({"source": tests[number].value} if number < len(tests) else None)
-        found.append(Tensor(name, _lettered(axes, field["axes"]), steps, dtype, test, field))
-    return found or description[kind].refuse("a list of tensors")
+        if kind == "inputs" or sum(not axis.letter for axis in axes) > 1:
+            found.append(Tensor(name, _lettered(axes, field["axes"]), steps, dtype, test, field))
+    return found or description[kind].refuse("a list of tensors that holds an image")
 
 
 def read_test(package: Package, tensor: Tensor) -> Array:

@@ -104,6 +104,7 @@ def _split_input(trace: Trace, inputs: Inputs) -> dict[str, Tensor]:
 def _finish(walk: Walk, values: list[Any]) -> Source:
     trace, notes = walk.trace, walk.trace.notes
     outputs: dict[str, str] = {}  # the file's name for each node
+    cut_short = []
     for declared, value in zip(walk.file.model.graph.output, values, strict=True):
         try:
             value = sampled.resolve(trace, value)
@@ -112,6 +113,7 @@ def _finish(walk: Walk, values: list[Any]) -> Source:
                     f"The final {value.problem.label} is left out: the output is the scores before it."
                 )
                 value = value.source
+                cut_short.append(value.node)
             if isinstance(value, Pending | Unread):
                 raise value.problem
             if isinstance(value, Tensor) and (trace.extent(value.node) or len(values) == 1):
@@ -145,6 +147,7 @@ def _finish(walk: Walk, values: list[Any]) -> Source:
         trained_size=trace.probes[0] if trace.fixed else None,
         notes=tuple(dict.fromkeys(notes)),
         output_names=tuple(outputs.values()),
+        cut_short=tuple(cut_short),
     )
 
 
