@@ -145,6 +145,21 @@ def test_a_cast_of_class_numbers_leaves_the_scores_alone():
     np.testing.assert_array_equal(mask, scores.argmax(0))
 
 
+@pytest.mark.parametrize("op", ["ArgMax", "LogSoftmax"])
+def test_test_tensors_match_though_the_last_op_is_left_out(op):
+    def ended(description):
+        ending_in(op, description, keep=False, axis=1)
+        description["outputs"][0]["postprocessing"] = []
+
+    folder = unpacked(change=ended)
+    chances = np.load(folder / "out0.npy")
+    expected = np.log(chances) if op == "LogSoftmax" else chances.argmax(1, keepdims=True)
+    np.save(folder / "out0.npy", expected)
+    assert check_package(open_model(folder))["match"]
+    np.save(folder / "out0.npy", np.roll(expected, 1, -1))
+    assert not check_package(open_model(folder))["match"]
+
+
 def test_an_output_that_is_no_image_is_left_out():
     def with_a_vector(description):
         ending_in("ReduceMean", description, keep=True, axes=[2, 3], keepdims=0)

@@ -125,3 +125,12 @@ def test_a_pyramid_of_adaptive_pools_takes_any_size_and_one_in_the_main_path_onl
     assert (pyramid.global_layer, pyramid.fixed_size) == (pooled, None)
     net.add(ops.Concat(), net.input, net.add(ops.Resize("nearest"), pooled))
     assert Geometry.of(net.graph(), (6, 4)).fixed_size == (6, 4)
+
+
+def test_a_model_of_free_size_that_resizes_to_its_own_and_back_takes_any_size():
+    net = RandomGraph(1)
+    small = net.add(ops.Resize("linear", size=(8, 8)), net.input)
+    net.add(ops.Resize("linear"), net.conv(small, 2), net.input)
+    free = Geometry.of(net.graph())
+    assert (free.global_layer, free.fixed_size, free.fit(21, 50)) == (small, None, (0, 0, 0, 0))
+    assert Geometry.of(net.graph(), (16, 24)).fixed_size == (16, 24)

@@ -54,7 +54,8 @@ class Geometry:
     @classmethod
     def of(cls, graph: Graph, trained_size: Size | None = None) -> "Geometry":
         graph = drop_unused(Graph(graph.nodes, graph.outputs[:1]))
-        if sizes := {node: size for node in graph if (size := node.op.own_size(len(node.inputs)))}:
+        sizes = {node: size for node in graph if (size := node.op.own_size(len(node.inputs)))}
+        if sizes and (trained_size or not _follows_input(graph)):
             first = next(iter(sizes))
             return _fixed_geometry(graph, trained_size, max(sizes.values()), first.part_of or first.name)
         steps = graph.steps
@@ -200,6 +201,12 @@ def _try_shapes(graph: Graph, size: Iterable[int]) -> Shapes | None:
         return _shapes(graph, size)
     except ShapeError:
         return None
+
+
+def _follows_input(graph: Graph) -> bool:
+    """Whether a graph that resizes to a size of its own still takes any, and gives an output to match."""
+    follows = all(steps[graph.outputs[0]] for steps in graph.steps)
+    return follows and all(_try_shapes(graph, (side,) * graph.rank) for side in (_LARGE // 2, _LARGE))
 
 
 def _regular_shapes(graph: Graph, steps: Sequence[Steps], strides: list[int]) -> Shapes:

@@ -39,7 +39,8 @@ def check_package(source: Source) -> dict[str, Any] | None:
             engine = open_engine(network.graph, None, "fp32", None)
         except DeviceError:
             engine = open_engine(network.graph, "numpy", "fp32", None)
-        outputs.append({"name": name, **_compared(_output(network, engine, pixels), reference, tolerance)})
+        found = _with_ending(_output(network, engine, pixels), reference)
+        outputs.append({"name": name, **_compared(found, reference, tolerance)})
     return {
         "match": all(output["match"] for output in outputs),
         "device": engine.description,
@@ -65,6 +66,15 @@ def _output(network: Network, engine: Engine, pixels: Array) -> Array:
             ).reshape(y.shape)
         )
     return np.stack(results)
+
+
+def _with_ending(scores: Array, expected: Array) -> Array:
+    """unetcl leaves out a final ArgMax or LogSoftmax, which the test's output has been through."""
+    if expected.shape[-1] == 1 < scores.shape[-1]:
+        return scores.argmax(-1, keepdims=True)
+    if expected.shape[-1] > 1 and np.allclose(np.logaddexp.reduce(expected, -1), 0, atol=1e-4):
+        return scores - np.logaddexp.reduce(scores, -1, keepdims=True)
+    return scores
 
 
 def _compared(found: Array, expected: Array, tolerance: Tolerance) -> dict[str, Any]:
