@@ -34,6 +34,7 @@ _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must sav
 # With fewer than these, a stride of 2 gains less from Winograd than it loses to the transforms.
 _PHASED_PIXELS, _PHASED_WEIGHTS = 16 * 16, 32 * 32  # the second counts inputs times outputs
 _SMALL_BATCH, _BATCH, _RAW_BATCH = 24, 36, 60  # tiles
+_FEW_RAW_WEIGHTS = 128 * 256  # inputs times outputs
 
 
 def _clips_outliers(block: ConvBlock) -> bool:
@@ -99,12 +100,12 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
 
     size = 6 if products(6) < _LARGE_TILE_GAIN * products(4) else 4
     chunk = max((_CHUNK if raw or taps == 1 else _MAX_CHUNK) // taps // 16, 1) * 16
-    if phases_of(block) == Phases.OF_INPUT:
-        inputs *= 4
-    if raw:
-        return Method(size, raw, chunk, min(_RAW_BATCH, _INPUT_BYTES // (4 * inputs * (size + 2) ** 2)))
-    # Few weights need only a small batch to pay for reading them, and that stays in the core's cache.
-    return Method(size, raw, chunk, batch=_SMALL_BATCH if outputs <= 64 and inputs <= 192 else _BATCH)
+    # Fewer weights need only a smaller batch to pay for reading them, and that stays in the core's cache.
+    if not raw:
+        return Method(size, raw, chunk, batch=_SMALL_BATCH if outputs <= 64 and inputs <= 192 else _BATCH)
+    tile_bytes = 4 * inputs * (size + 2) ** 2 * (4 if phases_of(block) == Phases.OF_INPUT else 1)
+    most = _BATCH if inputs * outputs <= _FEW_RAW_WEIGHTS else _RAW_BATCH
+    return Method(size, raw, chunk, min(most, _INPUT_BYTES // tile_bytes))
 
 
 def _operands(block: ConvBlock) -> list[Operand]:
