@@ -228,6 +228,10 @@ def test_the_alpha_that_opencv_leaves_unmarked(tmp_path):
 
 @pytest.mark.parametrize("interleave", ["pixel", "band"])
 def test_lerc_keeps_the_nan_of_each_band(tmp_path, interleave):
+    if interleave == "pixel" and not pytest.importorskip("rasterio.env").GDALVersion.runtime().at_least(
+        "3.10"
+    ):
+        pytest.skip("this GDAL cannot read back what it writes for bands whose gaps differ")
     bands = np.where(noise(3, 40, 50) < 30, np.nan, noise(3, 40, 50, seed=1)).astype("f4")
     bands[:, :5] = np.nan
     for values in bands, np.where(np.isnan(bands[0]), np.nan, np.nan_to_num(bands)):
