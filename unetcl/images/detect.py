@@ -28,6 +28,7 @@ _PICTURES = "png apng jpg jpeg jpe jfif bmp dib webp gif avif jp2 j2k pbm pgm pp
 _TIFFS = "tif tiff btf tf8 svs ndpi scn qptiff"
 _MAPS = "vrt img ntf nitf hgt dt0 dt1 dt2 bil bip bsq sdat ers"
 _MAYBE_MAPS = "dem asc rst pix grd gpkg nc grb grb2 grib"  # in a folder, these are as often something else
+_WITHOUT_HEADER_FILES = frozenset(f"{_PICTURES} {_TIFFS} npy nii gz".split())
 _IMAGE_NAME = re.compile(
     rf"\.(?:{'|'.join(f'{_PICTURES} {_TIFFS} {_MAPS} npy nii zarr'.split())}|nii\.gz)\Z", re.I
 )
@@ -154,7 +155,7 @@ def companions(path: Path | str) -> list[str]:
 
         found += [name for source in all_sources(str(path)) for name in (source, *_sidecars(source))]
     stem, suffix = os.path.splitext(path)
-    if suffix[1:].lower() not in f"{_PICTURES} {_TIFFS} npy nii gz".split():  # raw maps have headers
+    if suffix[1:].lower() not in _WITHOUT_HEADER_FILES:  # raw maps have headers
         found += [name for name in (f"{path}.hdr", f"{stem}.hdr", f"{stem}.prj") if os.path.exists(name)]
     return found
 
