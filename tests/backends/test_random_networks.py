@@ -71,6 +71,12 @@ def test_opencl_agrees_with_onnx_runtime(device, seed, tmp_path, caplog):
     assert "kernels instead of" not in caplog.text
 
 
+def test_a_concatenation_read_whole_and_in_parts_raises_no_doubt(device, tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("UNETCL_CACHE_DIR", str(tmp_path / "cache"))  # so that no path is trusted yet
+    check(1, device, tmp_path)
+    assert "kernels instead of" not in caplog.text
+
+
 @pytest.mark.parametrize("seed", range(SEEDS, SEEDS + 2))
 def test_numpy_agrees_with_onnx_runtime(seed, tmp_path):
     check(seed, "numpy", tmp_path)

@@ -107,6 +107,11 @@ class _Trial:
             for name in given:  # some kernels skip a ReLU's zeros
                 if isinstance(op := graph[name].op, ops.Activation) and op.kind == "relu":
                     given[name] = evaluate(op, given[name])
+            # One step may read a concatenation whole and another through its parts, so these must agree.
+            for name in [node.name for node in graph.nodes if node.name in given]:
+                parts = {other: values for other, values in given.items() if other != name}
+                if isinstance(graph[name].op, ops.Concat) and _follows_from(graph, name, parts):
+                    given[name] = _computed(graph, plan.graph_shapes, parts, (name,))[0]
             self._inputs = [plan.layout.pack(values) for values in given.values()]
             names = tuple(name for name in plan.ready if name not in given)
             self._expected = dict(zip(names, _computed(graph, plan.graph_shapes, given, names), strict=True))
@@ -139,6 +144,19 @@ class _Trial:
                 elif not (gap := float(np.abs(found[name] - expected).max()) / peak) <= tolerance:
                     return f"They are off by {gap:.1e} on a test network."
         return None
+
+
+def _follows_from(graph: Graph, name: str, given: Mapping[str, Array]) -> bool:
+    """Whether a value is a function of the given ones, with no convolution between."""
+
+    @memoized
+    def follows(name: str) -> bool:
+        node = graph[name]
+        return name in given or (
+            not isinstance(node.op, ops.Input | ops.Conv) and all(map(follows, node.op.operands(node.inputs)))
+        )
+
+    return follows(name)
 
 
 def _computed(
