@@ -1,4 +1,4 @@
-// From a warp group's sums to memory: split-K partials, bias, activation, scale and shift, pool, statistics.
+// From a warp group's sums to memory: split-K partials, activation, scale and shift, pool, statistics.
 //
 // sums[4 * row + 2 * channel + column]: a thread has two columns of each row of the tile, and two channels. The host
 // orders the weights so that those are neighbours, and each half of a warp has one plane of one phase: a slot.
@@ -22,23 +22,52 @@
     }
 #define EACH_SUM(body) EACH_ROW(EACH(n, 4) { const int i = 4 * row + n; body; })
 
+#define PARAMETERS(w) ((w)->context->parameters + (w)->id / 4 * 2)
+
+INLINE void start_sums(const Worker *w, float *sums, bool with_bias) {
+    const float2 bias = with_bias ? PARAMETERS(w)->xy : (float2)0.0f;
+    EACH(i, SUMS) sums[i] = OF_CHANNEL(bias, i);
+}
+
+INLINE void swap_rows(const Worker *w, float *sums, const int rows) {
+    local float4 *buffer = (local float4 *)(w->memory + LAYER(w)->ring.start);
+    const bool lower = w->id >= WARP_GROUP;
+    EACH(row, rows) {
+        const float4 above = ROW(row), below = ROW(rows + row);
+        buffer[row * CONSUMERS + (w->id ^ WARP_GROUP)] = lower ? above : below;
+        EACH(i, 4) sums[4 * row + i] = lower ? below[i] : above[i];
+    }
+    sync_consumers();
+    EACH(row, rows) {
+        const float4 other = buffer[row * CONSUMERS + w->id];
+        EACH(i, 4) sums[4 * row + i] += other[i];
+    }
+}
+
+// After alternate stages, each warp group gets the other's sums of the `rows` that it finishes. The job has one tile,
+// so the ring is idle.
+INLINE void swap_halves(const Worker *w, float *sums, uint rows) {
+    sync_consumers();
+    if (rows == 4) swap_rows(w, sums, 4);
+    else swap_rows(w, sums, 8);
+}
+
 // [split][row][thread]
-INLINE global float4 *partials_of(const Worker *w, uint split) {
-    return (global float4 *)LAYOUT(w)->partials + (JOB(w)->partials + split * LAYER(w)->tile_height * CONSUMERS + w->id);
+INLINE global float4 *partials_of(const Worker *w, uint split, uint rows) {
+    return (global float4 *)LAYOUT(w)->partials + (JOB(w)->partials + split * rows * CONSUMERS + w->id);
 }
 
 // Where several jobs share a tile, all but the last store their sums, and the last adds them in a fixed order.
-INLINE void store_partials(const Worker *w, const float *sums) {
-    const uint rows = LAYER(w)->tile_height;
-    global float4 *to = partials_of(w, LAYER(w)->split);
+INLINE void store_partials(const Worker *w, const float *sums, uint rows) {
+    global float4 *to = partials_of(w, LAYER(w)->split, rows);
     EACH_ROW(to[row * CONSUMERS] = ROW(row));
 }
 
 // They come through the ring, which is idle by now, so that many are on their way at once.
-INLINE void add_partials(const Worker *w, float *sums) {
-    const uint rows = LAYER(w)->tile_height, start = LAYER(w)->ring.start, size = rows * CONSUMERS;
+INLINE void add_partials(const Worker *w, float *sums, uint rows) {
+    const uint start = LAYER(w)->ring.start, size = rows * CONSUMERS;
     local uint4 *const buffer = w->memory + start + w->id;
-    ulong from = (ulong)partials_of(w, 0);
+    ulong from = (ulong)partials_of(w, 0, rows);
     ROLLED for (uint left = LAYER(w)->split; left;) {
         uint end = 0;
         ROLLED for (; left && start + end + size <= LOCAL_BYTES / 16; left--, end += size, from += 16 * size)
@@ -51,7 +80,7 @@ INLINE void add_partials(const Worker *w, float *sums) {
 
 // The code of most activations is long, so the sums take turns at one copy of it.
 INLINE void activate_sums(float *sums, uint rows, Activation activation) {
-    if (activation.kind == SWISH) EACH_SUM(sums[i] *= quick_logistic(sums[i]))
+    if (activation.kind == SWISH) EACH_SUM(sums[i] = quick_swish(sums[i]))
     else ROLLED for (uint row = 0; row < rows; row += 2) {
         Plane x;
         EACH(n, MOST_ROWS / 2) EACH(i, 8) x.at[i] = n == 0 || row == 2 * n ? sums[8 * n + i] : x.at[i];
@@ -67,7 +96,7 @@ typedef struct {
     int row_step, column_step;
 } Corner;
 
-INLINE void store_sums(const Worker *w, const float *sums, uint rows, Corner c) {
+INLINE void store_sums(const Worker *w, const float *sums, uint rows, Corner c, const bool rectifies) {
     const local Layer *layer = LAYER(w);
     const uint row_bytes = c.row_step * layer->width * PIXEL_BYTES, column_bytes = c.column_step * PIXEL_BYTES;
     ulong to = layer->output + w->id / 4 % 4 * (PIXEL_BYTES / 4)
@@ -78,8 +107,8 @@ INLINE void store_sums(const Worker *w, const float *sums, uint rows, Corner c) 
     to += odd ? column_bytes - 4 : 0;
     EACH_ROW(
         const float4 v = ROW(row);
-        const uint left = to_halves(v.x, v.z);
-        const uint right = to_halves(v.y, v.w);
+        const uint left = rectifies ? to_rectified_halves(v.x, v.z) : to_halves(v.x, v.z);
+        const uint right = rectifies ? to_rectified_halves(v.y, v.w) : to_halves(v.y, v.w);
         const uint other = swap_lanes(odd ? left : right, 4);
         store_pair_if(row * c.row_step < rows_left, to + (ulong)row_bytes * row, odd ? other : left, odd ? right : other));
 #else
@@ -91,7 +120,7 @@ INLINE void store_sums(const Worker *w, const float *sums, uint rows, Corner c) 
 }
 
 // Only a layer with one phase pools.
-INLINE void store_pooled(const Worker *w, const float *sums, uint rows, Corner c) {
+INLINE void store_pooled(const Worker *w, const float *sums, uint rows, Corner c, bool rectifies) {
     const local Layer *layer = LAYER(w);
     const uint width = layer->width / 2, pixel = (JOB(w)->image * layer->height + c.y) / 2 * width + c.x / 2;
     const ulong first = layer->pooled + w->id / 4 % 4 * (PIXEL_BYTES / 4)
@@ -104,7 +133,7 @@ INLINE void store_pooled(const Worker *w, const float *sums, uint rows, Corner c
             best[i] = max_or_nan(max_or_nan(s[0], s[1]), max_or_nan(s[4], s[5]));
         }
         const ulong to = first + (ulong)width * (row / 2 * PIXEL_BYTES);
-        if (HALF) store_word_if(row < rows_left, to, to_halves(best[0], best[1]));
+        if (HALF) store_word_if(row < rows_left, to, rectifies ? to_rectified_halves(best[0], best[1]) : to_halves(best[0], best[1]));
         else store_pair_if(row < rows_left, to, as_uint(best[0]), as_uint(best[1]));
     });
 }
@@ -138,29 +167,37 @@ INLINE void sum_tile(const Worker *w, float *sums, uint rows, Corner c) {
         about_zero(high ? sum[1] : sum[0], high ? squares[1] : squares[0], OF_CHANNEL(pivot, w->id), over_columns(count), w->id & 1);
 }
 
-INLINE void finish_tile(const Worker *w, float *sums, int2 origin) {
+INLINE void finish_tile(const Worker *w, float *sums, uint rows, int2 origin) {
     const local Layer *layer = LAYER(w);
-    const uint id = w->id, rows = warp_uniform(layer->tile_height), steps = warp_uniform(layer->steps);
+    const uint id = w->id, second = id / WARP_GROUP, steps = warp_uniform(layer->steps);
     const Slot slot = LAYOUT(w)->slots[id / 16];
-    const local float4 *parameters = (const local float4 *)(w->memory + PARAMETERS) + id / 4 * 2;
-    const float4 bias_and_slope = parameters[0];
     Corner c = {
         .plane = JOB(w)->plane + slot.plane,
-        .y = origin.y * layer->phases_y + slot.y,
-        .x = (origin.x + (layer->second_weights ? 0 : id / 128 * 8) + id % 4 * 2) * layer->phases_x + slot.x,
+        .y = (origin.y + second * layer->second_y) * layer->phases_y + slot.y,
+        .x = (origin.x + second * layer->second_x + id % 4 * 2) * layer->phases_x + slot.x,
         .row_step = layer->phases_y,
         .column_step = layer->phases_x,
     };
     c.rows_left = c.plane < layer->planes ? layer->height - c.y : 0, c.columns_left = layer->width - c.x;
 
-    if (steps & SLOPES) EACH_SUM(sums[i] = leaky(sums[i] + OF_CHANNEL(bias_and_slope.xy, i), OF_CHANNEL(bias_and_slope.zw, i)))
-    else EACH_SUM(sums[i] += OF_CHANNEL(bias_and_slope.xy, i));
-    if (steps & ACTIVATES) activate_sums(sums, rows, layer->activation);
-    if (steps & RESCALES) {
-        const float4 scale_and_shift = parameters[1];
-        EACH_SUM(sums[i] = sums[i] * OF_CHANNEL(scale_and_shift.xy, i) + OF_CHANNEL(scale_and_shift.zw, i));
+    const bool rectifies = HALF && steps & RECTIFIES;
+    if (rectifies) {
+        // The conversion makes zero of minus infinity. But an input that is not finite spoils all channels of a pixel,
+        // so it is enough for every second channel to turn that into a NaN.
+        EACH_SUM(if (!(i & 2)) sums[i] += taint(sums[i]));
+        store_sums(w, sums, rows, c, true);
+    } else {
+        if (steps & SLOPES) {
+            const float2 slope = PARAMETERS(w)->zw;
+            EACH_SUM(sums[i] = leaky(sums[i], OF_CHANNEL(slope, i)));
+        }
+        if (steps & ACTIVATES) activate_sums(sums, rows, layer->activation);
+        if (steps & RESCALES) {
+            const float4 scale_and_shift = PARAMETERS(w)[1];
+            EACH_SUM(sums[i] = sums[i] * OF_CHANNEL(scale_and_shift.xy, i) + OF_CHANNEL(scale_and_shift.zw, i));
+        }
+        store_sums(w, sums, rows, c, false);
     }
-    store_sums(w, sums, rows, c);
-    if (steps & POOLS) store_pooled(w, sums, rows, c);
+    if (steps & POOLS) store_pooled(w, sums, rows, c, rectifies);
     if (steps & SUMS_UP) sum_tile(w, sums, rows, c);
 }

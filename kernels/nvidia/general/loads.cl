@@ -7,13 +7,16 @@
 // x * w is high * high plus two small products, which bf16 is precise enough for.
 #include "nvidia/general/prologue.cl"
 
-#define BARRIER(w, kind, slot) address_of(HEADER(w)->kind + (slot))
+#define BARRIER(w, set, slot) address_of(HEADER(w)->barriers[set] + (slot))
 
-// Moves the segments to the job's image and planes, and lists its tiles. A barrier must follow.
+// Moves the segments to the job's image and planes, lists its tiles and loads its parameters.
 INLINE void place_job(const Worker *w) {
     const local Job *job = JOB(w);
     const local Layer *layer = LAYER(w);
-    ROLLED for (uint i = w->id ^ 64; i < layer->segments; i += THREADS) {  // not the warp that waits
+    const uint own = w->id - CONSUMERS;
+    if (own < 128)
+        copy_async(address_of(w->context->parameters + own), (ulong)(w->weights + job->weights + own % 64 + own / 64 * layer->second_weights));
+    ROLLED for (uint i = own ^ 64; i < layer->segments; i += PRODUCERS) {  // not the warp that waits
         local Segment *s = (local Segment *)SEGMENTS(w) + i;
         const uint slice = job->slice + s->front, image = s->on_output ? job->image : job->sample * s->slices + slice;
         const uint plane = (s->on_output ? job->plane : job->source_plane) + s->plane;
@@ -21,9 +24,10 @@ INLINE void place_job(const Worker *w) {
         s->planes = plane < s->planes && (s->on_output || slice < s->slices) ? s->planes - plane : 0;
         if (s->coefficients) s->coefficients += plane * 2 * sizeof(Coefficients) / 16;
     }
-    if (w->id - 32 < job->count) {
-        const uint tile = job->first + w->id - 32, row = tile / layer->tiles_across;
-        HEADER(w)->tiles[w->id - 32] = (int2)((tile - row * layer->tiles_across) * layer->tile_width, row * layer->tile_height);
+    if (own == 32) w->context->phases = HEADER(w)->phases;
+    if (own - 32 < job->count) {
+        const uint tile = job->first + own - 32, row = tile / layer->tiles_across;
+        w->context->tiles[own - 32] = (int2)((tile - row * layer->tiles_across) * layer->tile_width, row * layer->tile_height);
     }
 }
 
@@ -34,9 +38,9 @@ typedef struct {
 } Share;
 
 // In fp32 two threads take half of a pixel each.
-INLINE Share share_of(const Worker *w, const local Segment *s, uint tile) {
-    const int entry = ((const local int *)(w->memory + s->shares))[w->id % WARP_GROUP >> !HALF];
-    const int2 origin = HEADER(w)->tiles[tile];
+INLINE Share share_of(const Worker *w, const local Segment *s, uint tile, uint sharer) {
+    const int entry = ((const local int *)(RECORD(w) + s->shares))[sharer >> !HALF];
+    const int2 origin = w->context->tiles[tile];
     const int top = origin.y * s->stride_y + s->top;
     const Share share = {
         .at = (entry & 0x3fff) + (HALF ? 0 : w->id % 2 * s->region),
@@ -51,18 +55,33 @@ INLINE Share share_of(const Worker *w, const local Segment *s, uint tile) {
 // A walk through a job's stages. Each warp group makes its own.
 typedef struct {
     Ring ring;
-    uint stages;            // of the job
-    uint prepared;          // its stages pass through the warp group that prepares
+    uint stages;    // of the job
+    uint prepared;  // their values are changed in local memory
+    uint full;      // the set of barriers
+    uint phases;    // of all barriers, while it is in this round of the ring
     uint slot, done, tile;  // where it is
 } Walk;
+
+INLINE Walk start_walk(const Worker *w) {
+    const local Layer *layer = LAYER(w);
+    const Ring ring = layer->ring;
+    const Walk walk = {{warp_uniform(ring.start), warp_uniform(ring.slot_size), warp_uniform(ring.slots), warp_uniform(ring.reloads)},
+                       warp_uniform(JOB(w)->count * layer->stages), !HALF || warp_uniform(layer->prologues),
+                       HALF ? 2 * warp_uniform(layer->turns) - 2 : FULL, warp_uniform(w->context->phases)};
+    return walk;
+}
 
 INLINE uint stage_at(const Worker *w, const Walk *walk) {
     return address_of(w->memory + walk->ring.start + walk->slot * walk->ring.slot_size);
 }
 
-INLINE void step_on(Worker *w, Walk *walk) {
-    w->phases ^= (walk->prepared ? 0x101 : 1) << walk->slot;
-    walk->done++, walk->slot = walk->slot + 1 == walk->ring.slots ? 0 : walk->slot + 1;
+INLINE void step_by(Walk *walk, uint stages) {
+    walk->done += stages, walk->slot += stages;
+    if (walk->slot >= walk->ring.slots) walk->slot -= walk->ring.slots, walk->phases = ~walk->phases;
+}
+
+INLINE void await_stage(const Worker *w, const Walk *walk, uint set, const bool of_last_round) {
+    await_barrier(BARRIER(w, set, walk->slot), walk->phases >> set * MOST_STAGES + walk->slot & 1 ^ of_last_round);
 }
 
 INLINE bool is_segment(const Worker *w, const local Segment *s) { return warp_uniform(s < SEGMENTS(w) + LAYER(w)->segments); }
@@ -71,18 +90,31 @@ INLINE bool is_segment(const Worker *w, const local Segment *s) { return warp_un
     ROLLED for (; walk->done < walk->stages; walk->tile++) \
         ROLLED for (const local Segment *s = SEGMENTS(w); is_segment(w, s); s++)
 
-INLINE bool loads_weights(const Worker *w) { return WGMMA ? w->warp == CONSUMERS / 32 + 1 : w->warp / 4 == 2; }
+// The producers that load a stage together.
+typedef struct {
+    uint turns, turn;  // there are `turns` such crews, and this is one
+    uint size, sharer;
+} Crew;
+
+INLINE Crew crew_of(const Worker *w, uint turns) {
+    const uint size = turns == 1 ? PRODUCERS : WARP_GROUP;
+    const Crew crew = {turns, w->warp / 4 & turns - 1, size, w->id & size - 1};
+    return crew;
+}
+
+INLINE bool has_turn(Crew crew, const Walk *walk) { return (walk->done & crew.turns - 1) == crew.turn; }
 
 // Those of a segment's nth stage.
-INLINE void load_weights(const Worker *w, const Walk *walk, const local Segment *s, uint n) {
+INLINE void load_weights(const Worker *w, Crew crew, const Walk *walk, const local Segment *s, uint n) {
+    if (WGMMA && (w->warp & crew.size / 32 - 1) != 1) return;
     const uint size = n + 1 < s->stages ? s->stage_size : s->last_size, second = LAYER(w)->second_weights;
     const global uint4 *from = w->weights + (JOB(w)->weights + s->weights + n * s->stage_size);
     const uint to = stage_at(w, walk) + 16 * s->halo_size;
 #if WGMMA
-    copy_bulk(to, (ulong)from, 16 * size, BARRIER(w, full, walk->slot));
-    if (second) copy_bulk(to + 16 * s->stage_size, (ulong)(from + second), 16 * size, BARRIER(w, full, walk->slot));
+    copy_bulk(to, (ulong)from, 16 * size, BARRIER(w, walk->full, walk->slot));
+    if (second) copy_bulk(to + 16 * s->stage_size, (ulong)(from + second), 16 * size, BARRIER(w, walk->full, walk->slot));
 #else
-    ROLLED for (uint i = w->id % WARP_GROUP; i < size; i += WARP_GROUP) {
+    ROLLED for (uint i = crew.sharer; i < size; i += crew.size) {
         copy_async(to + 16 * i, (ulong)(from + i));
         if (second) copy_async(to + 16 * (s->stage_size + i), (ulong)(from + second + i));
     }
@@ -92,11 +124,11 @@ INLINE void load_weights(const Worker *w, const Walk *walk, const local Segment 
 // Weights depend on no earlier layer, so the first stages' are on their way while the job waits for its inputs.
 #define EARLY_STAGES 3
 INLINE void load_first_weights(const Worker *w, Walk walk) {
-    if (!loads_weights(w)) return;
+    if (WGMMA && w->warp != CONSUMERS / 32 + 1) return;
     fence_async_proxy();
     const local Segment *s = SEGMENTS(w);
     ROLLED for (uint n = 0; walk.slot < MIN(MIN(walk.ring.slots, EARLY_STAGES), walk.stages); walk.slot++) {
-        load_weights(w, &walk, s, n);
+        load_weights(w, crew_of(w, 1), &walk, s, n);
         if (++n == s->stages) n = 0, s = s + 1 < SEGMENTS(w) + LAYER(w)->segments ? s + 1 : SEGMENTS(w);
     }
 }
@@ -135,62 +167,60 @@ INLINE void prepare_share(uint stage, Share share, Sharing sharing, uint height,
     } while ((passes -= PASSES_TOGETHER) > 0);
 }
 
-// A walk that stops after each stage that it prepares.
+// A walk that follows the loads.
 typedef struct {
-    Worker worker;
     Walk walk;
     const local Segment *segment;
     uint stage;  // of the segment
     Share share;
 } Preparer;
 
-// Applies the next stage's prologue in place, and in fp32 splits its values. Padding stays zero.
-INLINE void prepare_stage(Preparer *p) {
-    Worker *w = &p->worker;
+// Applies a stage's prologue in place, and in fp32 splits its values. Padding stays zero.
+INLINE void prepare_stage(const Worker *w, Crew crew, Preparer *p) {
     const local Segment *s = p->segment;
-    if (!p->walk.done && warp_uniform(LAYER(w)->prologues)) meet_preparers();
-    if (!p->stage) p->share = share_of(w, s, p->walk.tile);
+    if (p->walk.done < crew.turns && warp_uniform(LAYER(w)->prologues)) finish_coefficients(w), sync_producers();
+    if (p->stage < crew.turns) p->share = share_of(w, s, p->walk.tile, crew.sharer);
     const Sharing sharing = s->sharing;
     const uint table = warp_uniform(s->coefficients), plane = p->share.plane + p->stage * s->stage_planes;
     const bool real = table && (uint)p->share.x < s->width && plane < s->planes;
     Coefficients k[1 + HALF];
     EACH(i, 1 + HALF) k[i] = coefficients_at(w, table, real ? 2 * plane + (HALF ? i : w->id % 2) : 0);
     const uint height = real ? s->height : 0, region = s->region;
-    await_barrier(BARRIER(w, full, p->walk.slot), w->phases >> p->walk.slot & 1);
+    await_stage(w, &p->walk, p->walk.full, false);
     if (table) prepare_share(stage_at(w, &p->walk), p->share, sharing, height, k, region);
     else if (!HALF) prepare_share(stage_at(w, &p->walk), p->share, sharing, 0, 0, region);
     fence_async_proxy();
-    arrive_if(true, BARRIER(w, ready, p->walk.slot));
-    step_on(w, &p->walk);
-    if (++p->stage < warp_uniform(s->stages)) return;
-    p->stage = 0, p->segment = s + 1;
-    if (!is_segment(w, s + 1)) p->segment = SEGMENTS(w), p->walk.tile++;
+    arrive_if(true, BARRIER(w, p->walk.full + READY, p->walk.slot));
 }
 
-// The fourth warp group's part.
-INLINE void prepare_stages(Worker *w, Walk *walk) {
-    Preparer preparer = {*w, *walk, SEGMENTS(w)};
-    ROLLED for (; walk->done < walk->stages; step_on(w, walk))
-        if (walk->prepared) prepare_stage(&preparer);
+// The crew's stages before `stop`.
+INLINE void prepare_stages(const Worker *w, Crew crew, Preparer *p, uint stop) {
+    ROLLED for (; p->walk.done < stop; step_by(&p->walk, 1)) {
+        if (has_turn(crew, &p->walk)) prepare_stage(w, crew, p);
+        if (++p->stage < warp_uniform(p->segment->stages)) continue;
+        p->stage = 0;
+        if (!is_segment(w, ++p->segment)) p->segment = SEGMENTS(w), p->walk.tile++;
+    }
 }
 
-// The third's. Where there is no fourth, it also prepares the stage after the one that it waits to replace.
-INLINE void load_stages(Worker *w, Walk *walk) {
-    Preparer preparer = {*w, *walk, SEGMENTS(w)};
+#define MOST_LAG 2
+
+// Where the ring has room, a stage is prepared only after the next is on its way; but not the first or the last.
+INLINE void load_stages(const Worker *w, Crew crew, Walk *walk) {
+    Preparer preparer = {*walk, SEGMENTS(w)};
+    const uint lag = MIN(MAX((int)(walk->ring.slots - 2 * crew.turns), 0), MOST_LAG);
     EACH_SEGMENT(s) {
-        const Share share = share_of(w, s, walk->tile);
+        const Share share = share_of(w, s, walk->tile, crew.sharer);
         const Sharing sharing = s->sharing;
         const uint count = warp_uniform(s->stages), height = s->height;
         ulong first = s->tensor + ((long)share.plane * s->pixels + (share.y * (int)s->width + share.x)) * PIXEL_BYTES
             + (HALF ? 0 : w->id % 2 * 16);
         int planes_left = (uint)share.x < s->width ? s->planes - share.plane : 0;
-        ROLLED for (uint n = 0; n < count; n++, first += s->stage_bytes, planes_left -= s->stage_planes) {
-            if (walk->done >= walk->ring.slots) {
-                ROLLED while (!HALF && preparer.walk.done + walk->ring.slots < walk->done + 2) prepare_stage(&preparer);
-                await_barrier(BARRIER(w, empty, walk->slot), ~w->phases >> walk->slot & 1);
-            }
-            if (loads_weights(w) && walk->done >= MIN(walk->ring.slots, EARLY_STAGES) && walk->done < walk->ring.reloads)
-                load_weights(w, walk, s, n);
+        ROLLED for (uint n = 0; n < count; n++, first += s->stage_bytes, planes_left -= s->stage_planes, step_by(walk, 1)) {
+            if (!has_turn(crew, walk)) continue;
+            if (walk->done >= walk->ring.slots) await_stage(w, walk, EMPTY, true);
+            if (walk->done >= MIN(walk->ring.slots, EARLY_STAGES) && walk->done < walk->ring.reloads)
+                load_weights(w, crew, walk, s, n);
             uint to = stage_at(w, walk) + 16 * share.at;
             ulong from = first;
             int y = share.y, passes = sharing.passes;
@@ -200,9 +230,35 @@ INLINE void load_stages(Worker *w, Walk *walk) {
                     y += sharing.y_step, to += sharing.step, from += sharing.row_bytes;
                 }
             while ((passes -= PASSES_TOGETHER) > 0);
-            arrive_after_copies(BARRIER(w, full, walk->slot));
-            step_on(w, walk);
+            arrive_after_copies(BARRIER(w, walk->full, walk->slot));
+            const bool at_once = walk->done < crew.turns || walk->done + crew.turns >= walk->stages;
+            if (walk->prepared) prepare_stages(w, crew, &preparer, walk->done + 1 - (at_once ? 0 : lag));
         }
     }
-    ROLLED while (!HALF && preparer.walk.done < walk->stages) prepare_stage(&preparer);
+}
+
+// Each barrier that a finished walk has used has changed its phase once for each stage in its slot.
+INLINE uint phases_after(const Worker *w, const Walk *walk) {
+    const uint before = w->context->phases;
+    const uint in_whole_rounds = (walk->phases ^ before) & (1 << walk->ring.slots) - 1, in_last_round = (1 << walk->slot) - 1;
+    const uint used = (1 | walk->prepared << MOST_STAGES) << walk->full * MOST_STAGES | 1 << EMPTY * MOST_STAGES;
+    return before ^ used * (in_whole_rounds ^ in_last_round);
+}
+
+// The producers' part of a convolution.
+INLINE void produce(const Worker *w, uint2 wait) {
+    place_job(w);
+    if (wait.y && read_count(STATE(w) + wait.x) >= wait.y) wait.y = 0;  // while there is time
+    await_workspace(w);
+    Walk walk = start_walk(w);
+    load_first_weights(w, walk);
+    load_coefficients(w);
+    await_counts(w, wait);
+    sync_producers();
+    signal_threads(TO_CONSUMERS);
+    load_stages(w, crew_of(w, walk.full / 2 + 1), &walk);
+    if (w->id == CONSUMERS + 32) HEADER(w)->phases = phases_after(w, &walk);
+    ask_for_job(w);
+    // The next record replaces the last job's, so the consumers must have left that. A longer job has seen them do so.
+    if (walk.stages <= walk.ring.slots) await_barrier(BARRIER(w, EMPTY, 0), w->context->phases >> EMPTY * MOST_STAGES & 1);
 }

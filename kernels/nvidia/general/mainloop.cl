@@ -5,6 +5,9 @@
 // the host turns transposed, upsampling, narrow and depthwise convolutions into this same product, and a residual is
 // one more source, whose weights are ones.
 //
+// A small product takes as long to read its weights as a large one. So where a layer has too few tiles, the warp groups
+// take the same strip and alternate stages, and then each finishes half of its rows.
+//
 // A warp can do little else while it issues products, so other warp groups load and prepare the stages for it.
 #include "nvidia/general/epilogue.cl"
 #include "nvidia/general/loads.cl"
@@ -78,71 +81,60 @@ INLINE void multiply_and_wait(const Worker *w, float *sums, Products p, const lo
     if (!HALF) EACH(i, SUMS) sums[i] += part[i];
 }
 
-INLINE void sum_products(Worker *w, Walk *walk, float *sums, uint rows) {
-    EACH(i, SUMS) sums[i] = 0.0f;
+// From the nth stage of this segment, or of those that follow, to the segment that has it.
+INLINE bool find_stage(const Worker *w, const local Segment **s, uint *n) {
+    ROLLED for (uint count; is_segment(w, *s); *n -= count, ++*s)
+        if (*n < (count = warp_uniform((*s)->stages))) return true;
+    return false;
+}
+
+// Of one tile, of which this warp group takes every `stride`th stage.
+INLINE void sum_products(const Worker *w, Walk *walk, float *sums, uint rows, uint stride) {
     if (HALF) await_products(sums);
-    const uint group = w->warp / 4, barriers = walk->prepared ? BARRIER(w, ready, 0) : BARRIER(w, full, 0);
+    const uint group = w->warp / 4, set = walk->full + walk->prepared * READY;
     const local Segment *s = SEGMENTS(w);
+    uint n = group & stride - 1;
+    if (n) step_by(walk, 1), find_stage(w, &s, &n);
     ROLLED do {
         const Operands o = s->operands[group];
         const uint count = warp_uniform(s->stages), taps = warp_uniform(o.count), last_taps = warp_uniform(o.last_count);
-        Products p = {(const local uint2 *)(w->memory + s->taps), .row = warp_uniform(s->row)};
-        uint n = 0;
+        Products p = {(const local uint2 *)(RECORD(w) + s->taps), .row = warp_uniform(s->row)};
         ROLLED do {
             const uint start = stage_at(w, walk) / 16;
             p.count = n + 1 == count ? last_taps : taps, p.weights = start + o.weights, p.pixels = start + o.pixels;
-            await_barrier(barriers + 8 * walk->slot, w->phases >> 8 * walk->prepared + walk->slot & 1);
+            await_stage(w, walk, set, false);
             multiply_and_wait(w, sums, p, s, rows);
-            arrive_if(w->id % 32 == 0, BARRIER(w, empty, walk->slot));
-            step_on(w, walk);
-        } while (++n < count);
-    } while (is_segment(w, ++s));
+            arrive_if(w->id % 32 < stride, BARRIER(w, EMPTY, walk->slot));
+            step_by(walk, stride);
+        } while ((n += stride) < count);
+        n -= count, s++;
+    } while (find_stage(w, &s, &n));
 }
 
-INLINE void consume_stages(Worker *w, Walk *walk) {
+// The consumers' part of a convolution.
+INLINE void consume(Worker *w) {
     const local Layer *layer = LAYER(w);
-    const uint rows = warp_uniform(layer->tile_height), split = warp_uniform(layer->split);
+    Walk walk = start_walk(w);
+    const uint height = warp_uniform(layer->tile_height), split = warp_uniform(layer->split);
+    const uint alternates = warp_uniform(layer->second_y != 0), rows = height >> alternates;
     const bool finishes = split + 1 == warp_uniform(layer->splits);
-    ROLLED for (; walk->done < walk->stages; walk->tile++) {
+    ((local double *)(w->memory + TOTALS))[w->id] = 0.0;
+    ROLLED for (; walk.done < walk.stages; walk.tile++) {
         float sums[SUMS];
-        sum_products(w, walk, sums, rows);
+        start_sums(w, sums, finishes && !(alternates & w->warp / 4));
+        sum_products(w, &walk, sums, height, 1 + alternates);
         w->id = forgotten(w->id);
-        if (!finishes) {
-            store_partials(w, sums);
-            continue;
-        }
-        if (split) {
+        if (alternates) swap_halves(w, sums, rows);
+        if (finishes && split) {
             if (w->id == 0) await_count(STATE(w) + JOB(w)->partials_counter, split);
             sync_consumers();
-            add_partials(w, sums);
+            add_partials(w, sums, rows);
         }
-        finish_tile(w, sums, HEADER(w)->tiles[walk->tile]);
+        if (walk.done >= walk.stages && !is_in_workspace(w)) signal_threads(TO_PRODUCERS);
+        if (finishes) finish_tile(w, sums, rows, w->context->tiles[walk.tile]);
+        else store_partials(w, sums, rows);
     }
     if (finishes && warp_uniform(layer->totals.at)) add_totals(w);
-}
-
-INLINE void convolve(Worker *w, uint2 wait) {
-    const local Layer *layer = LAYER(w);
-    const Ring ring = layer->ring;
-    Walk walk = {{warp_uniform(ring.start), warp_uniform(ring.slot_size), warp_uniform(ring.slots), warp_uniform(ring.reloads)},
-                 warp_uniform(JOB(w)->count * layer->stages), !HALF || warp_uniform(layer->prologues)};
-    const uint parameter = w->id - 128, group = w->warp / 4;
-    load_first_weights(w, walk);
-    if (parameter < 128)
-        copy_async(address_of(w->memory + PARAMETERS + parameter),
-                   (ulong)(w->weights + JOB(w)->weights + parameter % 64 + parameter / 64 * layer->second_weights));
-    if (w->id < CONSUMERS) ((local double *)(w->memory + TOTALS))[w->id] = 0.0;
-    load_coefficients(w);
-    place_job(w);
-    await_inputs(w, wait);
-    if (group < 2) {
-        finish_coefficients(w);
-        if (layer->prologues) meet_preparers();
-        consume_stages(w, &walk);
-    } else if (!HALF || group == 2) {
-        load_stages(w, &walk);
-        ask_for_job(w);
-    } else {
-        prepare_stages(w, &walk);
-    }
+    sync_consumers();
+    announce(w, is_in_workspace(w));
 }

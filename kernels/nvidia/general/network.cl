@@ -24,7 +24,7 @@ void layers(const global uint4 *jobs, int job_count, global uint *state, int set
             global uchar *b12, global uchar *b13, global uchar *b14, global uchar *b15) {
     begin_kernel();
     local uint4 memory[LOCAL_BYTES / 16] __attribute__((aligned(128)));
-    Worker worker = {at_address(warp_uniform(address_of(memory))), tables, weights, state, get_local_id(0), warp_uniform(get_local_id(0) / 32)}, *w = &worker;
+    Worker worker = {at_address(warp_uniform(address_of(memory))), tables, weights, state, get_local_id(0), warp_uniform(get_local_id(0) / 32), 0}, *w = &worker;
     local Header *header = HEADER(w);
     if (w->id == 32) {
         const ulong buffers[BUFFERS] = {
@@ -33,34 +33,45 @@ void layers(const global uint4 *jobs, int job_count, global uint *state, int set
         EACH(i, BUFFERS) header->buffers[i] = buffers[i];
     }
     if (w->id == 64)
-        EACH(slot, MOST_STAGES) {
-            prepare_barrier(BARRIER(w, full, slot), WARP_GROUP), prepare_barrier(BARRIER(w, ready, slot), WARP_GROUP);
-            prepare_barrier(BARRIER(w, empty, slot), CONSUMERS / 32);
-        }
-    if (w->id == 0) {
+        EACH(set, BARRIER_SETS) EACH(slot, MOST_STAGES)
+            prepare_barrier(BARRIER(w, set, slot), set == EMPTY ? CONSUMERS / 32 : PRODUCERS >> set / 2);
+    if (w->id == CONSUMERS) {
         const uint groups = get_num_groups(0);
         header->set = FIRST_SET + (take_ticket(state, 2 * groups - 1) < groups ? 0 : set_size);
-        header->first_job = (ulong)jobs, header->job_count = job_count;
+        header->first_job = (ulong)jobs, header->job_count = job_count, header->context = header->phases = 0;
         fetch_next_job(w);
     }
+    sync_threads();
+    const bool produces = w->warp >= CONSUMERS / 32;
+    if (!produces) signal_threads(TO_PRODUCERS);
 
-    ROLLED for (uint counter = 0;;) {
-        await_own_copies();
-        sync_threads();
-        if (counter && w->id == THREADS - 1) add_to_count(STATE(w) + counter, 1);
-        w->turn ^= 1, w->id = forgotten(w->id);
-        if (!warp_uniform(JOB(w)->record_size)) break;
-        counter = JOB(w)->counter;
-        const uint2 wait = load_record(w);
-        const uint kind = warp_uniform(LAYER(w)->kind);
-        if (kind == CONVOLUTION) convolve(w, wait);
-        else if (kind == MAP) map_box(w, wait);
+    ROLLED for (;;) {
+        w->id = forgotten(w->id);
+        uint2 wait = 0;
+        if (produces) {
+            wait = load_record(w);
+            if (kind_of_job(w) == CONVOLUTION) {
+                produce(w, wait);
+                continue;
+            }
+            await_workspace(w);
+        }
+        await_job(w);
+        const uint kind = kind_of_job(w);
+        if (kind == CONVOLUTION) {
+            consume(w);
+            continue;
+        }
+        if (!kind) break;
+        if (kind == MAP) map_box(w, wait);
         else if (kind == SUM) sum_rows(w, wait);
         else if (kind == NORM) finish_norm(w, wait);
         else if (kind == DENSE) dense_rows(w, wait);
         else if (kind == IMPORT) import_rows(w, wait, stream);
         else if (kind == DELIVER) deliver_parcel(w, wait, outbox);
         else relay_arrivals(w, stream);
+        sync_threads();
+        if (!produces) announce(w, true);
     }
 
     global uint4 *other = (global uint4 *)(state + 2 * FIRST_SET + set_size - header->set);

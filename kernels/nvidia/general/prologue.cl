@@ -15,18 +15,18 @@ INLINE void load_coefficients(const Worker *w) {
                    UNITS * (p->stop - p->first));
 }
 
-// The consumers do the work. A barrier must follow.
+// The producers do the work. A barrier must follow.
 INLINE void finish_coefficients(const Worker *w) {
-    if (w->id < CONSUMERS) EACH_PROLOGUE(p) {
+    if (w->id >= CONSUMERS) EACH_PROLOGUE(p) {
         local Coefficients *table = (local Coefficients *)(w->memory + p->coefficients);
         if (p->kind == FROM_TOTALS)
-            ROLLED for (uint channel = 8 * p->first + w->id; channel < MIN(8 * p->stop, p->channels); channel += CONSUMERS) {
+            BY_PRODUCERS(channel, 8 * p->first, MIN(8 * p->stop, p->channels)) {
                 const float2 scaling = standardising(w, p, channel);
                 local float *own = (local float *)(table + channel / 4) + channel % 4;
                 own[4] += own[0] * scaling.y, own[0] *= scaling.x;
             }
         else if (p->kind == FROM_SCALING)
-            ROLLED for (uint quad = 2 * p->first + w->id; quad < 2 * p->stop; quad += CONSUMERS) {
+            BY_PRODUCERS(quad, 2 * p->first, 2 * p->stop) {
                 const global float4 *from = (const global float4 *)scaling_of(w, p->scaling, p->channels) + quad;
                 table[quad].shift += table[quad].scale * from[scaling_pitch(p->channels) / 4];
                 table[quad].scale *= from[0];

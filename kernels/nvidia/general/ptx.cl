@@ -46,6 +46,13 @@ INLINE uint to_halves(float low, float high) {
     return pair;
 }
 
+// Zero for what is negative; a NaN stays.
+INLINE uint to_rectified_halves(float low, float high) {
+    uint pair;
+    asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
 INLINE float2 from_halves(uint pair) {
     float low, high;
     asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
@@ -77,6 +84,12 @@ INLINE float quick_exp2(float x) {
 
 INLINE float quick_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Right to about 11 bits.
+INLINE float rough_tanh(float x) {
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
@@ -120,7 +133,11 @@ INLINE void await_own_copies(void) { asm volatile("cp.async.wait_all;" ::: "memo
 INLINE void sync_threads(void) { asm volatile("bar.sync 0;" ::: "memory"); }
 INLINE void sync_consumers(void) { asm volatile("bar.sync 1, %0;" ::"n"(CONSUMERS) : "memory"); }
 
-INLINE void meet_preparers(void) { asm volatile("bar.sync 3, %0;" ::"n"(CONSUMERS + WARP_GROUP) : "memory"); }
+INLINE void sync_producers(void) { asm volatile("bar.sync 2, %0;" ::"n"(PRODUCERS) : "memory"); }
+
+// Some threads signal and go on, and the others wait for them.
+#define signal_threads(barrier) ({ asm volatile("bar.arrive %0, %1;" ::"n"(barrier), "n"(THREADS) : "memory"); })
+#define await_threads(barrier) ({ asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(THREADS) : "memory"); })
 
 INLINE void arrive_if(bool wanted, uint barrier) {
     asm volatile("{ .reg .b64 state;" IF("mbarrier.arrive.shared.b64 state, [%1]") "}" ::"r"((uint)wanted), "r"(barrier) : "memory");
@@ -155,13 +172,16 @@ INLINE void add_to_count(global uint *counter, uint count) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"((ulong)counter), "r"(count) : "memory");
 }
 
+INLINE uint read_count(const global uint *counter) {
+    uint count;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"((ulong)counter) : "memory");
+    return count;
+}
+
 // Ends the kernel with an error after several seconds, where a fault would have hung the GPU.
 INLINE void await_count(const global uint *counter, uint least) {
-    uint seen, polls = 0;
-    ROLLED do {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"((ulong)counter) : "memory");
+    ROLLED for (uint polls = 0; read_count(counter) < least;)
         if (++polls == 1 << 25) asm volatile("trap;");
-    } while (seen < least);
 }
 
 INLINE void add_integer(global long *to, long value) {

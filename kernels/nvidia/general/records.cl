@@ -8,11 +8,12 @@
 // buffer's number << 56, plus an offset.
 #include "activation.cl"
 
-// In a convolution two warp groups multiply, one loads, and one prepares what is loaded. In fp32 the first two need
-// more registers, so the third does the work of the fourth too.
+// Two warp groups are consumers, which multiply. The others are producers, which load and prepare. In fp32 the
+// consumers need more registers, which leaves room for only one more.
 #define WARP_GROUP 128
 #define CONSUMERS (2 * WARP_GROUP)
-#define THREADS ((3 + HALF) * WARP_GROUP)
+#define PRODUCERS ((1 + HALF) * WARP_GROUP)
+#define THREADS (CONSUMERS + PRODUCERS)
 #define PIXEL_BYTES (HALF ? 16 : 32)  // of a plane
 #define CARD __attribute__((aligned(128)))
 #define MOST_ROWS 16  // of a tile
@@ -20,6 +21,7 @@
 #define MOST_TILES 16  // in a job
 #define BUFFERS 16
 
+enum { TO_PRODUCERS = 3, TO_CONSUMERS };  // barriers
 enum { CONVOLUTION = 1, MAP, SUM, NORM, DENSE, RELAY, IMPORT, DELIVER };
 
 typedef struct {
@@ -43,7 +45,7 @@ typedef struct {
     float quantum[2];
 } Totals;
 
-enum { SLOPES = 1, ACTIVATES = 2, RESCALES = 4, POOLS = 8, SUMS_UP = 16 };
+enum { SLOPES = 1, ACTIVATES = 2, RESCALES = 4, POOLS = 8, SUMS_UP = 16, RECTIFIES = 32 };
 
 typedef struct {
     uint start, slot_size, slots;
@@ -58,11 +60,15 @@ typedef struct {
     // A point of the grid is `phases_y` by `phases_x` pixels of the output.
     ushort phases_y, phases_x, tile_height, tile_width;
     uint tiles_across;
-    uint second_weights;  // from the first warp group's weights to the second's; or 0, if it has other pixels instead
+    uint second_weights;  // from the first consumer warp group's weights to the second's
     Activation activation;  // beyond each channel's slope
     uint steps;             // of the epilogue
     Totals totals;
     uint channels, splits, split;
+    // Where the second consumer warp group's results lie in the tile. If they are lower, the two multiply alternate
+    // stages of the whole tile.
+    uchar second_x, second_y;
+    uchar turns;  // 2 if the producer warp groups take alternate stages; 1 if they share each
 } CARD Layer;
 
 // What each half of a warp writes.
@@ -94,7 +100,7 @@ typedef struct {
 // the step to its second 16 bytes of channels << 16.
 typedef struct { uint weights, pixels, count, last_count; } __attribute__((aligned(16))) Operands;
 
-// How a warp group shares a halo. A thread has 16 bytes of one column of one plane, in every few rows.
+// How producers share a halo. A thread has 16 bytes of one column of one plane, in every few rows.
 typedef struct {
     uint passes;
     uint step;  // in the stage, in bytes
@@ -115,7 +121,7 @@ typedef struct {
     uint spare[4];
     ulong stage_bytes;  // from a stage's planes in the tensor to the next stage's
     uint stage_planes, stages;
-    uint taps, row;     // where their table is; from one row of the tile to the next
+    uint taps, row;     // where their table is in the record; from one row of the tile to the next
     uint coefficients;  // or 0, with no prologue
     uint region;        // the size of a plane's halo
     uint weights, halo_size, stage_size, last_size;  // where they start, in the job's and in a stage; their sizes
@@ -126,19 +132,34 @@ typedef struct {
     uint shares;  // a table. For each pixel: its place in the stage, its row << 14, column << 19 and plane << 26; or -1
 } CARD Segment;
 
+// A stage is loaded; prepared; multiplied. The first two come again, for producers that take turns.
+enum { FULL, READY, EMPTY = 4, BARRIER_SETS };
+
 typedef struct {
-    Job jobs[2];  // the present one and the next
-    ulong full[MOST_STAGES], ready[MOST_STAGES], empty[MOST_STAGES];  // a stage is loaded; prepared; multiplied
+    Job next;
+    ulong barriers[BARRIER_SETS][MOST_STAGES];
+    uint phases;  // a bit for each of those, after the last convolution
+    uint context;  // the address of the one that the consumers take next
     uint set;  // the word at which this run's counters and totals start
     uint job_count;
     ulong first_job;
     ulong buffers[BUFFERS];
-    int2 tiles[MOST_TILES];  // the left and top of each of the job's
 } __attribute__((aligned(128))) Header;
 
-#define PARAMETERS 40              // where they lie: (bias, slope, scale, shift) for 2 x 64 rows of weights
-#define TOTALS (PARAMETERS + 128)  // a double for each consumer
-#define RECORD (TOTALS + 128)
+// All that is known of a job. Its record follows.
+typedef struct {
+    Job job;
+    int2 tiles[MOST_TILES];  // the left and top of each
+    uint phases;             // of the barriers, at the start
+    float4 parameters[128];  // (bias, slope, scale, shift) for 2 x 64 rows of weights
+} __attribute__((aligned(128))) Context;
+
+// Local memory has the header, a double for each consumer, two contexts with records of up to SMALL_RECORD units,
+// and then the workspace. A larger record has its context there.
+#define TOTALS (sizeof(Header) / 16)
+#define CONTEXTS (TOTALS + CONSUMERS / 2)
+#define CONTEXT_SIZE (sizeof(Context) / 16 + SMALL_RECORD)
+#define WORKSPACE (CONTEXTS + 2 * CONTEXT_SIZE)
 
 // What every kind of job is given.
 typedef struct {
@@ -146,18 +167,20 @@ typedef struct {
     const global uint4 *tables, *weights;
     global uint *state;
     uint id, warp;
-    uint turn;    // which of the header's jobs is the present one
-    uint phases;  // a bit for each slot's `full` and `empty`, and 8 bits higher for its `ready`
+    local Context *context;
 } Worker;
 
 #define HEADER(w) ((local Header *)(w)->memory)
-#define JOB(w) (HEADER(w)->jobs + (w)->turn)
-#define LAYER(w) ((const local Layer *)((w)->memory + RECORD))
-#define LAYOUT(w) ((const local Layout *)((w)->memory + RECORD + 8))
-#define PROLOGUES(w) ((const local Prologue *)((w)->memory + RECORD + 16))
+#define JOB(w) (&(w)->context->job)
+#define RECORD(w) ((local uint4 *)((w)->context + 1))
+#define LAYER(w) ((const local Layer *)RECORD(w))
+#define LAYOUT(w) ((const local Layout *)(RECORD(w) + 8))
+#define PROLOGUES(w) ((const local Prologue *)(RECORD(w) + 16))
 #define SEGMENTS(w) ((const local Segment *)(PROLOGUES(w) + LAYER(w)->prologues))
 #define STATE(w) ((w)->state + HEADER(w)->set)
 
 #define ROLLED _Pragma("unroll 1")
 #define EACH(i, n) UNROLL for (int i = 0; i < (n); i++)
+#define BY_PRODUCERS(i, first, stop) \
+    ROLLED for (uint i = w->id < CONSUMERS ? -1 : (first) + w->id - CONSUMERS; i < (stop); i += PRODUCERS)
 typedef union { float8 all; float4 half_[2]; float at[8]; } Plane;

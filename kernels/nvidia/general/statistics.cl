@@ -26,7 +26,12 @@ INLINE void add_totals(const Worker *w) {
     const uint plane = JOB(w)->plane + LAYOUT(w)->slots[w->id / 16].plane, merged = LAYOUT(w)->merged[w->id / 16];
     if (!merged || plane >= LAYER(w)->planes) return;
     double total = 0.0;
-    ROLLED for (uint left = merged; left; left &= left - 1) total += all[16 * (31 - clz(left & -left)) + w->id % 16];
+    ROLLED for (uint left = merged; left;)
+        EACH(i, 4) {  // with no branch, so that the loads overlap
+            const uint some = left | 0x8000;
+            const double part = all[16 * (31 - clz(some & -some)) + w->id % 16];
+            total += left ? part : 0.0, left &= left - 1;
+        }
     const double quanta = total * (1.0f / (w->id % 2 ? totals.quantum[1] : totals.quantum[0]));
     const double high = rint(quanta * 0x1p-43) * 0x1p43;
     global Total *to = totals_of(w, totals) + 8 * plane + w->id / 2 % 8;

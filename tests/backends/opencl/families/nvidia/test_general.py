@@ -11,6 +11,7 @@ from unetcl.backends.opencl.planning.family import choose_families
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.backends.opencl.runtime.devices import select_device
+from unetcl.errors import InputError
 from unetcl.graph import ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.validate.measure import measure
@@ -93,6 +94,53 @@ def test_a_network_in_one_launch_matches_numpy(hopper, family, precision, graph,
     assert measure(engine.run(pixels, JOB), expected).passes(tolerance)
     mask = engine.run(pixels, JOB._replace(threshold=0.5))
     assert not wrong_pixels(mask, expected, 0.5, tolerance * np.abs(expected).max())
+
+
+def like_resnet():
+    net = RandomGraph(2)
+    skip = net.relu(net.conv(net.input, 128, (1, 1)))
+    net.conv(net.relu(net.add(ops.Binary("add"), net.conv(skip, 128), skip)), 3, (1, 1))
+    return net.graph()
+
+
+def with_a_large_record():
+    """A kernel this dilated is cut into many segments."""
+    net = RandomGraph(2, rank=3)
+    x = net.conv(normed(net, net.conv(net.input, 16, (1, 1, 1))), 16, (5, 3, 3), dilation=(1, 24, 24))
+    net.conv(net.relu(net.conv(x, 8, dilation=(1, 9, 9))), 1, (1, 1, 1))
+    return net.graph()
+
+
+@BUILDS
+@pytest.mark.parametrize(
+    ("graph", "size", "wanted", "path"),
+    [
+        (like_resnet(), (1, 12, 10), {"alternate": 1, "height": 16, "splits": 2}, "alternate stages"),
+        (like_resnet(), (1, 12, 10), {"wide": 1, "turns": 2, "splits": 1}, "import"),
+        (like_nnunet(2), (1, 12, 20), {"alternate": 1, "height": 8, "turns": 2}, "alternate stages"),
+        (like_nnunet(2), (1, 12, 36), {"alternate": 0, "turns": 1}, "import"),
+        (with_a_large_record(), (1, 2, 4, 30), {"splits": 1, "alternate": 0}, "large record"),
+    ],
+    ids=["alternate and split", "wide in turns", "alternate with norms", "one crew", "large record"],
+)
+def test_every_way_to_share_a_tile_matches_numpy(hopper, family, precision, graph, size, wanted, path):
+    engine = OpenCLEngine(graph, hopper(132), precision, families=[family], guarded=True)
+    (chosen,) = engine.planner.families
+    chosen.setting = lambda block: max(chosen.variants(block), key=lambda v: len(v.items() & wanted.items()))
+    pixels = np.random.default_rng(0).integers(0, 256, (*size, 2), np.uint8)
+    assert path in engine.planner.tuned(pixels.shape, pixels.dtype, JOB).paths[family]
+    assert measure(engine.run(pixels, JOB), NumpyEngine(graph).run(pixels, JOB)).passes(TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_overflow_is_reported_through_a_relu(hopper, sign):
+    net = RandomGraph(2)
+    for value in 1e4, sign:
+        inputs = net.channels[last := net.nodes[-1].name]
+        net.relu(net.add(ops.Conv(np.full((8, inputs, 1, 1), value, "f4"), np.zeros(8, "f4")), last))
+    engine = OpenCLEngine(net.graph(), hopper(2), "fp16", families=["wgmma"])
+    with pytest.raises(InputError, match="fp16"):
+        engine.run(np.full((1, 8, 8, 2), 200, np.uint8), RunSpec())
 
 
 def test_fp32_loses_no_bits_of_the_weights_that_meet_an_image(hopper):

@@ -5,7 +5,7 @@
 uint thread_id(void), exchange(uint value, uint lane), to_half(float value), base_offset(ulong pointer);
 ulong base_address(void);
 float from_half(uint bits);
-void meet(uint barrier, uint count), pause_thread(void), fail(void), finish_products(void);
+void pass(uint barrier), meet(uint barrier, uint count), pause_thread(void), fail(void), finish_products(void);
 void queue_product(float *d, ulong a, ulong b, int rows, int type);
 void load_matrices(uint *m, uint address), warp_product(float *d, const uint *a, const uint *b);
 
@@ -35,6 +35,7 @@ INLINE bool any_lane(bool condition) {
 INLINE uint forgotten(uint value) { return value; }
 INLINE uint swap_lanes(uint value, uint mask) { return exchange(value, thread_id() % 32 ^ mask); }
 INLINE uint to_halves(float low, float high) { return to_half(low) | to_half(high) << 16; }
+INLINE uint to_rectified_halves(float low, float high) { return to_halves(low < 0 ? 0 : low, high < 0 ? 0 : high); }
 INLINE float2 from_halves(uint pair) { return (float2)(from_half(pair & 0xffff), from_half(pair >> 16)); }
 INLINE uint to_bf16(float low, float high) { return as_uint(low) + 0x8000 >> 16 | as_uint(high) + 0x8000 & 0xffff0000; }
 INLINE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
@@ -43,6 +44,7 @@ INLINE uint larger_halves(uint a, uint b) {
     return to_halves(max_or_nan(x.x, y.x), max_or_nan(x.y, y.y));
 }
 INLINE float quick_exp2(float x) { return __builtin_exp2f(x); }
+INLINE float rough_tanh(float x) { return __builtin_tanhf(x); }
 INLINE float quick_reciprocal(float x) { return 1.0f / x; }
 
 INLINE void store_unit_if(bool wanted, uint to, uint4 v) {
@@ -79,7 +81,9 @@ INLINE void prepare_barrier(uint barrier, uint arrivals) { ARRIVALS[0] = 0, ARRI
 INLINE void arrive_after_copies(uint barrier) { ARRIVALS[0]++; }
 INLINE void arrive_if(bool wanted, uint barrier) { ARRIVALS[0] += wanted; }
 INLINE void sync_threads(void) { meet(0, THREADS); }
-INLINE void meet_preparers(void) { meet(2, CONSUMERS + WARP_GROUP); }
+INLINE void sync_producers(void) { meet(2, PRODUCERS); }
+INLINE void signal_threads(uint barrier) { exchange(0, 0), pass(barrier); }
+INLINE void await_threads(uint barrier) { meet(barrier, THREADS); }
 INLINE void sync_consumers(void) { meet(1, CONSUMERS); }
 INLINE void await_barrier(uint barrier, uint phase) {
     while (ARRIVALS[0] / ARRIVALS[1] % 2 == phase) pause_thread();
@@ -91,6 +95,7 @@ INLINE uint take_ticket(global uint *counter, uint last) {
     return ticket;
 }
 INLINE void add_to_count(global uint *counter, uint count) { *counter += count; }
+INLINE uint read_count(const global uint *counter) { return *counter; }
 INLINE void await_count(const volatile global uint *counter, uint least) {
     while (*counter < least) pause_thread();
 }

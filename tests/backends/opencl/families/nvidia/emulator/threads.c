@@ -19,7 +19,7 @@ static Product products[THREADS][MOST_PRODUCTS];
 static const ulong *arguments;
 static ulong base;
 static float halves[1 << 16];
-static uint own, ended, failed, idle, arrivals[3], warp_arrivals[THREADS / 32], queued[THREADS];
+static uint own, ended, failed, idle, arrivals[5], warp_arrivals[THREADS / 32], queued[THREADS];
 static uint offered[2][THREADS][6];
 
 uint thread_id(void) { return own; }
@@ -38,6 +38,8 @@ static void switch_to(uint next) {
 }
 
 void pause_thread(void) { switch_to((own + 1) % THREADS); }
+
+void pass(uint barrier) { arrivals[barrier]++; }
 
 void meet(uint barrier, uint count) {
     idle = 0;
@@ -131,8 +133,8 @@ static void work_item(void) {
 // Nonzero if the kernel hung, or copied outside local memory. `table` has the value of each fp16 number.
 int launch(const ulong *given, const float *table) {
     memcpy(halves, table, sizeof halves);
-    memset(warp_arrivals, 0, sizeof warp_arrivals), memset(queued, 0, sizeof queued);
-    arguments = given, own = ended = failed = idle = arrivals[0] = arrivals[1] = arrivals[2] = 0;
+    memset(arrivals, 0, sizeof arrivals), memset(warp_arrivals, 0, sizeof warp_arrivals), memset(queued, 0, sizeof queued);
+    arguments = given, own = ended = failed = idle = 0;
     for (int i = 0; i < THREADS; i++) {
         getcontext(threads + i);
         threads[i].uc_stack = (stack_t){.ss_sp = stacks[i], .ss_size = STACK}, threads[i].uc_link = &caller;

@@ -6,6 +6,7 @@ from unetcl.backends.opencl.planning.plan import Program
 
 CONSUMERS = 256  # the threads of a work-group that multiply
 UNIT = 16  # bytes: local memory and weights are counted in these
+CONTEXTS, CONTEXT_UNITS = 160, 144  # see records.cl: where they start, and the size of one without its record
 
 
 class Build(NamedTuple):
@@ -16,15 +17,24 @@ class Build(NamedTuple):
     def threads(self) -> int:
         return 512 if self.half else 384
 
-    @property
-    def sharers(self) -> int:
-        """Pixels of a halo that a warp group takes at once."""
-        return 128 if self.half else 64
+    def sharers(self, turns: int = 2) -> int:
+        """Pixels of a halo that the producers take at once, if they share each stage or take turns."""
+        return 256 // turns if self.half else 64
 
     @property
     def local_units(self) -> int:
         """All of Hopper's local memory, or of a consumer Ampere's, less what the driver takes."""
         return (227 if self.wgmma else 98) * 1024 // UNIT - 8
+
+    @property
+    def small_record(self) -> int:
+        """The units of the largest that is read while the job before it runs."""
+        return 224 if self.wgmma else 112
+
+    def workspace(self, record: int = 0) -> int:
+        """The first unit of local memory that is free for a job whose record has this many."""
+        own = CONTEXT_UNITS + record if record > self.small_record else 0
+        return CONTEXTS + 2 * (CONTEXT_UNITS + self.small_record) + own
 
     @property
     def chunk_planes(self) -> int:
@@ -52,4 +62,5 @@ class Build(NamedTuple):
             HALF=self.half,
             WGMMA=self.wgmma,
             LOCAL_BYTES=self.local_units * UNIT,
+            SMALL_RECORD=self.small_record,
         )

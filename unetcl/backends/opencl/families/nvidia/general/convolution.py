@@ -14,7 +14,7 @@ from unetcl.backends.opencl.families.nvidia.general.packing import (
     coefficient_units,
     pack_convolution,
 )
-from unetcl.backends.opencl.families.nvidia.general.records import CARD_UNITS, RECORD_START, filled
+from unetcl.backends.opencl.families.nvidia.general.records import CARD_UNITS, filled
 from unetcl.backends.opencl.families.nvidia.general.taps import NO_PLANE, Halo, Piece
 from unetcl.backends.opencl.families.nvidia.general.tiling import (
     Mainloop,
@@ -122,12 +122,14 @@ class Convolution(NamedTuple):
             partials = 0
             if shape.splits > 1:
                 space.paths.add("split-K")
-                each = (shape.splits - 1) * shape.height * CONSUMERS
+                each = (shape.splits - 1) * shape.rows * CONSUMERS
                 partials = space.address(Memory(len(jobs) * each * UNIT))
                 jobs["partials"] = np.arange(len(jobs)) * each
                 jobs["partials_counter"] = space.state(len(jobs)) + np.arange(len(jobs))
             for split, loop in enumerate(mainloops(lowering, group, shape)):
                 layer = self._layer(space, group, loop, split)
+                # Each crew of producers must get a stage.
+                layer["turns"] = min(shape.turns, loop.stages * jobs["count"].min())
                 record = self._record(space, layer, self._layout(group, partials), prologues, loop)
                 tables.append(table := jobs.copy())
                 for name, value in record.items():
@@ -195,7 +197,10 @@ class Convolution(NamedTuple):
     def _layer(self, space: Space, group: Group, loop: Mainloop, split: int) -> Array:
         lowering, shape, block = self.lowering, self.shape, self.lowering.block
         activation = beyond_slope(block.activation)
+        is_relu = block.activation and block.activation.kind == "relu"
+        rectifies = is_relu and space.build.half and not (block.after or block.scaling)
         steps = {
+            records.RECTIFIES: rectifies,
             records.SLOPES: not activation and (block.activation or block.prelu),
             records.ACTIVATES: activation,
             records.RESCALES: block.after
@@ -204,7 +209,7 @@ class Convolution(NamedTuple):
             records.SUMS_UP: block.scaling,
         }
         # If the stages divide the slots, each slot keeps its weights from one tile to the next.
-        kept = loop.slots // loop.stages * loop.stages
+        kept = 0 if shape.alternate else loop.slots // loop.stages * loop.stages
         slots = kept if kept >= min(loop.slots, 3) else loop.slots
         return filled(
             records.LAYER,
@@ -227,6 +232,8 @@ class Convolution(NamedTuple):
             totals=space.totals(block.scaling),
             splits=shape.splits,
             split=split,
+            second_x=shape.width - 8,
+            second_y=shape.rows * shape.alternate,
             **tensor_fields(self.output),
         )
 
@@ -238,12 +245,14 @@ class Convolution(NamedTuple):
     def _record(
         self, space: Space, layer: Array, layout: Array, prologues: dict[int, Array], loop: Mainloop
     ) -> dict[str, int]:
-        """Local memory has the cards, their tables, the coefficients and the ring, in that order."""
+        """The workspace has the coefficients, and then the ring."""
         read = {segment.term.source for segment in loop.segments}
         prologues = {source: card for source, card in prologues.items() if source in read}
-        tables = _Tables(RECORD_START + CARD_UNITS * (2 + len(prologues) + 2 * len(loop.segments)))
-        segments = [self._segment(space, segment, tables) for segment in loop.segments]
-        end, cards = tables.end, {}
+        tables = _Tables(CARD_UNITS * (2 + len(prologues) + 2 * len(loop.segments)))
+        segments = [
+            self._segment(space, segment, tables, int(layer["turns"][0])) for segment in loop.segments
+        ]
+        end, cards = space.build.workspace(tables.end), {}
         for source, card in prologues.items():
             own = [segment for segment in loop.segments if segment.term.source == source]
             cards[source] = card = card.copy()
@@ -261,13 +270,19 @@ class Convolution(NamedTuple):
             )
         layer["prologues"], layer["ring"] = len(cards), ceil_div(end, 8) * 8
         assert layer["ring"] + layer["slots"] * layer["slot_size"] <= space.build.local_units
+        taken = {
+            "alternate stages": self.shape.alternate,
+            "producers in turns": layer["turns"] > 1,
+            "large record": tables.end > space.build.small_record,
+        }
+        space.paths.update(path for path, is_taken in taken.items() if is_taken)
         return space.record([layer, layout, *cards.values(), *segments], tables.arrays)
 
-    def _segment(self, space: Space, segment: Segment, tables: _Tables) -> Array:
+    def _segment(self, space: Space, segment: Segment, tables: _Tables, turns: int) -> Array:
         lowering, build, wide = self.lowering, space.build, self.shape.wide
         term, halo, piece = segment.term, segment.halo, segment.term.piece
         tensor, planes = self.sources[term.source], segment.stage_planes(build)
-        shares, rows = _sharing(halo, planes, build.sharers, build.regions)
+        shares, rows = _sharing(halo, planes, build.sharers(turns), build.regions)
         y_step = rows * piece.step[0]
         chunk_size, halo_size, fields = (
             segment.chunk_size(build),
@@ -278,7 +293,7 @@ class Convolution(NamedTuple):
         operands = [
             (
                 halo_size + group * wide * chunks[0] * chunk_size,
-                group * 8 * (not wide),
+                group * (self.shape.width - 8),
                 *(count * len(piece.taps) * (segment.only in (None, group)) for count in chunks),
             )
             for group in (0, 1)

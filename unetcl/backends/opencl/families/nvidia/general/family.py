@@ -79,7 +79,7 @@ class GeneralFamily(Family):
         lowering, setting = Lowering(block, self.build), self.setting(block)
         convolution = Convolution(
             lowering,
-            TileShape(setting["height"], bool(setting["wide"]), setting["splits"]),
+            TileShape(**setting),
             [plan.input(operand.name, self._layout) for operand in lowering.operands],
             {scaling: plan.scaling(scaling) for scaling in block.scalings},
             plan.output(block.output, self._layout),

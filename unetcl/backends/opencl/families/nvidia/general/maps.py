@@ -9,7 +9,7 @@ import numpy as np
 from unetcl.backends.opencl.families.nvidia.general import records
 from unetcl.backends.opencl.families.nvidia.general.build import UNIT, Build
 from unetcl.backends.opencl.families.nvidia.general.packing import beyond_slope, coefficient_units, slope_of
-from unetcl.backends.opencl.families.nvidia.general.records import CARD_UNITS, RECORD_START, filled
+from unetcl.backends.opencl.families.nvidia.general.records import filled
 from unetcl.backends.opencl.families.nvidia.general.work import (
     Jobs,
     Resource,
@@ -25,7 +25,6 @@ from unetcl.graph.shape import Array, ceil_div
 
 BINARY_KINDS = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 COPY, MAX_POOL, AVERAGE_POOL, RESIZE = 0, 7, 8, 9
-FIRST_COEFFICIENTS = RECORD_START + 7 * CARD_UNITS
 LEAST_ROOM = 3072  # units, for the boxes
 LARGEST_POOL = 256  # pixels in a window, which one thread goes through
 JOB_PIXELS = 512, 16384  # the least and the most, of the output's planes
@@ -41,7 +40,7 @@ def _prologues(block: MapBlock) -> list[tuple[Prologue | None, int]]:
 
 def _room(block: MapBlock, build: Build) -> int:
     coefficients = sum(coefficient_units(channels) for each, channels in _prologues(block) if each)
-    return build.local_units - FIRST_COEFFICIENTS - coefficients
+    return build.local_units - build.workspace() - coefficients
 
 
 def can_map(block: MapBlock, build: Build) -> bool:
@@ -123,7 +122,7 @@ class Map(NamedTuple):
         source_top, sample = reaches[0][0][top], image // block.slices
 
         reads: list[tuple[Resource, Array, Array]] = []
-        prologues, tables, end = [], [], FIRST_COEFFICIENTS
+        prologues, tables, end = [], [], space.build.workspace()
         for prologue, count in _prologues(block):
             tables.append(end if prologue else 0)
             if prologue:

@@ -8,12 +8,11 @@ from unetcl.graph.shape import Array
 
 CONVOLUTION, MAP, SUM, NORM, DENSE, RELAY, IMPORT, DELIVER = range(1, 9)
 CONSTANT, FROM_SCALING, FROM_TOTALS = range(3)
-SLOPES, ACTIVATES, RESCALES, POOLS, SUMS_UP = 1, 2, 4, 8, 16
+SLOPES, ACTIVATES, RESCALES, POOLS, SUMS_UP, RECTIFIES = 1, 2, 4, 8, 16, 32
 MOST_STAGES, MOST_TILES, BUFFERS = 6, 16, 16
 TABLES, WEIGHTS, ARENA = 1, 2, 3  # the first buffers; the rest are tensors that other launches use too
 FIRST_SET = 32  # word of the state
 TICKET_WORDS = 32  # at the start of each set
-RECORD_START = 296  # unit of local memory
 CARD_UNITS = 8
 PARAMETER_UNITS = 64  # before each tile's weights
 
@@ -46,6 +45,7 @@ LAYER = _card(
     ("steps", "u4"),
     ("totals", TOTALS),
     *_fields("u4", "channels splits split"),
+    *_fields("u1", "second_x second_y turns"),
 )
 LAYOUT = _card(*_fields("u8", "partials unused"), ("slots", "u2, u1, u1", 16), ("merged", "u2", 16))
 PROLOGUE = _card(

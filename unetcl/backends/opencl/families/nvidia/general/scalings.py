@@ -6,7 +6,7 @@ import numpy as np
 
 from unetcl.backends.opencl.families.nvidia.general import records
 from unetcl.backends.opencl.families.nvidia.general.build import CONSUMERS, UNIT
-from unetcl.backends.opencl.families.nvidia.general.records import CARD_UNITS, RECORD_START, filled
+from unetcl.backends.opencl.families.nvidia.general.records import filled
 from unetcl.backends.opencl.families.nvidia.general.work import Jobs, Resource, Space, Work, one_band_each
 from unetcl.backends.opencl.planning.plan import SCALING_LANES, Memory
 from unetcl.backends.opencl.planning.terms import activation_argument
@@ -96,7 +96,7 @@ class DenseLayer(NamedTuple):
             output=space.address(self.output),
             width=width,
             tile_width=lanes,
-            ring=RECORD_START + 3 * CARD_UNITS,
+            ring=space.build.workspace(),
             activation=activation_argument(dense.activation),
             channels=outputs,
         )

@@ -15,7 +15,7 @@ from unetcl.graph.ops import Pair
 from unetcl.graph.shape import Array
 
 NO_PLANE = 0x7FFF  # of a slot that is not used
-SPARE_UNITS = 800  # of local memory, for all but the ring
+SPARE_UNITS = 500  # of the workspace, for all but the ring
 WORTH_CUTTING = 0.8  # of the bytes that are loaded: a dilated kernel's halo is mostly between its taps
 
 Positions = tuple[Pair, ...]  # in the kernel, whose weights are added up
@@ -162,8 +162,8 @@ def _piece(taps: list[Tap], stride: Pair, thin: bool) -> Piece:
 def _cut(taps: list[Tap], stride: Pair, thin: bool, build: Build) -> list[Piece]:
     """Two stages of the smallest tile must fit the ring, and a row of the halo the threads."""
     whole = _piece(taps, stride, thin)
-    fits = 2 * whole.units(build, 4) <= build.local_units - SPARE_UNITS
-    fits = fits and whole.halo(4, 16).columns * whole.planes(build) <= build.sharers
+    fits = 2 * whole.units(build, 4) <= build.local_units - build.workspace() - SPARE_UNITS
+    fits = fits and whole.halo(4, 16).columns * whole.planes(build) <= build.sharers()
     ys, xs = sorted({tap.y for tap in taps}), sorted({tap.x for tap in taps})
     if fits and whole.span[0] <= 2 * len(ys) and whole.span[1] <= 2 * len(xs):
         return [whole]

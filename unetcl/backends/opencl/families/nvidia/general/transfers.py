@@ -7,7 +7,7 @@ import numpy as np
 
 from unetcl.backends.opencl.families.nvidia.general import records
 from unetcl.backends.opencl.families.nvidia.general.build import UNIT
-from unetcl.backends.opencl.families.nvidia.general.records import CARD_UNITS, RECORD_START, filled
+from unetcl.backends.opencl.families.nvidia.general.records import CARD_UNITS, filled
 from unetcl.backends.opencl.families.nvidia.general.work import (
     Jobs,
     Resource,
@@ -24,7 +24,6 @@ MOST_IMPORT = 64 << 10  # bytes of a job, which has whole rows
 MOST_CHANNELS = 1024
 IMPORT_PIXELS = 1024, 16384  # the least and the most in a job, where rows allow
 PARCEL_STEP, MOST_PARCELS, LEAST_PARCELS = 2048, 1000, 128  # pixels; parcels; parcels, of a large result
-BUFFER = RECORD_START + 2 * CARD_UNITS
 JOB_CYCLES = 10_000
 
 
@@ -70,7 +69,7 @@ class Import(NamedTuple):
             records.LAYER,
             kind=records.IMPORT,
             output=space.address(self.output.memory),
-            ring=BUFFER + scaling.nbytes // UNIT,
+            ring=space.build.workspace(2 * CARD_UNITS + scaling.nbytes // UNIT),
             channels=channels,
             **tensor_fields(self.output),
         )
@@ -125,7 +124,7 @@ class Delivery(NamedTuple):
 
     def describe(self, space: Space) -> Jobs:
         source, _, sigmoid, threshold, _ = self.export
-        fields = {"ring": BUFFER, "channels": source.shape.channels, **tensor_fields(source)}
+        fields = {"ring": space.build.workspace(), "channels": source.shape.channels, **tensor_fields(source)}
         form = {"sigmoid": sigmoid, "mask": threshold is not None, "threshold": threshold or 0}
         card = filled(records.DELIVERY, source=space.address(source.memory), **form)
         record = space.record([filled(records.LAYER, kind=records.DELIVER, **fields), card])
