@@ -22,7 +22,7 @@ class Operands:
 
     def __init__(self, graph: Graph, shapes: dict[str, Shape], stored: Container[str]) -> None:
         self.graph, self.shapes, self.stored = graph, shapes, stored
-        self._prologues: dict[str, tuple[str, Prologue | None]] = {}
+        self._prologues: dict[tuple[str, str], Prologue] = {}
         # By the tensor whose statistics they take, then by their own name.
         self.scalings: dict[str, dict[str, Scaling]] = {}
         self._scaled: dict[str, tuple[str, Scaling]] = {}  # a node that applies one: to which tensor
@@ -76,18 +76,21 @@ class Operands:
         )
 
     def _prologue(self, name: str) -> tuple[str, Prologue | None]:
-        """The tensor from which this one follows value by value, and how."""
-        if name not in self._prologues:
-            base, activation, affine, scaling = name, None, None, None
-            if base not in self.stored and isinstance(op := self.graph[base].op, Nonlinearity):
-                base, activation = self.graph[base].inputs[0], op
-            while base not in self.stored and (inner := as_affine(self.graph[base].op)):
-                base, affine = self.graph[base].inputs[0], _composed(inner, affine)
-            if base not in self.stored and base in self._scaled:
-                base, scaling = self._scaled[base]
-            prologue = Prologue((base, name), scaling, affine, activation) if base != name else None
-            self._prologues[name] = base, prologue
-        return self._prologues[name]
+        """The tensor from which this one follows value by value, and how. More is stored as fusion goes on,
+        so the way back is walked anew each time."""
+        base, activation, scaling, affines = name, None, None, []
+        if base not in self.stored and isinstance(op := self.graph[base].op, Nonlinearity):
+            base, activation = self.graph[base].inputs[0], op
+        while base not in self.stored and isinstance(op := self.graph[base].op, ops.BatchNorm | ops.Affine):
+            base, affines = self.graph[base].inputs[0], [*affines, op]
+        if base not in self.stored and base in self._scaled:
+            base, scaling = self._scaled[base]
+        if base != name and (base, name) not in self._prologues:
+            affine = None
+            for inner in filter(None, map(as_affine, affines)):
+                affine = _composed(inner, affine)
+            self._prologues[base, name] = Prologue((base, name), scaling, affine, activation)
+        return base, self._prologues.get((base, name))
 
     def _scaling(self, node: Node) -> tuple[str, Scaling] | None:
         """If the node is a norm or applies a gate: the tensor that it scales, and by what."""
