@@ -17,6 +17,7 @@ import time
 import traceback
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ from torch import nn
 from zoo import ZOO, build, export, picture
 
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+RIVALS = "nhwc", "nchw", "compiled"
+OTHER_FAMILY = {"fp16": "mma", "fp32": "portable"}  # what older NVIDIA cards get, and other vendors'
 
 
 def folded(network, x):
@@ -126,6 +129,10 @@ class Race:
             except unetcl.UnetclError as refusal:
                 model = None
                 print(f"{self.name}: {str(refusal).splitlines()[0]}", flush=True)
+            others = {}
+            if self.options.families:
+                with mock.patch.dict(os.environ, UNETCL_FAMILIES=OTHER_FAMILY[precision]):
+                    others[OTHER_FAMILY[precision]] = unetcl.load(path, **how)
             for batch in self.options.batch if len(entry.size) == 2 else [1]:
                 pixels = (picture(entry, batch) * 255).to(torch.uint8).movedim(1, -1).contiguous().numpy()
                 row, engines = {"model": self.name, "precision": precision, "batch": batch}, {}
@@ -144,6 +151,9 @@ class Race:
                     )
                     model.segment(pixels)
                     engines["unetcl"] = model.segment
+                for family, other in others.items():
+                    other.segment(pixels)
+                    engines[family] = other.segment
                 self.heats.append((row, engines, pixels))
 
     def add_peers(self):
@@ -169,7 +179,7 @@ class Race:
         torch.set_num_threads(8)
         for row, engines, pixels in self.heats:
             row["ms"] = times = median_ms(engines, pixels)
-            best = min(ms for engine, ms in times.items() if engine not in ("unetcl", "tf32"))
+            best = min(ms for engine, ms in times.items() if engine in RIVALS)
             row["lead"] = best / times.get("unetcl", float("inf"))
             cells = ", ".join(f"{engine} {ms:.3f}" for engine, ms in times.items())
             title = f"{self.name:19} {row['precision']} batch {row['batch']}"
@@ -221,6 +231,7 @@ def main(entry_of=zoo_entry, names=tuple(ZOO)):
     parser.add_argument("--precision", nargs="+", default=["fp16", "fp32"])
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--no-compile", dest="compile", action="store_false")
+    parser.add_argument("--families", action="store_true", help="also time the mma and portable families")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "3"

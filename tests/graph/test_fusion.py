@@ -83,7 +83,9 @@ def run_steps(steps, tensors):
 
     def convolved(block, x):
         x = evaluate(replace(block.conv, weights=block.weights(), bias=block.bias()), x)
-        x = x + read(block.residual, block.residual_prologue) if block.residual else x
+        if block.residual:
+            residual = read(block.residual, block.residual_prologue)
+            x = x + (convolved(block.shortcut, residual) if block.shortcut else residual)
         return applied(x, block.activation, block.prelu, block.after)
 
     for step in steps:
@@ -174,7 +176,25 @@ def test_only_plain_doubling_is_fused(op):
 
 def test_a_residual_is_read_after_the_batch_norm_that_a_later_convolution_folds():
     net = RandomGraph(2)
-    first, second = net.conv(net.input, 2), net.conv(net.input, 2)
+    first, second = net.conv(net.input, 2), net.conv(net.conv(net.input, 2), 2)
     net.add(ops.Binary("add"), first, normed := net.batch_norm(second))
-    shortcut, summing = fused(net.graph())
+    _, shortcut, summing = fused(net.graph())
     assert (shortcut.output, summing.residual, summing.residual_prologue) == (normed, normed, None)
+
+
+def test_a_later_reader_of_that_residual_finds_it_stored():
+    net = RandomGraph(2)
+    first, second = net.conv(net.input, 2), net.conv(net.input, 2)
+    total = net.add(ops.Binary("add"), first, normed := net.batch_norm(second))
+    net.conv(net.add(ops.Concat(), total, normed), 2)
+    assert fused(net.graph())[-1].inputs == (total, normed)
+
+
+def test_a_projected_shortcut_costs_no_step():
+    net = RandomGraph(2)
+    first, second = net.conv(net.input, 4), net.conv(net.input, 4, (1, 1))
+    net.relu(net.add(ops.Binary("add"), first, net.batch_norm(second)))
+    (block,) = fused(graph := net.graph())
+    expected = tensors_of(graph)
+    run_steps([block], tensors := {graph.input: expected[graph.input]})
+    np.testing.assert_allclose(tensors[block.output], expected[block.output], atol=1e-5)

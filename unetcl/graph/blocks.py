@@ -11,7 +11,7 @@ from unetcl.graph.graph import Node
 from unetcl.graph.shape import Array, Shape
 
 # What a block may have beyond the basics. A kernel family is offered only what it lists.
-Feature = Literal["depth", "prelu", "prologue", "residual prologue", "scaling"]
+Feature = Literal["depth", "prelu", "prologue", "residual prologue", "scaling", "shortcut"]
 Nonlinearity = ops.Activation | ops.PRelu
 
 
@@ -95,13 +95,14 @@ class ConvBlock:
     input_shape: Shape  # of the joined sources
     shape: Shape
     folded: tuple[ops.Affine, ...] = ()
-    residual: str | None = None  # a tensor of the output's shape
+    residual: str | None = None  # a tensor of the output's shape, or the shortcut's source
     activation: ops.Activation | None = None
     after: ops.Affine | None = None  # a batch norm behind an activation does not fold
     pool: str | None = None  # also write this: the 2×2 max pool of the output, whose size is even
     head: "ConvBlock | None" = None  # write only this: a 1×1 convolution of the output, with no epilogue
     prelu: ops.PRelu | None = None  # in place of `activation`
     residual_prologue: Prologue | None = None
+    shortcut: "ConvBlock | None" = None  # a convolution with no epilogue, which the residual passes first
     scaling: Scaling | None = None  # also compute this, from the output. There is then no pool or head.
     depth: Depth | None = None
     volume_weights: Array | None = None  # with a depth
@@ -140,6 +141,7 @@ class ConvBlock:
             "prologue": any(source.prologue for source in self.sources),
             "residual prologue": self.residual_prologue,
             "scaling": self.scaling,
+            "shortcut": self.shortcut,
         }
         return {feature for feature, present in parts.items() if present}
 

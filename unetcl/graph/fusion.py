@@ -78,7 +78,13 @@ class _Fuser:
         readings = self.operands.readings(node.inputs[0])
         for block in [*filter(None, tails), *blocks[::-1]]:
             residual = block.residual and self._lazy_residual(block.residual, node)
+            shortcut = block.residual and self._shortcut(block.residual, node)
             for sources in readings:
+                if shortcut:
+                    name, prologue = shortcut.sources[0].name, shortcut.sources[0].prologue
+                    yield replace(
+                        block, sources=sources, residual=name, residual_prologue=prologue, shortcut=shortcut
+                    )
                 if residual:
                     yield replace(
                         block, sources=sources, residual=residual.name, residual_prologue=residual.prologue
@@ -92,6 +98,20 @@ class _Fuser:
             return None
         is_settled = residual.prologue.scaling or self.order[residual.name] < self.order[conv.name]
         return residual if is_settled else None
+
+    def _shortcut(self, name: str, conv: Node) -> ConvBlock | None:
+        """The convolution that makes this residual from an earlier tensor, as in a ResNet's first blocks."""
+        node = self.graph[name]
+        while as_affine(node.op):
+            node = self.graph[node.inputs[0]]
+        if not (isinstance(node.op, ops.Conv) and self._only_reader(name)):
+            return None
+        if self.order[node.inputs[0]] > self.order[conv.name]:
+            return None
+        source, *others = self.operands.readings(node.inputs[0])[0]
+        blocks = (each for each in self._epilogues(node) if each.output == name)
+        block = None if others or source.upsampled else next(blocks, None)
+        return block and replace(block, sources=(source,))
 
     def map_blocks(self, last: Node, scalings: Sequence[Scaling]) -> Iterator[MapBlock]:
         """Every block that ends with this node, the largest first."""

@@ -78,7 +78,7 @@ class Operands:
     def _prologue(self, name: str) -> tuple[str, Prologue | None]:
         """The tensor from which this one follows value by value, and how. More is stored as fusion goes on,
         so the way back is walked anew each time."""
-        base, activation, scaling, affines = name, None, None, []
+        base, activation, scaling, affines = name, None, None, list[ops.Op]()
         if base not in self.stored and isinstance(op := self.graph[base].op, Nonlinearity):
             base, activation = self.graph[base].inputs[0], op
         while base not in self.stored and isinstance(op := self.graph[base].op, ops.BatchNorm | ops.Affine):

@@ -109,6 +109,16 @@ def normed_shortcut(net: RandomGraph, width: int) -> str:
     return subject
 
 
+def projected(net: RandomGraph, width: int, stride: int, norm: bool = False) -> str:
+    """As in a ResNet's first blocks: the residual is a 1×1 convolution of the branch's input."""
+    x = net.conv(net.input, 24)
+    x, strides = _norm(net, x, LEAKY) if norm else net.relu(x), (stride,) * net.rank
+    subject = net.conv(net.relu(net.conv(x, width, stride=strides)), width)
+    shortcut = net.conv(x, width, (1,) * net.rank, stride=strides)
+    net.relu(net.add(ADD, net.batch_norm(subject), net.batch_norm(shortcut)))
+    return subject
+
+
 def normed_sum(net: RandomGraph, width: int) -> str:
     """As in nnU-Net's residual encoder: both sides of a sum have a norm."""
     x = _norm(net, net.conv(net.input, width), LEAKY)
@@ -199,6 +209,8 @@ def _norms(full: bool) -> Iterator[Case]:
         yield case_of("norm", ODD, residual_unit, width=width)
         yield case_of("norm", EVEN, normed_sum, width=width)
         yield case_of("norm", ODD, normed_shortcut, width=width)
+    yield case_of("norm", ODD, projected, width=128, stride=2)
+    yield case_of("norm", EVEN, projected, width=13, stride=1, norm=True)
     job = RunSpec(window=Window(2, 5, 9, 16), threshold=0.5)
     yield replace(case_of("norm", ODD, normed, classes=5), job=job)
     yield replace(case_of("kernels", EVEN, skipped, width=24, nearest=True), settings="each kernel")

@@ -206,7 +206,7 @@ INLINE void prepare_stages(const Worker *w, Crew crew, Preparer *p, uint stop) {
 #define MOST_LAG 2
 
 // Where the ring has room, a stage is prepared only after the next is on its way; but not the first or the last.
-INLINE void load_stages(const Worker *w, Crew crew, Walk *walk) {
+INLINE void load_stages(const Worker *w, Crew crew, Walk *walk, uint2 wait) {
     Preparer preparer = {*walk, SEGMENTS(w)};
     const uint lag = MIN(MAX((int)(walk->ring.slots - 2 * crew.turns), 0), MOST_LAG);
     EACH_SEGMENT(s) {
@@ -224,6 +224,11 @@ INLINE void load_stages(const Worker *w, Crew crew, Walk *walk) {
             uint to = stage_at(w, walk) + 16 * share.at;
             ulong from = first;
             int y = share.y, passes = sharing.passes;
+            if (walk->done < crew.turns) {  // as late as can be, since the next layer waits for all that follows
+                await_counts(w, wait);
+                sync_producers();
+                signal_threads(TO_CONSUMERS);
+            }
             ROLLED do
                 EACH(i, PASSES_TOGETHER) {
                     copy_async_if(y < share.y_end, to, from, (uint)y < (planes_left > 0 ? height : 0));
@@ -253,10 +258,7 @@ INLINE void produce(const Worker *w, uint2 wait) {
     Walk walk = start_walk(w);
     load_first_weights(w, walk);
     load_coefficients(w);
-    await_counts(w, wait);
-    sync_producers();
-    signal_threads(TO_CONSUMERS);
-    load_stages(w, crew_of(w, walk.full / 2 + 1), &walk);
+    load_stages(w, crew_of(w, walk.full / 2 + 1), &walk, wait);
     if (w->id == CONSUMERS + 32) HEADER(w)->phases = phases_after(w, &walk);
     ask_for_job(w);
     // The next record replaces the last job's, so the consumers must have left that. A longer job has seen them do so.

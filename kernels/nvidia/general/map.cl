@@ -24,6 +24,7 @@ typedef struct {
     uint op;
     uint slopes;  // the coefficients of the result, or 0
     uint tables;  // where the box's Betweens go
+    uint strip, height;  // of a resize, in rows. Its `output` counts strips as its rows.
 } CARD MapOp;
 
 typedef struct {
@@ -126,13 +127,6 @@ INLINE float8 average(const Worker *w, const local Pixel *corner, uint pitch, in
     return sum * (1.0f / ((MIN(bottom, c.bottom) - MAX(top, c.top)) * (MIN(right, c.right) - MAX(left, c.left))));
 }
 
-INLINE float8 interpolated(const local Pixel *origin, uint pitch, Between y, Between x) {
-    float8 result = 0.0f;
-    EACH(i, 4) result += (i & 1 ? x.weight : 1.0f - x.weight) * (i & 2 ? y.weight : 1.0f - y.weight)
-        * decoded(origin[(i & 2 ? y.second : y.first) * (int)pitch + (i & 1 ? x.second : x.first)]);
-    return result;
-}
-
 // Slopes, the activation, and zeros in the lanes past the last channel.
 INLINE float8 finished(const Worker *w, float8 value, uint plane) {
     const local Layer *layer = LAYER(w);
@@ -143,6 +137,52 @@ INLINE float8 finished(const Worker *w, float8 value, uint plane) {
     return x.all;
 }
 
+// The job's box in the output.
+typedef struct { ulong corner; uint width, pixels; uint3 room; } Target;
+
+INLINE Target target_of(const Worker *w) {
+    const local Layer *layer = LAYER(w);
+    const Job job = *JOB(w);
+    const ulong first = (ulong)job.plane * layer->pixels + ((job.image * layer->height + job.first) * layer->width + job.count);
+    const Target target = {layer->output + first * PIXEL_BYTES, layer->width, layer->pixels,
+                           (uint3)(layer->width - job.count, layer->height - job.first, layer->planes - job.plane)};
+    return target;
+}
+
+INLINE void store_pixel(const Worker *w, Target t, uint3 at, float8 x, const bool finishes) {
+    const Pixel result = encoded(finishes ? finished(w, x, MIN(JOB(w)->plane + at.z, LAYER(w)->planes - 1)) : x);
+    const ulong to = t.corner + ((ulong)at.z * t.pixels + (at.y * t.width + at.x)) * PIXEL_BYTES;
+    EACH(n, PIXEL_BYTES / 16) store_global_if(at.x < t.room.x & at.y < t.room.y & at.z < t.room.z, to + 16 * n, result.words[n]);
+}
+
+INLINE float8 between(float8 first, float8 second, float weight) { return (1.0f - weight) * first + weight * second; }
+
+// A thread goes down a strip of one column, and keeps the two rows of the source that it has interpolated last.
+INLINE void resize_box(const Worker *w, bool finishes) {
+    const local MapOp *map = MAP_OP(w);
+    const Box strips = map->output;
+    const uint pitch = map->sources.columns, length = map->strip, height = map->height;
+    const Target target = target_of(w);
+    const local Between *rows = (const local Between *)(w->memory + map->tables), *columns = rows + height;
+    const local Pixel *origin = staged(w, 0) - JOB(w)->slice * (int)pitch - JOB(w)->source_plane;
+    ROLLED for (uint i = w->id; i < strips.count; i += THREADS) {
+        uint3 at = place_in(strips, i);
+        const local Pixel *plane = origin + at.z * map->sources.rows * pitch;
+        const Between x = columns[at.x];
+#define ALONG(row) between(decoded(plane[(row) * (int)pitch + x.first]), decoded(plane[(row) * (int)pitch + x.second]), x.weight)
+        Between kept = {-1, -1};
+        float8 upper = 0.0f, lower = 0.0f;
+        at.y *= length;
+        ROLLED for (const uint stop = MIN(at.y + length, height); at.y < stop; at.y++) {
+            const Between y = rows[at.y];
+            if (y.first != kept.first) upper = y.first == kept.second ? lower : ALONG(y.first);
+            if (y.second != kept.second) lower = ALONG(y.second);
+            kept = y;
+            store_pixel(w, target, at, between(upper, lower, y.weight), finishes);
+        }
+    }
+}
+
 // The common ops have a loop of their own, with no branch in it. `op` is then a constant.
 INLINE void compute_box(const Worker *w, const uint op, const bool finishes) {
     const local Layer *layer = LAYER(w);
@@ -151,26 +191,17 @@ INLINE void compute_box(const Worker *w, const uint op, const bool finishes) {
     const Box box = map->output;
     const Pooling window = map->window;
     const uint pitch = map->sources.columns, plane_size = map->sources.rows * pitch;
-    const uint3 room = (uint3)(layer->width - job.count, layer->height - job.first, layer->planes - job.plane);
-    const uint width = layer->width, pixels = layer->pixels;
-    const ulong out = layer->output
-        + ((ulong)job.plane * pixels + ((job.image * layer->height + job.first) * width + job.count)) * PIXEL_BYTES;
+    const Target target = target_of(w);
     const local Pixel *first = staged(w, 0), *second = staged(w, layer->segments - 1);
-    const local Between *rows = (const local Between *)(w->memory + map->tables), *columns = rows + box.rows;
     ROLLED for (uint i = w->id; i < box.count; i += THREADS) {
         const uint3 at = place_in(box, i);
-        const local Pixel *plane = first + at.z * plane_size;
-        const local Pixel *corner = plane + at.y * window.stride_y * pitch + at.x * window.stride_x;
+        const local Pixel *corner = first + at.z * plane_size + at.y * window.stride_y * pitch + at.x * window.stride_x;
         float8 x;
-        if (op == RESIZE) x = interpolated(plane - job.slice * (int)pitch - job.source_plane, pitch, rows[at.y], columns[at.x]);
-        else if (op == MAX_POOL) x = decoded(largest(corner, window, pitch));
+        if (op == MAX_POOL) x = decoded(largest(corner, window, pitch));
         else if (op == AVERAGE_POOL)
             x = average(w, corner, pitch, job.slice + at.y * window.stride_y, job.source_plane + at.x * window.stride_x);
         else x = op == COPY ? decoded(first[i]) : combined(decoded(first[i]), decoded(second[i]), op);
-        if (finishes) x = finished(w, x, MIN(job.plane + at.z, layer->planes - 1));
-        const Pixel result = encoded(x);
-        const ulong to = out + ((ulong)at.z * pixels + (at.y * width + at.x)) * PIXEL_BYTES;
-        EACH(n, PIXEL_BYTES / 16) store_global_if(at.x < room.x & at.y < room.y & at.z < room.z, to + 16 * n, result.words[n]);
+        store_pixel(w, target, at, x, finishes);
     }
 }
 
@@ -180,8 +211,8 @@ INLINE void map_box(Worker *w, uint2 wait) {
     load_coefficients(w);
     if (op == RESIZE) {
         const uint tables = address_of(w->memory + map->tables);
-        copy_units(w, tables, map->rows + JOB(w)->first * sizeof(Between), map->output.rows);
-        copy_units(w, tables + 16 * map->output.rows, map->columns + JOB(w)->count * sizeof(Between), map->output.columns);
+        copy_units(w, tables, map->rows + JOB(w)->first * sizeof(Between), map->height);
+        copy_units(w, tables + 16 * map->height, map->columns + JOB(w)->count * sizeof(Between), map->output.columns);
     }
     await_inputs(w, wait);
     ROLLED for (uint source = 0; source < sources; source++) load_box(w, source);
@@ -192,7 +223,7 @@ INLINE void map_box(Worker *w, uint2 wait) {
     ROLLED for (uint source = 0; source < sources; source++) prepare_box(w, source);
     sync_threads();
     const bool finishes = warp_uniform(LAYER(w)->steps);
-    if (op == RESIZE && !finishes) compute_box(w, RESIZE, false);
+    if (op == RESIZE) resize_box(w, finishes);
     else if (op == MAX_POOL && !finishes) compute_box(w, MAX_POOL, false);
     else if (op == ADD && !finishes) compute_box(w, ADD, false);
     else compute_box(w, op, true);

@@ -132,6 +132,16 @@ def test_every_way_to_share_a_tile_matches_numpy(hopper, family, precision, grap
     assert measure(engine.run(pixels, JOB), NumpyEngine(graph).run(pixels, JOB)).passes(TOLERANCE[precision])
 
 
+@pytest.mark.parametrize("scale", [(2, 2), (3, 1.5), (0.75, 2)])
+def test_a_resize_in_strips_matches_numpy(hopper, scale):
+    net = RandomGraph(9)
+    net.add(ops.Resize("linear", scale), net.input)
+    engine = OpenCLEngine(net.graph(), hopper(1), "fp32", families=["wgmma"], guarded=True)
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 23, 50, 9), np.uint8)
+    assert "map: Resize" in engine.planner.tuned(pixels.shape, pixels.dtype, JOB).paths["wgmma"]
+    assert measure(engine.run(pixels, JOB), NumpyEngine(net.graph()).run(pixels, JOB)).passes(1e-5)
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_an_overflow_is_reported_through_a_relu(hopper, sign):
     net = RandomGraph(2)

@@ -273,6 +273,7 @@ class Convolution(NamedTuple):
         taken = {
             "alternate stages": self.shape.alternate,
             "producers in turns": layer["turns"] > 1,
+            "shortcut": self.lowering.block.shortcut,
             "large record": tables.end > space.build.small_record,
         }
         space.paths.update(path for path, is_taken in taken.items() if is_taken)

@@ -32,7 +32,7 @@ MOST_PHASES = 16  # on an axis
 
 class GeneralFamily(Family):
     ignores_windows = True
-    features = frozenset({"depth", "prelu", "prologue", "residual prologue", "scaling"})
+    features = frozenset({"depth", "prelu", "prologue", "residual prologue", "scaling", "shortcut"})
 
     def __init__(self, hardware: Hardware, precision: Precision) -> None:
         super().__init__(hardware, precision)
@@ -60,6 +60,10 @@ class GeneralFamily(Family):
             return False
         if transposed and (
             any(source.upsampled for source in block.sources) or max(conv.stride) > MOST_PHASES
+        ):
+            return False
+        if (shortcut := block.shortcut) and (
+            transposed or block.depth or conv.groups * shortcut.conv.groups > 1 or shortcut.kernel != (1, 1)
         ):
             return False
         if block.kernel[0] * block.kernel[1] > MOST_TAPS:

@@ -14,6 +14,7 @@ from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import Array, ceil_div
 
 SLOTS = 8  # in a tile
+LEAST_PLANES = 2
 IMAGE_CHANNELS = 4  # at most
 
 Share = Literal["all", "leading bits", "rest"]  # of each weight
@@ -46,15 +47,20 @@ class Lowering:
         self.block, self.build, conv = block, build, block.conv
         self.transposed = isinstance(conv, ops.ConvTranspose)
         self.operands = list(block.sources)
-        if block.residual:
+        if block.shortcut:
+            self.operands += block.shortcut.sources
+        elif block.residual:
             self.operands.append(Operand(block.residual, block.shape, False, False, block.residual_prologue))
         self.planes = ceil_div(block.shape.channels, 8)
         self.depth = Axis(*block.depth[:4], self.transposed) if block.depth else Axis()
         self.phases_z = self.depth.stride if self.transposed else 1
 
         # Rows of phases fill a tile that a narrow layer or a small group would leave partly empty.
-        narrow = max(2, ceil_div(block.shape.channels // conv.groups, 8))
-        rows = 4 if narrow == 2 else 2 if narrow <= 4 else 1
+        narrow = max(
+            LEAST_PLANES if conv.groups == 1 and block.kernel[0] > 1 else 2,
+            ceil_div(block.shape.channels // conv.groups, 8),
+        )
+        rows = 8 if narrow == 1 else 4 if narrow == 2 else 2 if narrow <= 4 else 1
         upsampled = any(source.upsampled for source in block.sources)
         self.phases = conv.stride if self.transposed else (max(rows, 1 + upsampled), 1)
         if not self.transposed:
@@ -77,7 +83,8 @@ class Lowering:
         return first, int(np.max(((last // outputs + 1) * inputs - 1) // 8 + 1 - first))
 
     def is_residual(self, source: int) -> bool:
-        return source == len(self.block.sources)
+        """One that is added as it is. A shortcut's source is like any other, with taps of its own."""
+        return source == len(self.block.sources) and not self.block.shortcut
 
     def planes_read(self, source: int) -> int:
         """By one tile."""
@@ -107,11 +114,12 @@ class Lowering:
         return groups
 
     def _terms(self, phase_z: int, slots: tuple[Slot, ...]) -> tuple[tuple[Term, ...], int]:
-        block, conv, terms, size = self.block, self.block.conv, [], PARAMETER_UNITS
+        terms, size = [], PARAMETER_UNITS
         for source, operand in enumerate(self.operands):
             rows, columns, depth = Axis(), Axis(), [(0, 0)]
             if not self.is_residual(source):
-                axes = zip(block.kernel, conv.stride, conv.dilation, block.pads[:2], strict=True)
+                block = (source == len(self.block.sources) and self.block.shortcut) or self.block
+                axes = zip(block.kernel, block.conv.stride, block.conv.dilation, block.pads[:2], strict=True)
                 rows, columns = (Axis(*axis, self.transposed) for axis in axes)
                 rows, depth = rows._replace(halved=operand.upsampled), list(self.depth.offsets(phase_z))
             planes = self.planes_read(source)
@@ -138,5 +146,5 @@ class Lowering:
     def key(self) -> tuple[object, ...]:
         """With the graph's fingerprint, all that the packed weights depend on."""
         block = self.block
-        sources = [(source.shape.channels, source.upsampled) for source in block.sources]
-        return block.nodes, *sources, block.pads, self.depth, self.units
+        sources = [(source.shape.channels, source.upsampled) for source in self.operands]
+        return block.nodes, bool(block.shortcut), *sources, block.pads, self.depth, self.units

@@ -29,6 +29,7 @@ LEAST_ROOM = 3072  # units, for the boxes
 LARGEST_POOL = 256  # pixels in a window, which one thread goes through
 JOB_PIXELS = 512, 16384  # the least and the most, of the output's planes
 WIDEST_BOX = 128
+LONGEST_STRIP = 16  # rows of a resize that one thread goes down
 
 
 def _prologues(block: MapBlock) -> list[tuple[Prologue | None, int]]:
@@ -168,11 +169,10 @@ class Map(NamedTuple):
         )
         op = filled(
             records.MAP_OP,
-            output=box.fields,
             sources=read.fields,
             slopes=tables[-1],
             tables=end,
-            **self._op(space, box),
+            **{"output": box.fields} | self._op(space, box),
         )
         record = space.record([layer, op, *prologues, *sources])
 
@@ -207,7 +207,9 @@ class Map(NamedTuple):
     def _op(self, space: Space, box: Box) -> dict[str, Any]:
         op, shape = self.block.op, self.sources[0].shape
         if isinstance(op, ops.Resize):
-            fields = {"op": RESIZE}
+            strip = int(np.clip(math.prod(box) // space.build.threads, 1, min(box.rows, LONGEST_STRIP)))
+            strips = box._replace(rows=ceil_div(box.rows, strip))
+            fields = {"op": RESIZE, "output": strips.fields, "strip": strip, "height": box.rows}
             for axis, name in enumerate(("rows", "columns")):
                 first, second, weight = op.taps(axis, *self.block.sizes)
                 table = np.rec.fromarrays([first, second, weight, 0 * first], records.BETWEEN)

@@ -59,6 +59,8 @@ def _tile_weights(lowering: Lowering) -> list[Array]:
         parts[0][channels[:, None], starts[:, None] + np.arange(inputs)] = weights
     else:
         parts = np.split(weights, np.cumsum([source.shape.channels for source in block.sources])[:-1], 1)
+    if block.shortcut:
+        parts.append(block.shortcut.weights()[:, :, None])
     parts = [pad_axis(part, 0, outputs).reshape(tiles, outputs, *part.shape[1:]) for part in parts]
     ones = np.eye(outputs, 8 * min(lowering.tile_planes, lowering.planes), dtype=np.float32)
     return [*parts, np.tile(ones[..., None, None, None], (tiles, 1, 1, 1, 1, 1))]
@@ -100,7 +102,7 @@ def _parameters(lowering: Lowering, group: Group) -> Array:
     block, after = lowering.block, lowering.block.after
     table = np.zeros((4, len(lowering.first_planes) * lowering.tile_planes * 8), np.float32)
     rows = (
-        block.bias(),
+        block.bias() + (block.shortcut.bias() if block.shortcut else 0),
         slopes(block.prelu or block.activation),
         after.scale if after else 1,
         after.shift if after else 0,

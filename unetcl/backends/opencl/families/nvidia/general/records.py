@@ -73,7 +73,7 @@ MAP_OP = _card(
     *_fields("u8", "rows columns"),
     *((name, "i4", 4) for name in ("counted", "window")),
     *((name, "u4", 5) for name in ("output", "sources")),
-    *_fields("u4", "op slopes tables"),
+    *_fields("u4", "op slopes tables strip height"),
 )
 MAP_SOURCE = _card(
     *_fields("u8", "tensor unused"),
