@@ -145,8 +145,8 @@ INLINE float over_columns(float value) {
 
 // Adds the tile's part to this thread's total; see add_totals.
 INLINE void sum_tile(const Worker *w, float *sums, uint rows, Corner c) {
-    float2 pivot;
-    EACH(i, 2) pivot[i] = as_float(from_lane(as_uint(sums[2 * i]), w->id & 28));
+    float2 pivot = 0.0f;  // in fp16 a large mean costs the stored values far more than it does these sums
+    if (!HALF) EACH(i, 2) pivot[i] = as_float(from_lane(as_uint(sums[2 * i]), w->id & 28));
     float count = 2 * rows;
     if (any_lane(c.columns_left <= c.column_step || c.rows_left <= ((int)rows - 1) * c.row_step)) {
         const int rows_left[2] = {c.columns_left > 0 ? c.rows_left : 0, c.columns_left > c.column_step ? c.rows_left : 0};
@@ -164,7 +164,7 @@ INLINE void sum_tile(const Worker *w, float *sums, uint rows, Corner c) {
     EACH(i, 2) sum[i] = over_columns(sum[2 * i] + sum[2 * i + 1]), squares[i] = over_columns(squares[2 * i] + squares[2 * i + 1]);
     const bool high = w->id & 2;
     ((local double *)(w->memory + TOTALS))[w->id] +=
-        about_zero(high ? sum[1] : sum[0], high ? squares[1] : squares[0], OF_CHANNEL(pivot, w->id), over_columns(count), w->id & 1);
+        about_zero(high ? sum[1] : sum[0], high ? squares[1] : squares[0], OF_CHANNEL(pivot, w->id), HALF ? 1.0f : over_columns(count), w->id & 1);
 }
 
 INLINE void finish_tile(const Worker *w, float *sums, uint rows, int2 origin) {

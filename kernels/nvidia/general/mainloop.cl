@@ -14,6 +14,7 @@
 
 typedef struct {
     const local uint2 *taps;
+    uint2 first_taps[3];
     uint count, weights, pixels, row;
 } Products;
 
@@ -23,7 +24,7 @@ INLINE void each_tap(float *d, Products p, const int rows, const bool tf32) {
     // The next taps are read before they are known to be needed; tables are followed by more of the record.
     const local uint2 *next = p.taps;
     uint2 taps[3];
-    EACH(i, 3) taps[i] = next[i];
+    EACH(i, 3) taps[i] = p.first_taps[i];
     uint left = p.count;
     ROLLED for (; left >= 3; left -= 3) {
         next += 3;
@@ -81,20 +82,13 @@ INLINE void multiply_and_wait(const Worker *w, float *sums, Products p, const lo
     if (!HALF) EACH(i, SUMS) sums[i] += part[i];
 }
 
-// From the nth stage of this segment, or of those that follow, to the segment that has it.
-INLINE bool find_stage(const Worker *w, const local Segment **s, uint *n) {
-    ROLLED for (uint count; is_segment(w, *s); *n -= count, ++*s)
-        if (*n < (count = warp_uniform((*s)->stages))) return true;
-    return false;
-}
-
 // Of one tile, of which this warp group takes every `stride`th stage.
 INLINE void sum_products(const Worker *w, Walk *walk, float *sums, uint rows, uint stride) {
     if (HALF) await_products(sums);
     const uint group = w->warp / 4, set = walk->full + walk->prepared * READY;
     const local Segment *s = SEGMENTS(w);
     uint n = group & stride - 1;
-    if (n) step_by(walk, 1), find_stage(w, &s, &n);
+    if (n) step_by(walk, 1), find_stage(walk, &s, &n);
     ROLLED do {
         const Operands o = s->operands[group];
         const uint count = warp_uniform(s->stages), taps = warp_uniform(o.count), last_taps = warp_uniform(o.last_count);
@@ -102,13 +96,14 @@ INLINE void sum_products(const Worker *w, Walk *walk, float *sums, uint rows, ui
         ROLLED do {
             const uint start = stage_at(w, walk) / 16;
             p.count = n + 1 == count ? last_taps : taps, p.weights = start + o.weights, p.pixels = start + o.pixels;
-            await_stage(w, walk, set, false);
+            EACH(i, 3) p.first_taps[i] = p.taps[i];
+            await_barrier(BARRIER(w, set, walk->slot), phase_of(walk, set));
             multiply_and_wait(w, sums, p, s, rows);
             arrive_if(w->id % 32 < stride, BARRIER(w, EMPTY, walk->slot));
             step_by(walk, stride);
         } while ((n += stride) < count);
         n -= count, s++;
-    } while (find_stage(w, &s, &n));
+    } while (find_stage(walk, &s, &n));
 }
 
 // The consumers' part of a convolution.
@@ -130,11 +125,12 @@ INLINE void consume(Worker *w) {
             sync_consumers();
             add_partials(w, sums, rows);
         }
-        if (walk.done >= walk.stages && !is_in_workspace(w)) signal_threads(TO_PRODUCERS);
+        if (walk.done >= walk.stages && !is_in_workspace(w)) give_workspace();
         if (finishes) finish_tile(w, sums, rows, w->context->tiles[walk.tile]);
         else store_partials(w, sums, rows);
     }
     if (finishes && warp_uniform(layer->totals.at)) add_totals(w);
+    const uint counter = JOB(w)->counter;
     sync_consumers();
-    announce(w, is_in_workspace(w));
+    announce(w, counter, is_in_workspace(w));
 }

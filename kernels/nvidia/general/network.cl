@@ -43,7 +43,7 @@ void layers(const global uint4 *jobs, int job_count, global uint *state, int set
     }
     sync_threads();
     const bool produces = w->warp >= CONSUMERS / 32;
-    if (!produces) signal_threads(TO_PRODUCERS);
+    if (!produces) give_workspace();
 
     ROLLED for (;;) {
         w->id = forgotten(w->id);
@@ -54,7 +54,7 @@ void layers(const global uint4 *jobs, int job_count, global uint *state, int set
                 produce(w, wait);
                 continue;
             }
-            await_workspace(w);
+            if (!is_in_workspace(w)) take_workspace(w);
         }
         await_job(w);
         const uint kind = kind_of_job(w);
@@ -71,7 +71,7 @@ void layers(const global uint4 *jobs, int job_count, global uint *state, int set
         else if (kind == DELIVER) deliver_parcel(w, wait, outbox);
         else relay_arrivals(w, stream);
         sync_threads();
-        if (!produces) announce(w, true);
+        if (!produces) announce(w, JOB(w)->counter, true);
     }
 
     global uint4 *other = (global uint4 *)(state + 2 * FIRST_SET + set_size - header->set);

@@ -1,9 +1,10 @@
-// What is done to a source's values as they are read: a scale, a shift, and a slope below zero.
+// What is done to a source's values as they are read: a scale, a shift, and a slope below zero. That takes two
+// operations: z = x * scale + shift, and then z + |z| * bend.
 //
 // A job works these coefficients out for its sample, into local memory: three vectors for each four channels.
 #include "nvidia/general/statistics.cl"
 
-typedef struct { float4 scale, shift, slope; } Coefficients;
+typedef struct { float4 scale, shift, bend; } Coefficients;
 
 #define EACH_PROLOGUE(p) ROLLED for (const local Prologue *p = PROLOGUES(w); p < PROLOGUES(w) + LAYER(w)->prologues; p++)
 
@@ -41,5 +42,5 @@ INLINE Coefficients coefficients_at(const Worker *w, uint table, uint quad) {
 
 INLINE float4 transformed(float4 x, Coefficients c) {
     x = x * c.scale + c.shift;
-    return (float4)(leaky(x.x, c.slope.x), leaky(x.y, c.slope.y), leaky(x.z, c.slope.z), leaky(x.w, c.slope.w));
+    return x + (float4)(fabs(x.x), fabs(x.y), fabs(x.z), fabs(x.w)) * c.bend;
 }

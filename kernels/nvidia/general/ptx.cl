@@ -136,8 +136,8 @@ INLINE void sync_consumers(void) { asm volatile("bar.sync 1, %0;" ::"n"(CONSUMER
 INLINE void sync_producers(void) { asm volatile("bar.sync 2, %0;" ::"n"(PRODUCERS) : "memory"); }
 
 // Some threads signal and go on, and the others wait for them.
-#define signal_threads(barrier) ({ asm volatile("bar.arrive %0, %1;" ::"n"(barrier), "n"(THREADS) : "memory"); })
-#define await_threads(barrier) ({ asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(THREADS) : "memory"); })
+#define signal_threads(barrier, count) ({ asm volatile("bar.arrive %0, %1;" ::"n"(barrier), "n"(count) : "memory"); })
+#define await_threads(barrier, count) ({ asm volatile("bar.sync %0, %1;" ::"n"(barrier), "n"(count) : "memory"); })
 
 INLINE void arrive_if(bool wanted, uint barrier) {
     asm volatile("{ .reg .b64 state;" IF("mbarrier.arrive.shared.b64 state, [%1]") "}" ::"r"((uint)wanted), "r"(barrier) : "memory");

@@ -21,7 +21,7 @@
 #define MOST_TILES 16  // in a job
 #define BUFFERS 16
 
-enum { TO_PRODUCERS = 3, TO_CONSUMERS };  // barriers
+enum { TO_PRODUCERS = 3, TO_FIRST, TO_SECOND };  // barriers
 enum { CONVOLUTION = 1, MAP, SUM, NORM, DENSE, RELAY, IMPORT, DELIVER };
 
 typedef struct {
@@ -48,7 +48,8 @@ typedef struct {
 enum { SLOPES = 1, ACTIVATES = 2, RESCALES = 4, POOLS = 8, SUMS_UP = 16, RECTIFIES = 32 };
 
 typedef struct {
-    uint start, slot_size, slots;
+    uint start, slot_size;
+    ushort slots, early;  // the second: stages whose weights are loaded before the inputs are there
     uint reloads;  // the stages of a job that load weights; later ones find theirs in the slot
 } __attribute__((aligned(16))) Ring;
 

@@ -30,9 +30,10 @@ INLINE ulong relocated(const Worker *w, ulong address) {
 
 INLINE bool is_in_workspace(const Worker *w) { return (local uint4 *)w->context == w->memory + WORKSPACE; }
 
-// The producers take the workspace over.
+INLINE void give_workspace(void) { signal_threads(TO_PRODUCERS, THREADS); }
+
 INLINE void take_workspace(const Worker *w) {
-    await_threads(TO_PRODUCERS);
+    await_threads(TO_PRODUCERS, THREADS);
     if (w->id == CONSUMERS) HEADER(w)->context = address_of(w->context);
 }
 
@@ -58,15 +59,15 @@ INLINE uint2 load_record(Worker *w) {
     return wait;
 }
 
-// What `load_record` has not yet done.
-INLINE void await_workspace(const Worker *w) {
-    if (is_in_workspace(w)) sync_producers();
-    else take_workspace(w);
-}
+// Each consumer warp group has its own barrier, so that the first need not wait while the second announces.
+#define AWAITING (PRODUCERS + WARP_GROUP)
+INLINE void hand_over(void) { signal_threads(TO_FIRST, AWAITING), signal_threads(TO_SECOND, AWAITING); }
 
-// By the consumers; and by the producers too, unless it is a convolution.
+// By the consumers; and by the producers in place of `hand_over`, unless it is a convolution.
 INLINE void await_job(Worker *w) {
-    await_threads(TO_CONSUMERS);
+    if (w->warp >= CONSUMERS / 32) signal_threads(TO_FIRST, AWAITING);
+    if (w->warp < WARP_GROUP / 32) await_threads(TO_FIRST, AWAITING);
+    else await_threads(TO_SECOND, AWAITING);
     w->context = (local Context *)at_address(warp_uniform(HEADER(w)->context));
 }
 
@@ -89,8 +90,7 @@ INLINE void await_inputs(const Worker *w, uint2 wait) {
 }
 
 // By the consumers, after a barrier that follows all of the job's stores.
-INLINE void announce(const Worker *w, bool holds_workspace) {
-    const uint counter = JOB(w)->counter;
-    if (holds_workspace) signal_threads(TO_PRODUCERS);
+INLINE void announce(const Worker *w, uint counter, bool holds_workspace) {
+    if (holds_workspace) give_workspace();
     if (counter && w->id == CONSUMERS - 1) add_to_count(STATE(w) + counter, 1);
 }

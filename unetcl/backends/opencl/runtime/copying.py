@@ -9,8 +9,8 @@ from unetcl.graph.shape import Array, ceil_div
 
 PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
 PIECES, LEAST_PIECE = 24, 64 << 10  # on one core; bytes
-SHARED_PIECE = 768 << 10  # on several. OpenCV gives a core 64 KB at a time, so a smaller one is no quicker.
-LEAD = 768 << 10  # bytes of a streamed image
+FIRST_SHARED, MOST_SHARED = 512 << 10, 3 << 20  # pieces of a streamed image, on several cores
+LEAD = 256 << 10  # bytes of it
 LEAST_SHARED, LEAST_THREADS = 2 << 20, 4  # bytes
 
 Copy = Callable[[Array, Array], None]  # to, from; both are bytes
@@ -28,14 +28,17 @@ def copy_for(nbytes: int, least_shared: int = LEAST_SHARED) -> Copy:
 
 
 def way_to_stream(nbytes: int) -> list[tuple[Copy, slice]]:
-    """The start is always copied on one core, so that the GPU has work while the others wake."""
-    copy = copy_for(nbytes - LEAD)
-    alone = nbytes if copy is np.copyto else LEAD
-    way: list[tuple[Copy, slice]] = [
-        (np.copyto, at) for at in pieces(alone, max(alone // PIECES, LEAST_PIECE))
-    ]
-    rest = pieces(nbytes - alone, SHARED_PIECE) if alone < nbytes else []
-    return way + [(copy, slice(alone + at.start, alone + at.stop)) for at in rest]
+    """The start is copied on one core, so that the GPU has work while the others wake. Each takes some
+    10 µs to wake, and OpenCV wakes one for each 64 KB, so the pieces grow."""
+    copy = copy_for(nbytes - LEAD, FIRST_SHARED)
+    done = nbytes if copy is np.copyto else LEAD
+    way: list[tuple[Copy, slice]] = [(np.copyto, at) for at in pieces(done, max(done // PIECES, LEAST_PIECE))] if done else []
+    size = FIRST_SHARED
+    while done < nbytes:
+        stop = done + size if nbytes - done >= 1.5 * size else nbytes
+        way.append((copy, slice(done, stop)))
+        done, size = stop, min(size * 3 // 2 // PAGE * PAGE, MOST_SHARED)
+    return way
 
 
 def _shared_copy() -> Copy | None:

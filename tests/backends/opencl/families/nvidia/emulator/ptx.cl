@@ -82,8 +82,8 @@ INLINE void arrive_after_copies(uint barrier) { ARRIVALS[0]++; }
 INLINE void arrive_if(bool wanted, uint barrier) { ARRIVALS[0] += wanted; }
 INLINE void sync_threads(void) { meet(0, THREADS); }
 INLINE void sync_producers(void) { meet(2, PRODUCERS); }
-INLINE void signal_threads(uint barrier) { exchange(0, 0), pass(barrier); }
-INLINE void await_threads(uint barrier) { meet(barrier, THREADS); }
+INLINE void signal_threads(uint barrier, uint count) { exchange(0, 0), pass(barrier); }
+INLINE void await_threads(uint barrier, uint count) { meet(barrier, count); }
 INLINE void sync_consumers(void) { meet(1, CONSUMERS); }
 INLINE void await_barrier(uint barrier, uint phase) {
     while (ARRIVALS[0] / ARRIVALS[1] % 2 == phase) pause_thread();

@@ -19,7 +19,7 @@ static Product products[THREADS][MOST_PRODUCTS];
 static const ulong *arguments;
 static ulong base;
 static float halves[1 << 16];
-static uint own, ended, failed, idle, arrivals[5], warp_arrivals[THREADS / 32], queued[THREADS];
+static uint own, ended, failed, idle, arrivals[6], warp_arrivals[THREADS / 32], queued[THREADS];
 static uint offered[2][THREADS][6];
 
 uint thread_id(void) { return own; }

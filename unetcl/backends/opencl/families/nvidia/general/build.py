@@ -17,6 +17,10 @@ class Build(NamedTuple):
     def threads(self) -> int:
         return 512 if self.half else 384
 
+    @property
+    def producer_warps(self) -> int:
+        return (self.threads - CONSUMERS) // 32
+
     def sharers(self, turns: int = 2) -> int:
         """Pixels of a halo that the producers take at once, if they share each stage or take turns."""
         return 256 // turns if self.half else 64

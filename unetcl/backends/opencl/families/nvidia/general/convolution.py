@@ -36,6 +36,8 @@ from unetcl.backends.opencl.planning.terms import activation_argument
 from unetcl.graph.blocks import Scaling
 from unetcl.graph.shape import Array, ceil_div
 
+EARLY_STAGES = 2
+
 
 @lru_cache(256)
 def _sharing(halo: Halo, planes: int, threads: int, regions: int) -> tuple[Array, int]:
@@ -83,15 +85,21 @@ class Convolution(NamedTuple):
     scalings: Mapping[Scaling, Memory]  # that it reads
     output: Tensor
     pooled: Tensor | None
+    hurried: bool = False  # it runs while the host copies
 
     @property
     def memories(self) -> tuple[list[Memory], list[Memory]]:
         written = [tensor.memory for tensor in (self.output, self.pooled) if tensor]
         return [*(tensor.memory for tensor in self.sources), *self.scalings.values()], written
 
+    def cycles(self, multiprocessors: int) -> float:
+        estimate = cost(self.lowering, self.shape, multiprocessors)
+        assert estimate
+        return estimate.cycles
+
     def describe(self, space: Space) -> Jobs:
         lowering, shape, block = self.lowering, self.shape, self.lowering.block
-        estimate = cost(lowering, shape, space.multiprocessors)
+        estimate = cost(lowering, shape, space.multiprocessors, self.hurried)
         assert estimate
         weights = space.constant(lowering.key, lowering.units, lambda: pack_convolution(lowering))
         (down, across), (batch, _, height, _) = grid_of(lowering, shape), block.shape
@@ -130,6 +138,9 @@ class Convolution(NamedTuple):
                 layer = self._layer(space, group, loop, split)
                 # Each crew of producers must get a stage.
                 layer["turns"] = min(shape.turns, loop.stages * jobs["count"].min())
+                # Where there is no wait, more than the first stages' weights would hold up their pixels.
+                waits = len(jobs) * shape.splits * len(lowering.groups) <= space.multiprocessors
+                layer["early"] = min(layer["slots"][0], space.build.producer_warps if waits else EARLY_STAGES)
                 record = self._record(space, layer, self._layout(group, partials), prologues, loop)
                 tables.append(table := jobs.copy())
                 for name, value in record.items():

@@ -9,7 +9,7 @@ from unetcl.backends.opencl.families.nvidia.general.build import Build
 from unetcl.backends.opencl.families.nvidia.general.convolution import Convolution
 from unetcl.backends.opencl.families.nvidia.general.records import ARENA, BUFFERS, FIRST_SET
 from unetcl.backends.opencl.families.nvidia.general.scalings import Norm
-from unetcl.backends.opencl.families.nvidia.general.schedule import queue
+from unetcl.backends.opencl.families.nvidia.general.schedule import during_copies, queue
 from unetcl.backends.opencl.families.nvidia.general.transfers import (
     Delivery,
     Import,
@@ -115,16 +115,22 @@ def _transfers(plan: Plan, start: int, stop: int) -> list[Work]:
 
 def _complete(launch: Launch, step: Step, visible: list[Memory], plan: Plan, build: Build) -> Launch:
     space = Space(build, plan.hardware.compute_units, visible)
-    layers = [
-        layer.describe(space)
-        for layer in step.layers
-        if not (isinstance(layer, Norm) and is_inline(layer.scaling) and layer.output not in visible)
-    ]
     first, last = step.layers[0], step.layers[-1]
     image_bytes = first.pixels.memory.nbytes if isinstance(first, Import) else 0
     result_bytes = 0
     if isinstance(last, Delivery):
         plan.parcel, result_bytes = last.parcel, last.pixels * (1 if last.export.threshold is not None else 4)
+    works = [
+        layer
+        for layer in step.layers
+        if not (isinstance(layer, Norm) and is_inline(layer.scaling) and layer.output not in visible)
+    ]
+    cycles = [each.cycles(space.multiprocessors) if isinstance(each, Convolution) else 0 for each in works]
+    hurried = np.logical_or(*during_copies(np.array(cycles), image_bytes, result_bytes))
+    layers = [
+        (each._replace(hurried=True) if hurry and isinstance(each, Convolution) else each).describe(space)
+        for each, hurry in zip(works, hurried, strict=True)
+    ]
     jobs = queue(layers, space, image_bytes, result_bytes)
     plan.paths[launch.family] |= space.paths
     makers = [make for _, make in space.constants.values()]

@@ -118,11 +118,14 @@ def coefficient_units(channels: int) -> int:
 
 
 def pack_prologue(prologue: Prologue, norm: ops.GroupNorm | None, channels: int) -> Array:
-    """[four channels][scale, shift, slope][channel], for what follows the scaling or the statistics."""
+    """[four channels][scale, shift, bend][channel], for what follows the scaling or the statistics."""
     table = np.zeros((3, ceil_div(channels, 8) * 8), np.float32)
     scale, shift = (prologue.affine.scale, prologue.affine.shift) if prologue.affine else (1, 0)
     table[0, :channels], table[1, :channels] = (
         (norm.gamma * scale, norm.beta * scale + shift) if norm else (scale, shift)
     )
-    table[2, :channels] = slopes(prologue.activation)
+    slope = np.asarray(slopes(prologue.activation), np.float64)
+    mean = np.where(slope == -1, 2.0**-30, (1 + slope) / 2)  # of the slopes above and below zero
+    table[:2, :channels] *= mean
+    table[2, :channels] = (1 - slope) / 2 / np.abs(mean)
     return table.reshape(3, -1, 4).transpose(1, 0, 2)

@@ -38,7 +38,9 @@ JOB = np.dtype(
 TOTALS = np.dtype([*_fields("u4", "at channels"), ("quantum", "f4", 2)])
 LAYER = _card(
     *_fields("u8", "output pooled"),
-    *_fields("u4", "kind segments prologues stages height width pixels planes ring slot_size slots reloads"),
+    *_fields("u4", "kind segments prologues stages height width pixels planes ring slot_size"),
+    *_fields("u2", "slots early"),
+    ("reloads", "u4"),
     *_fields("u2", "phases_y phases_x tile_height tile_width"),
     *_fields("u4", "tiles_across second_weights"),
     ("activation", "i4, f4, f4"),

@@ -23,17 +23,22 @@ class _Writer(NamedTuple):
     finished: Array  # when each counter, and all before it, should be
 
 
-def _timetable(layers: Sequence[Jobs], upload: float, download: float) -> list[tuple[float, float]]:
+def during_copies(cycles: Array, image_bytes: int, result_bytes: int) -> tuple[Array, Array]:
+    """Of layers that take these cycles, those that run as the host copies the image in, and the result out."""
+    ends = np.cumsum(cycles)
+    head = ends - cycles < image_bytes * UPLOAD_CYCLES
+    return head, (ends[-1] - ends < result_bytes * DOWNLOAD_CYCLES) & ~head
+
+
+def _timetable(layers: Sequence[Jobs], image_bytes: int, result_bytes: int) -> list[tuple[float, float]]:
     """When each layer should start, and for how long it should run, in cycles.
 
-    Layers follow each other, but for the first and the last few. Those go down the batch together, for as
-    long as the host takes to copy the image in and the result out.
+    Layers follow each other, but for those that run during the copies. They go down the batch together.
     """
     cycles = np.array([layer.cycles for layer in layers])
     starts, spans = np.cumsum(cycles) - cycles, cycles.copy()
-    total, head = cycles.sum(), starts < upload
-    tail = (total - starts - cycles < download) & ~head
-    starts[head], spans[head] = 0, upload
+    head, tail = during_copies(cycles, image_bytes, result_bytes)
+    starts[head], spans[head] = 0, image_bytes * UPLOAD_CYCLES
     if tail.any():
         starts[tail], spans[tail] = starts[tail][0], cycles[tail].sum()
     return list(zip(starts.tolist(), spans.tolist(), strict=True))
@@ -42,7 +47,7 @@ def _timetable(layers: Sequence[Jobs], upload: float, download: float) -> list[t
 def queue(layers: Sequence[Jobs], space: Space, image_bytes: int, result_bytes: int) -> Array:
     """With `image_bytes`, the first layer imports the image as the host copies it."""
     writers: dict[Resource, _Writer] = {}
-    timetable = _timetable(layers, image_bytes * UPLOAD_CYCLES, result_bytes * DOWNLOAD_CYCLES)
+    timetable = _timetable(layers, image_bytes, result_bytes)
     times = []
     for index, (layer, (start, span)) in enumerate(zip(layers, timetable, strict=True)):
         jobs, count = layer.jobs, int(layer.bands.max()) + 1

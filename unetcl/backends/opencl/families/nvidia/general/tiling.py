@@ -16,7 +16,8 @@ from unetcl.graph.shape import ceil_div
 SPLITS = 2, 3, 4, 6, 8
 LEAST_SLOTS = 4.5  # a stage takes more than one chunk only while this many fit in local memory
 # The model's constants, in cycles, as fitted on an H200.
-TAP_CYCLES, STAGE_CYCLES, START_CYCLES, SPLIT_CYCLES, LONGEST_JOB = 60, 250, 1000, 3000, 70000
+TAP_CYCLES, STAGE_CYCLES, START_CYCLES, SPLIT_CYCLES, LONGEST_JOB = 60, 250, 1400, 3000, 70000
+HURRIED_JOB = 18000
 L2_BYTES = 45  # in a cycle, to one multiprocessor
 CHUNK_TAPS, LEAD_TAPS = 2, 20  # what a chunk costs beyond its taps; and hearing that partials are stored
 TAIL_WAVES = 0.35  # of idleness, as a layer ends
@@ -175,7 +176,7 @@ def _tile_cycles(lowering: Lowering, shape: TileShape, loop: Mainloop) -> float:
         products = taps * max(pixels / 2 * (1 if shape.alternate else groups), TAP_CYCLES)
         products += STAGE_CYCLES * segment.stages
         producing = (
-            300 * segment.stages + 50 * units + segment.prepared * (400 * segment.stages + 170 * units)
+            300 * segment.stages + 50 * units + segment.prepared * (550 * segment.stages + 130 * units)
         )
         groups = 1 if shape.alternate else groups
         times = (
@@ -190,7 +191,8 @@ def _tile_cycles(lowering: Lowering, shape: TileShape, loop: Mainloop) -> float:
     return cycles + 600 + (45 + 80 * curved) * shape.rows + bool(block.scaling) * (500 + 30 * shape.rows)
 
 
-def cost(lowering: Lowering, shape: TileShape, multiprocessors: int) -> Cost | None:
+def cost(lowering: Lowering, shape: TileShape, multiprocessors: int, hurried: bool = False) -> Cost | None:
+    """A `hurried` layer has short jobs, so that those of the next can follow closely."""
     loops = [mainloops(lowering, group, shape) for group in lowering.groups]
     if not all(loops):
         return None
@@ -216,7 +218,7 @@ def cost(lowering: Lowering, shape: TileShape, multiprocessors: int) -> Cost | N
     longest = (
         1
         if shape.splits > 1 or shape.alternate
-        else max(1, min(in_image, MOST_TILES, int(LONGEST_JOB / tile)))
+        else max(1, min(in_image, MOST_TILES, int((HURRIED_JOB if hurried else LONGEST_JOB) / tile)))
     )
     return min(with_run(run) for run in (1, 2, 3, 4, 6, 8, 16) if run <= longest)
 
