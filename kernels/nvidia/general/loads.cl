@@ -122,10 +122,15 @@ INLINE void load_halo(uint to, ulong from, Share share, Sharing sharing, uint he
     while ((passes -= PASSES_TOGETHER) > 0);
 }
 
+#define ASK_AHEAD 2  // stages
+
 // Where the ring has room, a crew prepares a stage only after its next is on its way; but not its first or last.
 INLINE void load_stages(const Worker *w, Crew crew, Walk *walk, uint2 wait) {
     const Early early = early_weights(w, walk);
     const bool can_lag = walk->ring.slots > 2 * crew.turns;
+    // Reading the next record takes longer than the consumers need for a full ring. But producers that prepare have no
+    // time to spare, and short jobs should go to whoever is free.
+    const uint ahead = w->id == CONSUMERS && !walk->prepared && walk->stages >= walk->ring.slots + ASK_AHEAD ? ASK_AHEAD : 0;
     bool lags = false;
     Loaded behind = {0};
     ROLLED for (; walk->done < walk->stages; walk->tile++) ROLLED for (const local Segment *s = SEGMENTS(w); is_segment(walk, s); s++) {
@@ -138,6 +143,7 @@ INLINE void load_stages(const Worker *w, Crew crew, Walk *walk, uint2 wait) {
         ulong from = s->tensor + ((long)share.plane * s->pixels + (share.y * (int)s->width + share.x)) * PIXEL_BYTES
             + (HALF ? 0 : w->id % 2 * 16);
         ROLLED for (uint n = 0, plane = share.plane; n < weights.stages; n++, from += stage_bytes, plane += stage_planes, step_by(walk, 1)) {
+            if (walk->done == walk->stages - ahead) ask_for_job(w);
             if ((walk->done & crew.turns - 1) != crew.turn) continue;
             const bool is_first = walk->done < crew.turns;
             const Loaded loaded = {stage_at(w, walk) + 16 * share.at, share.y, share.y_end, sharing, plane < planes ? height : 0,
@@ -156,6 +162,7 @@ INLINE void load_stages(const Worker *w, Crew crew, Walk *walk, uint2 wait) {
             lags = !at_once;
         }
     }
+    if (!ahead) ask_for_job(w);
 }
 
 // The producers' part of a convolution.
@@ -165,7 +172,6 @@ INLINE void produce(const Worker *w, uint2 wait) {
     sync_producers();
     Walk walk = start_walk(w);
     load_stages(w, crew_of(w, walk.full / 2 + 1), &walk, wait);
-    ask_for_job(w);
     if (w->id == CONSUMERS + 32) HEADER(w)->phases = phases_after(w, &walk);
     // The next record replaces the last job's, so the consumers must have left that. A longer job has seen them do so.
     if (walk.stages <= walk.ring.slots) await_barrier(BARRIER(w, EMPTY, 0), w->context->phases >> EMPTY * MOST_STAGES & 1);

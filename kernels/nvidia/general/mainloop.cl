@@ -16,6 +16,7 @@ typedef struct {
     const local uint2 *taps;
     uint2 first_taps[3];
     uint count, weights, pixels, row;
+    uint small_weights, small_pixels;  // in fp32: from those to the operands of the small products
 } Products;
 
 #if WGMMA
@@ -40,17 +41,17 @@ INLINE void each_tap(float *d, Products p, const int rows, const bool tf32) {
 }
 
 // In fp32 the small products come first.
-INLINE void multiply(const Worker *w, float *d, Products p, const local Segment *s, const int rows) {
+INLINE void multiply(const Worker *w, float *d, Products p, const int rows) {
     if (!HALF) {
         Products small = p;
-        small.weights += s->chunk_size / 2, small.pixels += 2 * s->region;
+        small.weights += p.small_weights, small.pixels += p.small_pixels;
         each_tap(d, small, rows, false);
     }
     each_tap(d, p, rows, !HALF);
 }
 
 #else
-INLINE void multiply(const Worker *w, float *d, Products p, const local Segment *s, const int rows) {
+INLINE void multiply(const Worker *w, float *d, Products p, const int rows) {
     const uint lane = w->id % 32, weights = p.weights + w->id / 32 % 4 * 32 + lane / 8 % 2 * 16 + lane / 16 * 8 + lane % 8;
     ROLLED for (uint n = 0; n < p.count; n++) {
         const uint2 tap = p.taps[n];
@@ -65,45 +66,57 @@ INLINE void multiply(const Worker *w, float *d, Products p, const local Segment 
 }
 #endif
 
-INLINE void multiply_stage(const Worker *w, float *d, Products p, const local Segment *s, uint rows) {
-    if (rows == MOST_ROWS) multiply(w, d, p, s, MOST_ROWS);
-    else if (rows == 4) multiply(w, d, p, s, 4);
-    else multiply(w, d, p, s, 8);
+INLINE void multiply_stage(const Worker *w, float *d, Products p, uint rows) {
+    if (rows == MOST_ROWS) multiply(w, d, p, MOST_ROWS);
+    else if (rows == 4) multiply(w, d, p, 4);
+    else multiply(w, d, p, 8);
 }
 
 // Tensor cores round their sums toward zero, which adds up over thousands of products. So in fp32 they sum only one
 // stage, and the stages are added in ordinary arithmetic.
-INLINE void multiply_and_wait(const Worker *w, float *sums, Products p, const local Segment *s, uint rows) {
+INLINE void multiply_and_wait(const Worker *w, float *sums, Products p, uint rows) {
     float part[SUMS];
     EACH(i, SUMS) part[i] = 0.0f;
     if (!HALF) await_products(part);
-    multiply_stage(w, HALF ? sums : part, p, s, rows);
+    multiply_stage(w, HALF ? sums : part, p, rows);
     await_products(HALF ? sums : part);
     if (!HALF) EACH(i, SUMS) sums[i] += part[i];
+}
+
+// What a consumer needs of a segment. It reads one ahead, which may be past the last.
+typedef struct { Operands operands; uint stages, taps, row, chunk_size, region; } Upcoming;
+
+INLINE Upcoming upcoming(const Worker *w, const local Segment *s) {
+    const Upcoming next = {s->operands[w->warp / 4], s->stages, s->taps, s->row, s->chunk_size, s->region};
+    return next;
 }
 
 // Of one tile, of which this warp group takes every `stride`th stage.
 INLINE void sum_products(const Worker *w, Walk *walk, float *sums, uint rows, uint stride) {
     if (HALF) await_products(sums);
-    const uint group = w->warp / 4, set = walk->full + walk->prepared * READY;
+    const uint set = walk->full + walk->prepared * READY;
     const local Segment *s = SEGMENTS(w);
-    uint n = group & stride - 1;
+    uint n = w->warp / 4 & stride - 1;
     if (n) step_by(walk, 1), find_stage(walk, &s, &n);
+    Upcoming next = upcoming(w, s);
     ROLLED do {
-        const Operands o = s->operands[group];
-        const uint count = warp_uniform(s->stages), taps = warp_uniform(o.count), last_taps = warp_uniform(o.last_count);
-        Products p = {(const local uint2 *)(RECORD(w) + s->taps), .row = warp_uniform(s->row)};
+        const Operands o = next.operands;
+        const uint count = warp_uniform(next.stages), taps = warp_uniform(o.count), last_taps = warp_uniform(o.last_count);
+        Products p = {(const local uint2 *)(RECORD(w) + next.taps), .row = warp_uniform(next.row),
+                      .small_weights = next.chunk_size / 2, .small_pixels = 2 * next.region};
+        next = upcoming(w, ++s);
         ROLLED do {
             const uint start = stage_at(w, walk) / 16;
             p.count = n + 1 == count ? last_taps : taps, p.weights = start + o.weights, p.pixels = start + o.pixels;
             EACH(i, 3) p.first_taps[i] = p.taps[i];
             await_barrier(BARRIER(w, set, walk->slot), phase_of(walk, set));
-            multiply_and_wait(w, sums, p, s, rows);
+            multiply_and_wait(w, sums, p, rows);
             arrive_if(w->id % 32 < stride, BARRIER(w, EMPTY, walk->slot));
             step_by(walk, stride);
         } while ((n += stride) < count);
-        n -= count, s++;
-    } while (find_stage(walk, &s, &n));
+        n -= count;
+        if (n && warp_uniform(next.stages) == 1) n = 0, next = upcoming(w, ++s);  // the other warp group's
+    } while (is_segment(walk, s));
 }
 
 // The consumers' part of a convolution.

@@ -7,10 +7,11 @@ import numpy as np
 
 from unetcl.graph.shape import Array, ceil_div
 
+WORD = "u1"
 PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
 PIECES, LEAST_PIECE = 24, 64 << 10  # on one core; bytes
-FIRST_SHARED, MOST_SHARED = 512 << 10, 3 << 20  # pieces of a streamed image, on several cores
-LEAD = 256 << 10  # bytes of it
+FIRST_PIECE, LARGEST_PIECE = 768 << 10, 3 << 20  # on several
+LEAST_HURRIED = 512 << 10  # bytes that are shared where the GPU waits for them
 LEAST_SHARED, LEAST_THREADS = 2 << 20, 4  # bytes
 
 Copy = Callable[[Array, Array], None]  # to, from; both are bytes
@@ -28,16 +29,15 @@ def copy_for(nbytes: int, least_shared: int = LEAST_SHARED) -> Copy:
 
 
 def way_to_stream(nbytes: int) -> list[tuple[Copy, slice]]:
-    """The start is copied on one core, so that the GPU has work while the others wake. Each takes some
-    10 µs to wake, and OpenCV wakes one for each 64 KB, so the pieces grow."""
-    copy = copy_for(nbytes - LEAD, FIRST_SHARED)
-    done = nbytes if copy is np.copyto else LEAD
-    way: list[tuple[Copy, slice]] = [(np.copyto, at) for at in pieces(done, max(done // PIECES, LEAST_PIECE))] if done else []
-    size = FIRST_SHARED
+    """OpenCV wakes a thread for each 64 KB, and each takes some 10 µs to wake. So shared pieces grow."""
+    copy = copy_for(nbytes, LEAST_HURRIED)
+    if copy is np.copyto:
+        return [(copy, at) for at in pieces(nbytes, max(nbytes // PIECES, LEAST_PIECE))]
+    way, done, size = [], 0, FIRST_PIECE
     while done < nbytes:
         stop = done + size if nbytes - done >= 1.5 * size else nbytes
         way.append((copy, slice(done, stop)))
-        done, size = stop, min(size * 3 // 2 // PAGE * PAGE, MOST_SHARED)
+        done, size = stop, min(size * 3 // 2 // PAGE * PAGE, LARGEST_PIECE)
     return way
 
 
@@ -49,8 +49,8 @@ def _shared_copy() -> Copy | None:
         def copy(target: Array, source: Array) -> None:
             whole = len(source) // PAGE * PAGE
             # OpenCV copies on one thread, but thresholds on all. This threshold changes no byte.
-            rows, into = source[:whole].reshape(-1, PAGE), target[:whole].reshape(-1, PAGE)
-            cv2.threshold(rows, 0, 0, cv2.THRESH_TOZERO, into)
+            rows, into = np.ascontiguousarray(source[:whole]).reshape(-1, PAGE), target[:whole].reshape(-1, PAGE)
+            cv2.threshold(rows.view(WORD), 0, 0, cv2.THRESH_TOZERO, into.view(WORD))
             target[whole:] = source[whole:]
 
         if cv2.getNumThreads() >= LEAST_THREADS:

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from unetcl.backends.opencl.planning.plan import Memory, Plan
-from unetcl.backends.opencl.runtime.copying import PAGE, copy_for, pieces
+from unetcl.backends.opencl.runtime.copying import LEAST_HURRIED, PAGE, copy_for, pieces
 from unetcl.backends.opencl.runtime.devices import opencl_library
 from unetcl.backends.opencl.runtime.executable import Executable, decoded
 from unetcl.errors import DeviceError
@@ -20,7 +20,6 @@ from unetcl.graph.shape import Array, ceil_div
 Call = tuple[Any, tuple[Any, ...]]
 # Bytes. One piece travels to the device while the next enters pinned memory: on one core, and on several.
 PIECE, SHARED_PIECE = 256 << 10, 2 << 20
-LEAST_SHARED = 512 << 10  # lower than elsewhere, since the device has nothing to do until the copy ends
 MOST_PINNED = 1 << 28  # larger transfers are left to the driver
 
 
@@ -78,7 +77,7 @@ class StagedRun:
             handle = ctypes.c_void_p(kernel.int_ptr)
             return library.clEnqueueNDRangeKernel, (queue, handle, len(sizes[0]), None, *shape, *no_events)
 
-        self._copy = copy_for(pixels.nbytes, LEAST_SHARED)
+        self._copy = copy_for(pixels.nbytes, LEAST_HURRIED)
         self._uploads = [
             (at, copy(library.clEnqueueWriteBuffer, plan.inputs[0], 0, self._bytes[at], at.start))
             for at in pieces(pixels.nbytes, PIECE if self._copy is np.copyto else SHARED_PIECE)

@@ -8,6 +8,7 @@ import numpy as np
 
 from unetcl.backends.opencl.families.nvidia.general import records
 from unetcl.backends.opencl.families.nvidia.general.build import CONSUMERS, UNIT, Build
+from unetcl.backends.opencl.families.nvidia.general.cost import cost
 from unetcl.backends.opencl.families.nvidia.general.lowering import Group, Lowering
 from unetcl.backends.opencl.families.nvidia.general.packing import (
     beyond_slope,
@@ -20,7 +21,6 @@ from unetcl.backends.opencl.families.nvidia.general.tiling import (
     Mainloop,
     Segment,
     TileShape,
-    cost,
     grid_of,
     mainloops,
 )

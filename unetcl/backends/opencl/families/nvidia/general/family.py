@@ -10,12 +10,13 @@ from unetcl.backends.engine import Precision
 from unetcl.backends.opencl.families.nvidia.general import launches
 from unetcl.backends.opencl.families.nvidia.general.build import Build
 from unetcl.backends.opencl.families.nvidia.general.convolution import Convolution
+from unetcl.backends.opencl.families.nvidia.general.cost import tile_shapes
 from unetcl.backends.opencl.families.nvidia.general.lowering import Lowering
 from unetcl.backends.opencl.families.nvidia.general.maps import Map, can_map
 from unetcl.backends.opencl.families.nvidia.general.packing import beyond_slope
 from unetcl.backends.opencl.families.nvidia.general.scalings import can_finish, finishing
 from unetcl.backends.opencl.families.nvidia.general.sums import Sum
-from unetcl.backends.opencl.families.nvidia.general.tiling import TileShape, tile_shapes
+from unetcl.backends.opencl.families.nvidia.general.tiling import TileShape
 from unetcl.backends.opencl.families.nvidia.general.work import Work
 from unetcl.backends.opencl.planning.family import Family, Trial
 from unetcl.backends.opencl.planning.hardware import Hardware

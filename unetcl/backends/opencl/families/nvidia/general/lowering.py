@@ -14,7 +14,6 @@ from unetcl.graph.blocks import ConvBlock, Operand
 from unetcl.graph.shape import Array, ceil_div
 
 SLOTS = 8  # in a tile
-LEAST_PLANES = 2
 IMAGE_CHANNELS = 4  # at most
 
 Share = Literal["all", "leading bits", "rest"]  # of each weight
@@ -56,11 +55,10 @@ class Lowering:
         self.phases_z = self.depth.stride if self.transposed else 1
 
         # Rows of phases fill a tile that a narrow layer or a small group would leave partly empty.
-        narrow = max(
-            LEAST_PLANES if conv.groups == 1 and block.kernel[0] > 1 else 2,
-            ceil_div(block.shape.channels // conv.groups, 8),
-        )
-        rows = 8 if narrow == 1 else 4 if narrow == 2 else 2 if narrow <= 4 else 1
+        narrow = ceil_div(block.shape.channels // conv.groups, 8)
+        rows = 4 if narrow <= 2 else 2 if narrow <= 4 else 1
+        if narrow == 1 and build.half and conv.groups == 1 and block.kernel[0] > 1:
+            rows = 8
         upsampled = any(source.upsampled for source in block.sources)
         self.phases = conv.stride if self.transposed else (max(rows, 1 + upsampled), 1)
         if not self.transposed:

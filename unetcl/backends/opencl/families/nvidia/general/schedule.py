@@ -24,7 +24,7 @@ class _Writer(NamedTuple):
 
 
 def during_copies(cycles: Array, image_bytes: int, result_bytes: int) -> tuple[Array, Array]:
-    """Of layers that take these cycles, those that run as the host copies the image in, and the result out."""
+    """Of layers that take these cycles, those that run as the host copies in, and as it copies out."""
     ends = np.cumsum(cycles)
     head = ends - cycles < image_bytes * UPLOAD_CYCLES
     return head, (ends[-1] - ends < result_bytes * DOWNLOAD_CYCLES) & ~head

@@ -1,26 +1,19 @@
-"""How a convolution is cut into tiles and stages, and a rough model of what each way costs."""
+"""How a convolution is cut into tiles and stages."""
 
 import bisect
 import itertools
-import math
 from typing import NamedTuple
 
-from unetcl.backends.opencl.families.nvidia.general.build import UNIT, Build
+from unetcl.backends.opencl.families.nvidia.general.build import Build
 from unetcl.backends.opencl.families.nvidia.general.lowering import Group, Lowering, Term
 from unetcl.backends.opencl.families.nvidia.general.packing import coefficient_units
-from unetcl.backends.opencl.families.nvidia.general.records import CARD_UNITS, MOST_STAGES, MOST_TILES
+from unetcl.backends.opencl.families.nvidia.general.records import CARD_UNITS, MOST_STAGES
 from unetcl.backends.opencl.families.nvidia.general.taps import Halo
 from unetcl.graph.ops import Pair
 from unetcl.graph.shape import ceil_div
 
-SPLITS = 2, 3, 4, 6, 8
 LEAST_SLOTS = 4.5  # a stage takes more than one chunk only while this many fit in local memory
-# The model's constants, in cycles, as fitted on an H200.
-TAP_CYCLES, STAGE_CYCLES, START_CYCLES, SPLIT_CYCLES, LONGEST_JOB = 60, 250, 1400, 3000, 70000
-HURRIED_JOB = 18000
-L2_BYTES = 45  # in a cycle, to one multiprocessor
 CHUNK_TAPS, LEAD_TAPS = 2, 20  # what a chunk costs beyond its taps; and hearing that partials are stored
-TAIL_WAVES = 0.35  # of idleness, as a layer ends
 
 
 class TileShape(NamedTuple):
@@ -40,10 +33,6 @@ class TileShape(NamedTuple):
     def rows(self) -> int:
         """That a consumer warp group finishes."""
         return self.height >> self.alternate
-
-
-_WAYS = [(height, wide, False) for height in (4, 8, 16) for wide in (False, True)]
-_WAYS += [(height, False, True) for height in (8, 16)]
 
 
 class Segment(NamedTuple):
@@ -153,92 +142,3 @@ def _mainloop(
     slots -= slots % 2 * shape.alternate  # a slot keeps to one warp group
     loop = Mainloop(segments, slot_size, slots)
     return loop if slots >= 2 and loop.stages > shape.alternate else None
-
-
-class Cost(NamedTuple):
-    cycles: float  # of the layer, on the whole GPU
-    job_cycles: float
-    run: int  # tiles in a job
-
-
-def _tile_cycles(lowering: Lowering, shape: TileShape, loop: Mainloop) -> float:
-    """A stage takes the longest of its products, its local traffic, its loads and its preparation."""
-    build, block, pixels = lowering.build, lowering.block, 8 * shape.height
-    passes, cycles = 1 if build.half and build.wgmma else 2, 0.0
-    for segment in loop.segments:
-        taps, groups = (
-            passes * len(segment.term.piece.taps) * segment.chunks,
-            2 if segment.only is None else 1,
-        )
-        halo = segment.chunks * segment.term.piece.planes(build) * segment.halo.rows * segment.halo.columns
-        size = halo * build.pixel_bytes + UNIT * (1 + shape.wide) * segment.chunks * segment.chunk_size(build)
-        units = halo / build.sharers(shape.turns)
-        products = taps * max(pixels / 2 * (1 if shape.alternate else groups), TAP_CYCLES)
-        products += STAGE_CYCLES * segment.stages
-        producing = (
-            300 * segment.stages + 50 * units + segment.prepared * (550 * segment.stages + 130 * units)
-        )
-        groups = 1 if shape.alternate else groups
-        times = (
-            max(products / 2, taps * pixels / 2) if shape.alternate else products,
-            taps * groups * (16 + pixels / 4) + size / 128 + segment.prepared * halo * passes / 3,
-            size / L2_BYTES,
-            producing / shape.turns,
-        )
-        cycles += max(*times, (products + producing + 1200 * segment.stages) / loop.slots)
-    curved = bool(block.activation and block.activation.kind not in ("relu", "leaky_relu"))
-    cycles += 500 * shape.alternate
-    return cycles + 600 + (45 + 80 * curved) * shape.rows + bool(block.scaling) * (500 + 30 * shape.rows)
-
-
-def cost(lowering: Lowering, shape: TileShape, multiprocessors: int, hurried: bool = False) -> Cost | None:
-    """A `hurried` layer has short jobs, so that those of the next can follow closely."""
-    loops = [mainloops(lowering, group, shape) for group in lowering.groups]
-    if not all(loops):
-        return None
-    tile = sum(max(_tile_cycles(lowering, shape, each[n]) for n in (0, -1)) for each in loops) / len(loops)
-    in_image = math.prod(grid_of(lowering, shape))
-    tiles = in_image * lowering.block.shape.batch * len(loops) // lowering.phases_z * shape.splits
-    tiles = tiles * len(lowering.first_planes) // (1 + shape.wide)
-    merging = (SPLIT_CYCLES + 80 * shape.rows * (shape.splits - 1)) * (shape.splits > 1)
-    first = (
-        900
-        + 8 * loops[0][-1].slot_size / L2_BYTES
-        + (900 + 300 * shape.turns) * any(each.prepared for each in loops[0][-1].segments)
-        + 150 * shape.turns
-    )
-
-    def with_run(run: int) -> Cost:
-        job, waves = first + run * tile, tiles / run / multiprocessors
-        if waves <= 1:  # it starts while it waits for its inputs
-            return Cost((job + merging) * (0.9 + 0.1 * waves), job + merging, run)
-        job += START_CYCLES
-        return Cost(job * (max(waves, 1.6) + TAIL_WAVES) + merging, job + merging, run)
-
-    longest = (
-        1
-        if shape.splits > 1 or shape.alternate
-        else max(1, min(in_image, MOST_TILES, int((HURRIED_JOB if hurried else LONGEST_JOB) / tile)))
-    )
-    return min(with_run(run) for run in (1, 2, 3, 4, 6, 8, 16) if run <= longest)
-
-
-def tile_shapes(lowering: Lowering, multiprocessors: int) -> list[TileShape]:
-    """Those worth trying, the cheapest by the model first."""
-    block, found = lowering.block, {}
-    can_be_wide = len(lowering.first_planes) % 2 == 0 and block.conv.groups == 1
-    chunks = min(sum(term.chunks for term in group.terms) for group in lowering.groups)
-    for height, wide, alternate in _WAYS:
-        if (height > 4 and height // 2 * lowering.phases[0] >= block.shape.height) or wide > can_be_wide:
-            continue
-        shape = TileShape(height, wide, alternate)
-        jobs = math.prod(grid_of(lowering, shape)) * block.shape.batch * len(lowering.first_planes) >> wide
-        if alternate and (chunks < 2 or jobs > 2 * multiprocessors):
-            continue
-        most = min(chunks // 2, multiprocessors / jobs)
-        for splits in (1, *(each for each in SPLITS if each <= most)):
-            for turns in (1, 2)[: 1 + lowering.build.half]:
-                shape = shape._replace(splits=splits, turns=turns)
-                if estimate := cost(lowering, shape, multiprocessors):
-                    found[shape] = estimate.cycles
-    return sorted(found, key=found.__getitem__)
