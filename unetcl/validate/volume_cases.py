@@ -37,6 +37,8 @@ def volume_cases(full: bool = False) -> Iterator[Case]:
     for stride in (1, 1, 1), (2, 2, 2):  # slices that are large enough to be cut into parts
         yield case_of("volume", Shape(1, 1, 5, 27, 38), normed, inputs=40, outputs=32, stride=stride)
     yield case_of("volume", ODD, normed, inputs=24, outputs=48, groups=3)
+    far_apart = case_of("volume", Shape(1, 1, 3, 5, 30), normed, kernel=(5, 3, 3), dilation=(1, 24, 24))
+    yield replace(far_apart, units=1)
     yield replace(case_of("volume", ODD, normed, mean=100), fp16=False)
     yield case_of("volume", ODD, pieces.inverted, width=20, kernel=(5, 3, 3), stride=(2, 1, 1))
     for width in 16, 5:

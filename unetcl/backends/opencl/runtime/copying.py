@@ -49,7 +49,10 @@ def _shared_copy() -> Copy | None:
         def copy(target: Array, source: Array) -> None:
             whole = len(source) // PAGE * PAGE
             # OpenCV copies on one thread, but thresholds on all. This threshold changes no byte.
-            rows, into = np.ascontiguousarray(source[:whole]).reshape(-1, PAGE), target[:whole].reshape(-1, PAGE)
+            rows, into = (
+                np.ascontiguousarray(source[:whole]).reshape(-1, PAGE),
+                target[:whole].reshape(-1, PAGE),
+            )
             cv2.threshold(rows.view(WORD), 0, 0, cv2.THRESH_TOZERO, into.view(WORD))
             target[whole:] = source[whole:]
 

@@ -114,7 +114,9 @@ class DeliveredRun(StreamedRun):
         while done < parcels:
             there = self._await(min(done + step, parcels))
             arrived = slice(done * parcel * values.itemsize, there * parcel * values.itemsize)
-            copy_for(arrived.stop - arrived.start, SHARED_OUT)(result.view(np.uint8)[arrived], values.view(np.uint8)[arrived])
+            copy_for(arrived.stop - arrived.start, SHARED_OUT)(
+                result.view(np.uint8)[arrived], values.view(np.uint8)[arrived]
+            )
             done = there
         return result
 

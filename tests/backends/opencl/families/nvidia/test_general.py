@@ -74,6 +74,19 @@ def test_one_self_test_case_of_each_kind_passes(hopper, precision, first):
     assert sum(outcome.taken for outcome in outcomes.values()) > len(outcomes) / 2
 
 
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_the_self_test_takes_every_branch_of_the_kernel(precision):
+    taken = set()
+    for case in Suite(("wgmma",), precision).cases():
+        hardware, pixels = HOPPER._replace(compute_units=case.units or 132), case.pixels(case.shape)
+        planner = Planner(
+            case.graph()[0], hardware, precision, choose_families(hardware, precision, ["wgmma"])
+        )
+        taken.update(planner.tuned(pixels.shape, pixels.dtype, case.job).paths.get("wgmma", ()))
+    assert taken >= {"alternate stages", "large record", "shortcut", "split-K", "gate", "delivery"}
+    assert ("producers in turns" in taken) == (precision == "fp16")
+
+
 @BUILDS
 @pytest.mark.parametrize(
     ("graph", "size", "paths"),

@@ -136,8 +136,6 @@ class Convolution(NamedTuple):
                 jobs["partials_counter"] = space.state(len(jobs)) + np.arange(len(jobs))
             for split, loop in enumerate(mainloops(lowering, group, shape)):
                 layer = self._layer(space, group, loop, split)
-                # Each crew of producers must get a stage.
-                layer["turns"] = min(shape.turns, loop.stages * jobs["count"].min())
                 # Where there is no wait, more than the first stages' weights would hold up their pixels.
                 waits = len(jobs) * shape.splits * len(lowering.groups) <= space.multiprocessors
                 layer["early"] = min(layer["slots"][0], space.build.producer_warps if waits else EARLY_STAGES)
@@ -243,6 +241,7 @@ class Convolution(NamedTuple):
             totals=space.totals(block.scaling),
             splits=shape.splits,
             split=split,
+            turns=shape.turns,
             second_x=shape.width - 8,
             second_y=shape.rows * shape.alternate,
             **tensor_fields(self.output),
@@ -260,9 +259,7 @@ class Convolution(NamedTuple):
         read = {segment.term.source for segment in loop.segments}
         prologues = {source: card for source, card in prologues.items() if source in read}
         tables = _Tables(CARD_UNITS * (2 + len(prologues) + 2 * len(loop.segments)))
-        segments = [
-            self._segment(space, segment, tables, int(layer["turns"][0])) for segment in loop.segments
-        ]
+        segments = [self._segment(space, segment, tables) for segment in loop.segments]
         end, cards = space.build.workspace(tables.end), {}
         for source, card in prologues.items():
             own = [segment for segment in loop.segments if segment.term.source == source]
@@ -283,18 +280,18 @@ class Convolution(NamedTuple):
         assert layer["ring"] + layer["slots"] * layer["slot_size"] <= space.build.local_units
         taken = {
             "alternate stages": self.shape.alternate,
-            "producers in turns": layer["turns"] > 1,
+            "producers in turns": self.shape.turns > 1,
             "shortcut": self.lowering.block.shortcut,
             "large record": tables.end > space.build.small_record,
         }
         space.paths.update(path for path, is_taken in taken.items() if is_taken)
         return space.record([layer, layout, *cards.values(), *segments], tables.arrays)
 
-    def _segment(self, space: Space, segment: Segment, tables: _Tables, turns: int) -> Array:
+    def _segment(self, space: Space, segment: Segment, tables: _Tables) -> Array:
         lowering, build, wide = self.lowering, space.build, self.shape.wide
         term, halo, piece = segment.term, segment.halo, segment.term.piece
         tensor, planes = self.sources[term.source], segment.stage_planes(build)
-        shares, rows = _sharing(halo, planes, build.sharers(turns), build.regions)
+        shares, rows = _sharing(halo, planes, build.sharers(self.shape.turns), build.regions)
         y_step = rows * piece.step[0]
         chunk_size, halo_size, fields = (
             segment.chunk_size(build),

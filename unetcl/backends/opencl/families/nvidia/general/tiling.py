@@ -141,4 +141,5 @@ def _mainloop(
     slots = min(room // slot_size, MOST_STAGES)
     slots -= slots % 2 * shape.alternate  # a slot keeps to one warp group
     loop = Mainloop(segments, slot_size, slots)
-    return loop if slots >= 2 and loop.stages > shape.alternate else None
+    is_shared = loop.stages >= max(shape.turns, 1 + shape.alternate)  # whoever takes turns needs one
+    return loop if slots >= 2 and is_shared else None
