@@ -122,15 +122,18 @@ INLINE void load_halo(uint to, ulong from, Share share, Sharing sharing, uint he
     while ((passes -= PASSES_TOGETHER) > 0);
 }
 
-#define ASK_AHEAD 2  // stages
+// The stage after which the last crew asks for the next job: its last. Reading a record takes longer than the consumers
+// need for a full ring, so a long job asks sooner, unless its producers have no time to spare.
+INLINE uint stage_to_ask_at(Crew crew, const Walk *walk) {
+    const uint last = walk->stages - 1 - (walk->stages & crew.turns - 1);
+    return !walk->prepared && last > walk->ring.slots ? last - 2 : last;
+}
 
 // Where the ring has room, a crew prepares a stage only after its next is on its way; but not its first or last.
 INLINE void load_stages(const Worker *w, Crew crew, Walk *walk, uint2 wait) {
     const Early early = early_weights(w, walk);
     const bool can_lag = walk->ring.slots > 2 * crew.turns;
-    // Reading the next record takes longer than the consumers need for a full ring. But producers that prepare have no
-    // time to spare, and short jobs should go to whoever is free.
-    const uint ahead = w->id == CONSUMERS && !walk->prepared && walk->stages >= walk->ring.slots + ASK_AHEAD ? ASK_AHEAD : 0;
+    const uint ask_at = w->id == THREADS - 1 ? stage_to_ask_at(crew, walk) : -1;
     bool lags = false;
     Loaded behind = {0};
     ROLLED for (; walk->done < walk->stages; walk->tile++) ROLLED for (const local Segment *s = SEGMENTS(w); is_segment(walk, s); s++) {
@@ -143,7 +146,6 @@ INLINE void load_stages(const Worker *w, Crew crew, Walk *walk, uint2 wait) {
         ulong from = s->tensor + ((long)share.plane * s->pixels + (share.y * (int)s->width + share.x)) * PIXEL_BYTES
             + (HALF ? 0 : w->id % 2 * 16);
         ROLLED for (uint n = 0, plane = share.plane; n < weights.stages; n++, from += stage_bytes, plane += stage_planes, step_by(walk, 1)) {
-            if (walk->done == walk->stages - ahead) ask_for_job(w);
             if ((walk->done & crew.turns - 1) != crew.turn) continue;
             const bool is_first = walk->done < crew.turns;
             const Loaded loaded = {stage_at(w, walk) + 16 * share.at, share.y, share.y_end, sharing, plane < planes ? height : 0,
@@ -154,15 +156,16 @@ INLINE void load_stages(const Worker *w, Crew crew, Walk *walk, uint2 wait) {
             if (walk->done >= walk->ring.early && walk->done < walk->ring.reloads) load_weights(w, walk, weights, n, crew.size);
             load_halo(loaded.at, from, share, sharing, loaded.height);
             arrive_after_copies(loaded.full);
+            if (walk->done == ask_at && !lags) ask_for_job(w);  // while the stage arrives
             if (!walk->prepared) continue;
             if (is_first && warp_uniform(LAYER(w)->prologues)) finish_coefficients(w), sync_producers();
             const bool at_once = is_first || !can_lag || walk->done + crew.turns >= walk->stages;
             if (!lags) behind = loaded;
             ROLLED for (uint left = lags + at_once; left; left--, behind = loaded) prepare_stage(w, behind);
+            if (walk->done == ask_at && lags) ask_for_job(w);
             lags = !at_once;
         }
     }
-    if (!ahead) ask_for_job(w);
 }
 
 // The producers' part of a convolution.

@@ -17,7 +17,7 @@ INLINE void fetch_next_job(const Worker *w) {
 
 // Every job calls this once, when it will soon end.
 INLINE void ask_for_job(const Worker *w) {
-    if (w->id == CONSUMERS) fetch_next_job(w);
+    if (w->id == THREADS - 1) fetch_next_job(w);
 }
 
 INLINE void copy_units(const Worker *w, uint to, ulong from, uint units) {

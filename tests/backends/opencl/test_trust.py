@@ -210,4 +210,4 @@ def test_a_step_may_take_only_its_size_from_a_tensor_that_its_trial_lacks(device
     skip = net.conv(net.input, 16)
     low = net.conv(net.add(ops.Pool("max", (2, 2), (2, 2)), skip), 16)
     net.conv(net.conv(net.conv(net.add(ops.Resize("nearest"), low, skip), 16), 16, (1, 1)), 2, (1, 1))
-    assert used(device, net.graph())[0] in trials
+    assert set(used(device, net.graph())) >= set(trials) != set()

@@ -7,7 +7,6 @@ import numpy as np
 
 from unetcl.graph.shape import Array, ceil_div
 
-WORD = "u1"
 PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
 PIECES, LEAST_PIECE = 24, 64 << 10  # on one core; bytes
 FIRST_PIECE, LARGEST_PIECE = 768 << 10, 3 << 20  # on several
@@ -50,10 +49,10 @@ def _shared_copy() -> Copy | None:
             whole = len(source) // PAGE * PAGE
             # OpenCV copies on one thread, but thresholds on all. This threshold changes no byte.
             rows, into = (
-                np.ascontiguousarray(source[:whole]).reshape(-1, PAGE),
+                source[:whole].reshape(-1, PAGE),
                 target[:whole].reshape(-1, PAGE),
             )
-            cv2.threshold(rows.view(WORD), 0, 0, cv2.THRESH_TOZERO, into.view(WORD))
+            cv2.threshold(rows, 0, 0, cv2.THRESH_TOZERO, into)
             target[whole:] = source[whole:]
 
         if cv2.getNumThreads() >= LEAST_THREADS:

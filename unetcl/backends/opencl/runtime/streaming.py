@@ -13,13 +13,12 @@ from collections.abc import Callable
 import numpy as np
 
 from unetcl.backends.opencl.planning.plan import OUTBOX, STREAM
-from unetcl.backends.opencl.runtime.copying import PAGE, copy_for, way_to_stream
+from unetcl.backends.opencl.runtime.copying import LEAST_HURRIED, PAGE, copy_for, way_to_stream
 from unetcl.backends.opencl.runtime.executable import Executable
 from unetcl.backends.opencl.runtime.staging import MOST_PINNED, StagedRun, Staging
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
-SHARED_OUT = 1 << 30
 LEAST_COPY = 16 << 10  # pixels of the result
 NOT_FINITE = 2  # a parcel's receipt
 MOST_RECLAIMED, READ_SECONDS = 512 << 10, 40e-6  # bytes of pixels; from their copy until the GPU has them
@@ -113,10 +112,9 @@ class DeliveredRun(StreamedRun):
         done, step = 0, ceil_div(LEAST_COPY, parcel)
         while done < parcels:
             there = self._await(min(done + step, parcels))
-            arrived = slice(done * parcel * values.itemsize, there * parcel * values.itemsize)
-            copy_for(arrived.stop - arrived.start, SHARED_OUT)(
-                result.view(np.uint8)[arrived], values.view(np.uint8)[arrived]
-            )
+            arrived = slice(done * parcel, there * parcel)
+            source = values[arrived].view(np.uint8)
+            copy_for(len(source), LEAST_HURRIED)(result[arrived].view(np.uint8), source)
             done = there
         return result
 

@@ -1,7 +1,5 @@
 """The kernel family for processors: the launches of kernels/cpu."""
 
-from typing import get_args
-
 from unetcl.backends.opencl.families.cpu import direct, launch, pixels, scatter, winograd
 from unetcl.backends.opencl.families.cpu.arguments import MAX_SOURCES
 from unetcl.backends.opencl.families.cpu.tile import wide_tile
@@ -11,7 +9,7 @@ from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan, Program
 from unetcl.graph import Graph, ops
-from unetcl.graph.blocks import ConvBlock, Feature
+from unetcl.graph.blocks import ConvBlock
 
 _KERNELS = (scatter, winograd, direct)  # the preferred first
 
@@ -28,7 +26,7 @@ def usual_program(hardware: Hardware) -> Program:
 
 class CpuFamily(Family):
     name = "cpu"
-    features = frozenset(get_args(Feature))
+    features = frozenset({"depth", "prelu", "prologue", "residual prologue", "scaling"})
 
     def runs_here(self) -> bool:
         return self.hardware.kind == "cpu" and self.precision == "fp32"

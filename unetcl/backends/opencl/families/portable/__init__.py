@@ -1,7 +1,5 @@
 """The portable GPU family: convolutions in plain OpenCL C 1.2, within the limits of every vendor's GPUs."""
 
-from typing import get_args
-
 from unetcl.backends.opencl.families.portable import rule
 from unetcl.backends.opencl.families.portable.groups import Choice
 from unetcl.backends.opencl.families.portable.launches import Launcher
@@ -10,12 +8,12 @@ from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.backends.opencl.planning.settings import Setting
 from unetcl.graph import Graph, ops
-from unetcl.graph.blocks import ConvBlock, Feature
+from unetcl.graph.blocks import ConvBlock
 
 
 class PortableFamily(Family):
     name = "portable"
-    features = frozenset(get_args(Feature))
+    features = frozenset({"depth", "prelu", "prologue", "residual prologue", "scaling"})
 
     @property
     def _layout(self) -> Layout:

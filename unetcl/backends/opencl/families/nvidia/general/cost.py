@@ -30,15 +30,15 @@ class Cycles(NamedTuple):
     segment: float = 590
     local_operand: float = 1.1  # times the least that the products' reads take
     local_kilobyte: float = 5.4  # of weights
-    local_pixel: float = 0.29  # of a plane, as it is loaded
+    local_pixel: float = 0.5  # of a plane, as it is loaded
     local_prepared: float = 0.66  # and as it is prepared
     global_kilobyte: float = 7.2
-    load_stage: float = 280
+    load_stage: float = 400
     load_unit: float = 15
     prepare_stage: float = 1300
     prepare_unit: float = 30
     first: float = 730  # until the first stage is there
-    first_unit: float = 130
+    first_unit: float = 90
     first_prologue: float = 250
     first_prepared_unit: float = 29
     epilogue: float = 850
@@ -136,7 +136,7 @@ def tile_shapes(lowering: Lowering, multiprocessors: int) -> list[TileShape]:
     for way in WAYS:
         too_high = way.height > 4 and way.height // 2 * lowering.phases[0] >= block.shape.height
         jobs = math.prod(grid_of(lowering, way)) * block.shape.batch * len(lowering.first_planes) >> way.wide
-        if too_high or way.wide > can_be_wide or (way.alternate and jobs > 2 * multiprocessors):
+        if too_high or way.wide > can_be_wide or (way.alternate and jobs > multiprocessors):
             continue
         most = min(chunks // 2, multiprocessors / jobs)
         for splits in (1, *(each for each in SPLITS if each <= most)):
