@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from io import FileIO
 from pathlib import Path
+from typing import IO, Any
 
 TEMPORARY = ".unetcl-"  # how the name of an unfinished file starts
+_LONGEST_READ = 1 << 30  # that every system does in one call
 
 
 @cache
@@ -21,6 +23,15 @@ def write_all(file: FileIO, data: bytes) -> None:
     """To an unbuffered file, which needs fewer system calls. A disk that fills takes a part, then raises."""
     while data:
         data = data[file.write(data) :]
+
+
+def read_at(file: IO[bytes], offset: int, size: int, lock: AbstractContextManager[Any]) -> bytes:
+    """From any thread. `lock` guards the file's position, but threads that queue for it slow to a crawl."""
+    if hasattr(os, "pread") and size <= _LONGEST_READ:
+        return os.pread(file.fileno(), size, offset)
+    with lock:
+        file.seek(offset)
+        return file.read(size)
 
 
 @contextmanager

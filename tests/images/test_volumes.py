@@ -173,7 +173,7 @@ def test_boxes_in_any_order_make_the_volume(tmp_path_factory, step, seed):
     values = np.stack([mask, mask / 2], -1).astype("f4")
     corners = [np.multiply(cell, step) for cell in np.ndindex(*-(-np.array(mask.shape) // step))]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(canvas, "UNFINISHED_BYTES", 0)
+        patch.setattr(canvas, "_MOST_PARTS", 3)
         with (
             mask_writer(folder / "m.tif", mask.shape, 5) as masks,
             probability_writer(folder / "p.npy", values.shape) as floats,

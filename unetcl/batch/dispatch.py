@@ -13,7 +13,7 @@ from unetcl.batch.stages import Coordinator, Item, Outcome
 # Does a chunk. It may leave some items, which are handed out again.
 Work = Callable[[list[Item], Coordinator], list[Item] | None]
 _LARGEST_CHUNK = 64
-_FINEST_SHARE = 64  # of a worker's work: smaller chunks would gain next to nothing, and fill no batch
+_FINEST_SHARE = 16  # of a worker's work: smaller chunks would gain little, and fill no batch
 _PATIENCE = 3.0  # seconds that a run which ends early waits for its threads
 
 

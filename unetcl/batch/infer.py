@@ -63,7 +63,7 @@ def infer(
         results = stack.enter_context(open_results(folder, settings))
         names = result_names(inputs.images, results.record.latest)
         items = [
-            Item(image.path, image.absolute, name, other_files(image.path, network))
+            Item(image.path, image.absolute, name, other_files(image.path, network), image.sidecars)
             for image, name in zip(inputs.images, names, strict=True)
         ]
         run = _Run(crew, options, results, compares, failed)

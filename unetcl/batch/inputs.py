@@ -18,7 +18,7 @@ from unetcl.batch.cases import case_of, renamed
 from unetcl.batch.record import STATE, Record
 from unetcl.batch.results import DUMP_LIST, RUN
 from unetcl.errors import InputError
-from unetcl.images.detect import advice_for_folder, is_image_name, is_store
+from unetcl.images.detect import advice_for_folder, any_sidecar, is_image_name, is_store
 from unetcl.segment.network import Network
 
 log = logging.getLogger("unetcl")
@@ -29,6 +29,7 @@ class Found(NamedTuple):
     path: str
     absolute: str
     relative: str  # to the folder that was named, and so within the results; with forward slashes
+    sidecars: bool = True  # False where its folder's listing shows none
 
 
 class Inputs(NamedTuple):
@@ -139,10 +140,10 @@ class _Search:
 
     def _images_in(self, top: str, relative: str) -> Iterator[Found]:
         for folder, within, files in self._walk(top, relative, self.recursive, set()):
-            absolute = self._absolute(folder)
+            absolute, sidecars = self._absolute(folder), any_sidecar(entry.name for entry in files)
             for entry in files:
                 if self._wanted(folder, entry.name, _is(entry.is_file)):
-                    yield Found(entry.path, absolute + entry.name, within + entry.name)
+                    yield Found(entry.path, absolute + entry.name, within + entry.name, sidecars)
 
     def _walk(
         self, folder: str, relative: str, deep: bool, above: set[str]

@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from unetcl.batch.cases import other_channels, other_files, spacing_beside
+from unetcl.batch.cases import other_files, spacing_beside
 from unetcl.batch.options import Options
 from unetcl.batch.record import stamp_of
 from unetcl.errors import InputError
 from unetcl.graph import Window
 from unetcl.graph.shape import Array
-from unetcl.images.canvas import UNFINISHED_BYTES
+from unetcl.images.canvas import CANVAS_BYTES
 from unetcl.images.chunks import KEPT_BYTES
 from unetcl.images.overlay import overlay_step
 from unetcl.images.read import open_image
@@ -31,13 +31,14 @@ _OBJECT_PIXELS, _OBJECT_BYTES = 1 << 20, 64  # objects are found in so many at o
 class Picture:
     """A small image is read at once, and its file closed."""
 
-    def __init__(self, path: str, segmenter: Segmenter, options: Options) -> None:
+    def __init__(self, path: str, segmenter: Segmenter, options: Options, sidecars: bool = True) -> None:
         self.path, self.segmenter, self.options = path, segmenter, options
         network, recipe = segmenter.network, segmenter.network.recipe
-        self.channels, files = network.graph.input_channels, (path, *other_channels(path, network))
+        self.channels, others = network.graph.input_channels, other_files(path, network)
+        files = [path, *(other for other in others if not other.endswith(".json"))]
         try:
             # Before reading, so that a change meanwhile is seen next time.
-            self.stamp = stamp_of(path, *other_files(path, network))
+            self.stamp = stamp_of(path, *others, sidecars=sidecars)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
         self._volumes = network.graph.rank == 3 or (recipe.channel_files and recipe.statistics == "stack")
@@ -52,6 +53,7 @@ class Picture:
             layout=recipe.layout,
             level=options.level,
             spacing=slide_spacing,
+            sidecars=sidecars,
         )
         try:
             self._check_fit(single_slices=self._is_npy or nifti)
@@ -166,7 +168,7 @@ class Picture:
         if self.in_memory:
             held = pixels * (stored + 8 * self.channels + 1 + 4 * classes * options.probabilities)
         else:
-            held = image.held + min(pixels * image.frames // 4, UNFINISHED_BYTES) + self._kept_bytes(stored)
+            held = image.held + min(pixels * image.frames // 4, CANVAS_BYTES) + self._kept_bytes(stored)
         if options.finds_objects:
             held += min(pixels * self.depth, _OBJECT_PIXELS) * _OBJECT_BYTES
         if self.segmenter.network.recipe.resize:

@@ -32,10 +32,10 @@ class Entry(NamedTuple):
     basis: str = ""  # as `settings`, but for the choice of files
 
 
-def stamp_of(*paths: str | Path) -> str:
+def stamp_of(*paths: str | Path, sidecars: bool = True) -> str:
     """Changes with an image's files, and with those that they draw on."""
     stamp = ":".join(map(_status, paths))
-    if others := sorted(other for path in paths for other in companions(path)):
+    if others := sorted(other for path in paths for other in companions(path, sidecars)):
         stamp += f":{zlib.crc32(' '.join(map(_status, others)).encode())}"
     return stamp
 

@@ -87,11 +87,12 @@ class Results:
 
     def is_done(self, item: Item) -> bool:
         entry = self.record.latest.get(item.name)
+        if entry is None:
+            return False
         with suppress(OSError):
-            return (
-                entry is not None
-                and entry[1:4] == (item.absolute, stamp_of(item.path, *item.others), self._settings.whole)
-                and all(signature.matches(self._prefix + file) for file, signature in entry.files.items())
+            stamp = stamp_of(item.path, *item.others, sidecars=item.sidecars)
+            return entry[1:4] == (item.absolute, stamp, self._settings.whole) and all(
+                signature.matches(self._prefix + file) for file, signature in entry.files.items()
             )
         return False
 

@@ -20,6 +20,7 @@ from unetcl.segment.segmenter import Segmenter
 from unetcl.segment.threads import ordered_map
 
 _WRITING_FOR_A_GPU = 8  # threads
+_WRITING_BYTES = 16 << 20  # a piece of a volume, and the copies that its writers make
 
 
 class Item(NamedTuple):
@@ -27,6 +28,7 @@ class Item(NamedTuple):
     absolute: str
     name: str  # what its results' names start with
     others: tuple[str, ...] = ()  # the other files of its case
+    sidecars: bool = True  # False where there are none to look for
 
 
 class Done(NamedTuple):
@@ -69,8 +71,7 @@ class Stages:
     def run(self, items: Iterable[Item], coordinator: Coordinator) -> None:
         """A file that cannot be used is an outcome; other errors end the run.
 
-        Small images of one size run as full batches, and those left over alone: each size of batch
-        would cost the engine a plan.
+        Small images of one size run as full batches.
         """
         waiting: dict[Any, list[tuple[Item, Picture]]] = defaultdict(list)
         held = 0
@@ -83,21 +84,22 @@ class Stages:
             if batch == 1:
                 self._alone(item, picture, coordinator)
                 continue
-            key = picture.size, picture.image.dtype, picture.pixels.nodata_in
+            key = batch, picture.size, picture.image.dtype, picture.pixels.nodata_in
             waiting[key].append((item, picture))
             held += picture.held
-            while len(waiting.get(key, ())) >= batch or held > self.allowance:
-                full = len(waiting.get(key, ())) >= batch
-                group = waiting.pop(key if full else next(iter(waiting)))
-                held -= sum(each.held for _, each in group)
-                self._group(group, full, coordinator)
-        for group in waiting.values():
-            self._group(group, False, coordinator)
+            while (full := len(waiting.get(key, ())) >= batch) or held > self.allowance:
+                due = key if full else next(iter(waiting))
+                held -= sum(each.held for _, each in waiting[due])
+                self._group(waiting.pop(due), due[0], coordinator)
+        for key, group in waiting.items():
+            self._group(group, key[0], coordinator)
 
     def _open(self, item: Item) -> tuple[Picture, int]:
         """The image, and how many like it make a batch."""
         with ExitStack() as on_failure:
-            picture = on_failure.enter_context(Picture(item.path, self.segmenter, self.options))
+            picture = on_failure.enter_context(
+                Picture(item.path, self.segmenter, self.options, item.sidecars)
+            )
             route = picture.route()
             on_failure.pop_all()
         batch = route.paying_batch if picture.in_memory else 1
@@ -105,12 +107,16 @@ class Stages:
             batch //= 2
         return picture, batch
 
-    def _group(self, group: list[tuple[Item, Picture]], together: bool, coordinator: Coordinator) -> None:
-        if not (together and (outcomes := self._together(group))):
-            for item, picture in group:
+    def _group(self, group: list[tuple[Item, Picture]], batch: int, coordinator: Coordinator) -> None:
+        """Each size of batch costs the engine a plan, so what fills none runs in quarters, or alone."""
+        while group:
+            count = next(count for count in (batch, batch // 4, 1) if 0 < count <= len(group))
+            some, group = group[:count], group[count:]
+            if count > 1 and (outcomes := self._together(some)):
+                coordinator.deliver(outcomes)
+                continue
+            for item, picture in some:
                 self._alone(item, picture, coordinator)
-            return
-        coordinator.deliver(outcomes)
 
     def _together(self, group: list[tuple[Item, Picture]]) -> list[Outcome] | None:
         """None if the batch fails. Each image alone then finds the one at fault, or takes less memory."""
@@ -177,11 +183,12 @@ class Stages:
         return Done(item, picture.stamp, written, signatures, outputs.only_class, outputs.foreground)
 
     def _writing_threads(self, picture: Picture) -> int:
-        """A GPU makes a large image's tiles sooner than one thread can write them."""
+        """A GPU makes a large image's pieces sooner than one thread writes them, and must not wait."""
         if picture.in_memory or self.segmenter.runner.kind != "gpu":
             return 1
-        route = picture.route()
-        return min(len(route.tiling), _WRITING_FOR_A_GPU) if isinstance(route, Route) else 1
+        if isinstance(route := picture.route(), Route):
+            return min(len(route.tiling), _WRITING_FOR_A_GPU)
+        return min((self.allowance - picture.held) // _WRITING_BYTES, _WRITING_FOR_A_GPU)
 
 
 def _naming(path: str, error: InputError) -> str:

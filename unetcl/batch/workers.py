@@ -19,12 +19,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from unetcl.errors import UnetclError
+from unetcl.heap import keep_freed_memory
 
 if TYPE_CHECKING:  # a worker sets its environment before it imports NumPy
     from unetcl.batch.stages import Coordinator, Item, Stages
 
 log = logging.getLogger("unetcl")
 _LENGTH = 8  # bytes
+_SOCKET_BYTES = 1 << 20
+_ASKED = "run", "bytes_needed", "fits", "reserve"  # a worker waits for these answers, and for no others
 _NICENESS = 10  # every worker waits for the command, so that must never wait for a core
 
 
@@ -37,6 +40,8 @@ class _Channel:
 
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
+        with suppress(OSError):  # each time that it fills, the other process must be woken
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
 
     def send(self, message: Any) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -102,8 +107,8 @@ class Worker:
                 del left[outcome.item.name]
 
         runner = stages.segmenter.runner
-        served = {name: getattr(runner, name) for name in ("run", "bytes_needed", "fits")}
-        served |= {"deliver": deliver, "advance": coordinator.advance, "reserve": coordinator.reserve}
+        served = {name: getattr(coordinator if name == "reserve" else runner, name) for name in _ASKED}
+        served |= {"deliver": deliver, "advance": coordinator.advance, "notice": _notice}
         if not self._serve(setup, items, served):
             for item in list(left.values()):
                 if not self._serve(setup, [item], served) and item.name in left:
@@ -119,8 +124,11 @@ class Worker:
             self._channel.send(items)
             while (message := self._channel.receive())[0] != "end":
                 name, *arguments = message
+                if name not in _ASKED:
+                    served[name](*arguments)
+                    continue
                 try:
-                    self._channel.send((served.get(name, _notice)(*arguments), None))
+                    self._channel.send((served[name](*arguments), None))
                 except UnetclError as error:
                     self._channel.send((None, error))
         except _Hangup:
@@ -165,13 +173,13 @@ class Link(logging.Handler):
         super().__init__()
         self._channel, self._turn = channel, threading.Lock()
         vars(self).update(facts)
-        for name in "run", "bytes_needed", "fits", "deliver", "advance", "reserve":
+        for name in *_ASKED, "deliver", "advance":
             setattr(self, name, partial(self._call, name))
 
     def _call(self, *message: Any) -> Any:
         with self._turn:
             self._channel.send(message)
-            value, error = self._channel.receive()
+            value, error = self._channel.receive() if message[0] in _ASKED else (None, None)
         if error:
             raise error
         return value
@@ -185,6 +193,7 @@ def _work(end: socket.socket) -> None:
     if hasattr(os, "nice"):
         os.nice(_NICENESS)
     os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    keep_freed_memory()
     from unetcl.batch.drafts import Drafts
     from unetcl.batch.stages import Stages
     from unetcl.segment.segmenter import Segmenter

@@ -16,37 +16,39 @@ from unetcl.graph.shape import Array
 from unetcl.images.raster import Box, Decoded, extent, within
 
 T = TypeVar("T")
+R = TypeVar("R")
 Cell = tuple[int, ...]  # a chunk's number along each axis
 
 KEPT_BYTES = 16 << 20
 _TASK_BYTES = 1 << 20  # less work than this is not worth another thread
+_cores = cache(usable_cores)
 
 
 @cache
 def _pool() -> Any:
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(usable_cores(), thread_name_prefix="unetcl-codec")
+    return ThreadPoolExecutor(_cores(), thread_name_prefix="unetcl-codec")
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def on_all_cores(function: Callable[[T], None], items: Sequence[T], total_bytes: int) -> None:
-    """Calls `function` on each item, and returns or raises once no call is under way."""
+def on_all_cores(function: Callable[[T], R], items: Sequence[T], total_bytes: int) -> list[R]:
+    """The function's result for each item. Returns or raises once no call is under way."""
     tasks = min(len(items), total_bytes // _TASK_BYTES)
 
-    def run(share: Sequence[T]) -> None:
-        for item in share:
-            function(item)
+    def run(share: Sequence[T]) -> list[R]:
+        return [function(item) for item in share]
 
     if tasks < 2 or threading.current_thread().name.startswith("unetcl-codec"):
         return run(items)
+    tasks = min(tasks, _cores())
     futures = [_pool().submit(run, items[task::tasks]) for task in range(tasks)]
-    for error in [future.exception() for future in futures]:
-        if error:
-            raise error
+    for future in reversed(futures):  # the last is likely to end last, so this thread wakes once
+        future.exception()
+    return [futures[index % tasks].result()[index // tasks] for index in range(len(items))]
 
 
 def overlaps(box: Box, chunk: Sequence[int]) -> Iterator[tuple[Cell, Box, Box]]:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import lru_cache
 from importlib.util import find_spec
@@ -32,6 +33,9 @@ _WITHOUT_HEADER_FILES = frozenset(f"{_PICTURES} {_TIFFS} npy nii gz".split())
 _IMAGE_NAME = re.compile(
     rf"\.(?:{'|'.join(f'{_PICTURES} {_TIFFS} {_MAPS} npy nii zarr'.split())}|nii\.gz)\Z", re.I
 )
+_SIDECAR_NAME = re.compile(
+    r"(?:w|\.wld|\.tab|\.rpb|_rpc\.txt|\.aux\.xml|\.msk)\0", re.I
+)  # of `_sidecar_ends`
 _START = 1024  # bytes that tell a format
 _SMALL_FILE = 120 << 10
 _TO_NIFTI = "Convert it to NIfTI, as with SimpleITK's ReadImage and WriteImage."
@@ -49,6 +53,11 @@ _OTHER = re.compile(b"|".join(b"(%s)" % mark for mark in _OTHERS), re.DOTALL)
 def is_image_name(path: Path | str) -> bool:
     """Whether a file met in a folder is meant to be an image. Its content decides how it is read."""
     return _IMAGE_NAME.search(str(path)) is not None
+
+
+def any_sidecar(names: Iterable[str]) -> bool:
+    """Whether one of a folder's files may be a sidecar. If none is, no image need look for its own."""
+    return _SIDECAR_NAME.search("\0".join([*names, ""])) is not None
 
 
 def is_store(folder: Path | str) -> bool:
@@ -107,11 +116,11 @@ def _read_file(path: Path, file: BinaryIO, request: Request, resources: ExitStac
         raster = read(data, str(path))
         # GeoJP2's box holds a small TIFF, and GMLJP2's a label.
         inside = start[4:8] == b"jP  " and (b"\xb1\x4b\xf8\xbd\x08\x3d" in data or b"gml.data" in data)
-        return _with_sidecars(raster, path, resources, [path.name] if inside else [])
+        return _with_sidecars(raster, path, request, resources, [path.name] if inside else [])
     if start.startswith(TIFF_STARTS) and not (request.level and os.path.exists(f"{path}.ovr")):
         from unetcl.images.read_tiff import read_tiff
 
-        return _with_sidecars(read_tiff(file, str(path), request), path, resources, [])
+        return _with_sidecars(read_tiff(file, str(path), request), path, request, resources, [])
     if start.startswith(b"\x93NUMPY"):
         from unetcl.images.read_npy import read_npy
 
@@ -145,11 +154,11 @@ def _contents(file: BinaryIO) -> bytes:
     return file.read()
 
 
-def companions(path: Path | str) -> list[str]:
+def companions(path: Path | str, sidecars: bool = True) -> list[str]:
     """The other files that an image is read from: a store's chunks, a VRT's sources, and sidecars."""
     if os.path.isdir(path):
         return [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
-    found = _sidecars(path)
+    found = _sidecars(path) if sidecars else []
     if str(path).lower().endswith(".vrt"):
         from unetcl.images.read_gdal import all_sources
 
@@ -176,8 +185,11 @@ def _sidecar_ends(suffix: str) -> list[str]:
     return [*dict.fromkeys(ends), f"{suffix}.aux.xml", f"{suffix}.msk"]
 
 
-def _with_sidecars(raster: Raster, path: Path, resources: ExitStack, found: list[str]) -> Raster:
-    found += [os.path.basename(name) for name in _sidecars(path)]
+def _with_sidecars(
+    raster: Raster, path: Path, request: Request, resources: ExitStack, found: list[str]
+) -> Raster:
+    if request.sidecars:
+        found += [os.path.basename(name) for name in _sidecars(path)]
     if not found:
         return raster
     if find_spec("rasterio"):

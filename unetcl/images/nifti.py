@@ -3,19 +3,19 @@
 The voxels are stored with x fastest, so as a C array they are z, y, x: the transpose of nibabel's.
 """
 
-import io
 import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from zlib_ng import gzip_ng
 
 from unetcl.graph.shape import Array
+from unetcl.images.gzipped import read_gzip, write_gzip
 from unetcl.images.raster import (
     MAX_DECODED_PIXELS,
     Box,
@@ -126,12 +126,8 @@ def _metadata(header: Any, raster: Raster) -> Metadata:
 def _unzipped(file: BinaryIO, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     voxels = np.empty(shape, dtype)
     target = voxels.reshape(-1).view(np.uint8)
-    file.seek(0)
-    with gzip_ng.open(file) as stream:
-        stream.seek(offset)
-        if (found := stream.readinto(target)) < target.size:
-            raise damaged(f"{found:,} bytes of voxels, of {target.size:,}")
-        stream.seek(0, io.SEEK_END)  # where the checksum is
+    if (found := read_gzip(file, offset, target.data)) < target.size:
+        raise damaged(f"{found:,} bytes of voxels, of {target.size:,}")
     return voxels
 
 
@@ -147,7 +143,5 @@ def write_nifti(
     for field in _GEOMETRY.split():
         header[field] = source[field]
     header.set_data_offset(header.single_vox_offset)
-    with path.open("wb") as file, gzip_ng.GzipFile("", "wb", 2, file, mtime=0) as stream:
-        stream.write(header.binaryblock + bytes(4))
-        for values in slices:
-            stream.write(values.tobytes())
+    with path.open("wb") as file:
+        write_gzip(file, chain([header.binaryblock + bytes(4)], (values.data.cast("B") for values in slices)))

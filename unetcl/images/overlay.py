@@ -1,6 +1,7 @@
 """A picture of a mask over its image: the first frame, or three orthogonal slices of a volume."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from unetcl.images.read import Image
 
 MAX_SIDE = 4096
 _PANEL, _GAP = 512, 8  # pixels: a volume's longest side, and the space between its slices
+_READ_AT_ONCE = 1 << 22  # voxels
 
 
 def overlay_step(height: int, width: int) -> int:
@@ -56,6 +58,7 @@ class VolumeOverlay:
     def __init__(self, image: Image, canvas: Canvas) -> None:
         self._image, self._canvas = image, canvas
         self._counts = [np.zeros(size, np.int64) for size in canvas.shape]
+        self._counting = threading.Lock()
 
     def add(self, labels: Array, frame: int, window: Window) -> None:
         if len(labels := _colour_numbers(labels[: max(self._image.depth - frame, 0)])):
@@ -63,8 +66,9 @@ class VolumeOverlay:
             self._canvas.write(labels, corner)
             by_row = np.count_nonzero(on, axis=2)
             found = by_row.sum(1), by_row.sum(0), on.sum((0, 1), dtype=np.uint32)
-            for counts, start, more in zip(self._counts, corner, found, strict=True):
-                counts[start : start + len(more)] += more
+            with self._counting:
+                for counts, start, more in zip(self._counts, corner, found, strict=True):
+                    counts[start : start + len(more)] += more
 
     def write(self, path: Path, order: str) -> None:
         image, sizes = self._image, self._canvas.shape
@@ -98,20 +102,24 @@ class VolumeOverlay:
 
 
 def _sampled(read: Callable[[tuple[slice, ...]], Array], places: list[Array]) -> Array:
-    """The values at these positions on z, y and x, read a slice and a band of rows at a time."""
+    """The values at these positions on z, y and x, read in boxes of a few million."""
     slices, rows, columns = places
-    across, planes = slice(int(columns[0]), int(columns[-1]) + 1), {}
-    bands = np.array_split(
-        rows, min(len(rows), 1 + (rows[-1] - rows[0]) * (across.stop - across.start) // 2**22)
-    )
-    for z in np.unique(slices).tolist():
-        boxes = [(slice(z, z + 1), slice(int(band[0]), int(band[-1]) + 1), across) for band in bands]
-        parts = [
-            read(box)[0][band - band[0]][:, columns - columns[0]]
-            for box, band in zip(boxes, bands, strict=True)
-        ]
-        planes[z] = np.concatenate(parts)
-    return np.stack([planes[z] for z in slices.tolist()])
+    across = int(columns[-1] - columns[0]) + 1
+    bands = _runs(rows, _READ_AT_ONCE // across)
+    stacks = _runs(slices, _READ_AT_ONCE // (across * (int(rows[-1] - rows[0]) + 1)))
+
+    def sample(*at: Array) -> Array:
+        values = read(tuple(slice(int(axis[0]), int(axis[-1]) + 1) for axis in at))
+        for number, axis in enumerate(at):
+            values = values.take(axis - axis[0], number)
+        return values
+
+    return np.concatenate([np.hstack([sample(stack, band, columns) for band in bands]) for stack in stacks])
+
+
+def _runs(places: Array, span: int) -> list[Array]:
+    """Rising positions, in groups that each lie within a span."""
+    return np.split(places, np.flatnonzero(np.diff((places - places[0]) // max(span, 1))) + 1)
 
 
 def _side_by_side(panels: Sequence[Array]) -> Array:

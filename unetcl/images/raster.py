@@ -47,6 +47,7 @@ class Request:
     labels: bool = False  # a mask, whose one value a pixel leaves no doubt about its axes
     layout: str | None = None  # the axes of a .npy, such as "bczyx"
     level: int = 0  # of a pyramid
+    sidecars: bool = True  # False where its folder is known to hold none
 
 
 @dataclass(frozen=True)

@@ -178,12 +178,14 @@ def open_image(
     layout: str | None = None,
     level: int | None = None,
     spacing: float | None = None,
+    sidecars: bool = True,
 ) -> Image:
     """An image for a model that takes `channels` in `order`, "rgb" or "bgr". Several paths are its bands.
 
     `pick` chooses among the file's bands, by name or counted from 0; three stand for red, green and blue.
     A .npy is never reordered. `volume` says that the model is 3-D, and `layout` names a .npy's axes.
-    `level` or `spacing`, in µm or a map's own unit, chooses the magnification.
+    `level` or `spacing`, in µm or a map's own unit, chooses the magnification. Without `sidecars`, none are
+    looked for.
 
     Reads uint8, uint16 or float32, and in a volume int16 too.
     """
@@ -191,7 +193,7 @@ def open_image(
     if level is not None and spacing:
         raise InputError("--level and --spacing both choose the magnification. Give one of them.")
     wanted = None if pick is not None else channels if len(paths) == 1 else 1
-    request = Request(wanted, volume, layout=layout, level=level or 0)
+    request = Request(wanted, volume, layout=layout, level=level or 0, sidecars=sidecars)
     with _explained(paths[0]), ExitStack() as resources:
         raster = _joined(paths, [_opened(each, request, spacing, resources) for each in paths])
         convert = Converter(raster, str(paths[0]), channels, order, pick, signed=volume)

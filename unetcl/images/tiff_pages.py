@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from tifffile import COMPRESSION
 
+from unetcl.files import read_at
 from unetcl.graph.shape import Array
 from unetcl.images.chunks import KEPT_BYTES, Cell, ChunkedArray
 from unetcl.images.raster import Box, StoredArray, Unreadable, check_decodable, damaged, extent, within
@@ -95,9 +96,7 @@ class Pages:
             raise damaged("its list of strips or tiles is incomplete")
         if not page.dataoffsets[index] or not page.databytecounts[index]:  # a sparse file leaves it out
             return np.broadcast_to(np.array(self._key.nodata).astype(self._key.dtype), (1, *chunk))
-        with self._file_lock:
-            self._file.seek(page.dataoffsets[index])
-            data = self._file.read(page.databytecounts[index])
+        data = read_at(self._file, page.dataoffsets[index], page.databytecounts[index], self._file_lock)
         key = page.keyframe
         values = key.decode(data, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader)[0]
         if key.compression == COMPRESSION.LERC and values.dtype.kind == "f":

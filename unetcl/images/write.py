@@ -207,7 +207,7 @@ def _plane_writer(
 
             write_nifti(temporary, canvas.rows(), shape, canvas.dtype, metadata)
         else:
-            _write_png(temporary, canvas.rows(), shape, classes, metadata)
+            _write_png(temporary, canvas.rows(2 << 20), shape, classes, metadata)
 
 
 @contextmanager
