@@ -9,6 +9,7 @@ from unetcl.batch.drafts import Drafts
 from unetcl.batch.options import Options
 from unetcl.batch.stages import Stages
 from unetcl.cores import usable_cores
+from unetcl.heap import keep_freed_memory
 from unetcl.memory import default_limit
 from unetcl.segment.budget import Budget
 from unetcl.segment.network import Network
@@ -25,6 +26,7 @@ _MOST_WORKERS = 32
 _WORKER_BYTES = 80 << 20  # Python, NumPy and the codecs
 _WORKERS_SHARE = 0.25  # of the memory limit
 _LEAST_ALLOWANCE = 16 << 20
+_MOST_KEPT = 512 << 20  # bytes of freed memory
 
 
 class Crew:
@@ -52,6 +54,8 @@ class Crew:
             self._keep_workers(self._workers_for(images, any(each.kind == "gpu" for each in runner.engines)))
         self._runs, reserved = getattr(runner, "runs", 1), len(self._workers) * _WORKER_BYTES
         budget = Budget(network, self.pool or runner, options.max_memory, self._runs, reserved)
+        if runner.kind == "gpu" and not options.max_memory:  # which takes hundreds of tiles or batches a second
+            keep_freed_memory(min(budget.image_bytes, _MOST_KEPT))
         self.segmenter = Segmenter(network, runner, budget)
 
     def _workers_for(self, images: int, gpu: bool) -> int:

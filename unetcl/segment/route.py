@@ -1,6 +1,7 @@
 """The way of one shape, type and request: prepare, cut into windows, run, merge, decide."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import chain, combinations
 
 import numpy as np
@@ -47,7 +48,7 @@ class Route:
         self._threshold = self._device_threshold()
         self.spec = self._whole_spec(dtype, channels)
 
-    @property
+    @cached_property
     def paying_batch(self) -> int:
         """How many images like these are worth gathering for one run."""
         return self.budget.batch(self.tiling.largest_input()) if self.tiling.is_whole else 1
