@@ -49,7 +49,7 @@ class _Sample:
     gives_result = False
 
     def __init__(self, picture: Picture, sweep: Any) -> None:
-        self._network = picture.segmenter.network
+        self._network = picture.network
         geometry = self._network.geometry
         # Two strides leave a norm in the deepest layer enough values not to magnify rounding.
         most = (max(_DUMP_SIDES[geometry.rank], 2 * stride) for stride in geometry.stride)
@@ -67,7 +67,7 @@ class _Frame:
     """The first frame of a Route, with none of the options that change the network's own answer."""
 
     def __init__(self, picture: Picture, route: Any) -> None:
-        self._picture, self._network, options = picture, picture.segmenter.network, picture.options
+        self._picture, self._network, options = picture, picture.network, picture.options
         frames, fixed = route.preparation(picture.pixels).frames(0, 1), self._network.geometry.fixed_size
         whole = Window(0, 0, *frames.size)
         if fixed:
@@ -122,7 +122,7 @@ class Check:
         self, picture: Picture, name: str, results: Results, engines: Sequence[Engine], part: _Frame | _Sample
     ) -> None:
         self._picture, self._name, self._results, self._engines = picture, name, results, engines
-        self._network, self._part, self._shape = picture.segmenter.network, part, Shape(*part.x.shape)
+        self._network, self._part, self._shape = picture.network, part, Shape(*part.x.shape)
         self.labels = [device["label"] for device in describe_engines(engines)]
         self.window, self.compared_window, self.gives_result = (
             part.window,

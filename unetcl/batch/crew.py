@@ -54,7 +54,9 @@ class Crew:
             self._keep_workers(self._workers_for(images, any(each.kind == "gpu" for each in runner.engines)))
         self._runs, reserved = getattr(runner, "runs", 1), len(self._workers) * _WORKER_BYTES
         budget = Budget(network, self.pool or runner, options.max_memory, self._runs, reserved)
-        if runner.kind == "gpu" and not options.max_memory:  # which takes hundreds of tiles or batches a second
+        if (
+            runner.kind == "gpu" and not options.max_memory
+        ):  # which takes hundreds of tiles or batches a second
             keep_freed_memory(min(budget.image_bytes, _MOST_KEPT))
         self.segmenter = Segmenter(network, runner, budget)
 

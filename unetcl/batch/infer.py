@@ -54,12 +54,15 @@ def infer(
         network = network.for_masks()
     with ExitStack() as stack:
         stack.enter_context(_few_repeats())
+        picture = None
+        if inputs.single:  # first: it decodes while the devices open, and if it cannot run leaves no folder
+            picture = stack.enter_context(Picture(inputs.images[0].path, network, options))
+            picture.decode_ahead()
         crew = Crew(network, options, len(inputs.images), compares, stack)
-        if inputs.single:  # opened first, so that an image that cannot run leaves no folder behind
+        if picture:
             if crew.pool:
                 note_missing_gpu(crew.pool.engines[0], options.device_choice)
-            picture = stack.enter_context(Picture(inputs.images[0].path, crew.segmenter, options))
-            picture.route()
+            picture.on(crew.segmenter).route()
         results = stack.enter_context(open_results(folder, settings))
         names = result_names(inputs.images, results.record.latest)
         items = [
@@ -69,7 +72,7 @@ def infer(
         run = _Run(crew, options, results, compares, failed)
         for path, problem in inputs.problems.items():
             run.fail(path, problem)
-        if inputs.single:
+        if picture:
             run.one(items[0], picture)
         else:
             run.many(items)
@@ -101,7 +104,7 @@ class _Run:
     ) -> None:
         self._crew, self._options, self._results, self._failed = crew, options, results, failed
         self._compared = crew.pool.engines if compares and crew.pool else []
-        self._network = crew.segmenter.network
+        self._network, self._stages = crew.segmenter.network, crew.stages(results.drafts)
         self.timings: dict[str, Any] = {}
         self.images: dict[str, Any] = {"done": 0, "skipped": 0, "failed": []}
         self._details: dict[str, Any] = {"dumps": None}
@@ -126,7 +129,7 @@ class _Run:
 
     def _checked(self, item: Item, picture: Picture) -> Done:
         """One image in this thread, with the other devices' masks and the dumps where they are wanted."""
-        for file in file_names(item.name, picture, self._network, self._options).values():
+        for file in file_names(item.name, picture).values():
             self._results.check_file(file)
         if not self._compared:
             return self._timed(item, picture)
@@ -138,7 +141,7 @@ class _Run:
         runs = [check.run(engine) for engine in self._compared]
         if check.gives_result:
             piece = Piece("mask", 0, Window(0, 0, *picture.size), runs[0].mask[None])
-            done = self._crew.stages(self._results.drafts).write(item, picture, [piece])
+            done = self._stages.write(item, picture, [piece])
         else:
             done = self._timed(item, picture)
         self.timings["devices"] = {label: run.timings for label, run in zip(check.labels, runs, strict=True)}
@@ -151,14 +154,14 @@ class _Run:
     def _timed(self, item: Item, picture: Picture) -> Done:
         start = time.perf_counter()
         with Progress(1) as progress:
-            done = self._crew.stages(self._results.drafts).segment(item, picture, progress.advance)
+            done = self._stages.segment(item, picture, progress.advance)
         self.timings["segment_s"] = time.perf_counter() - start
         return done
 
     def many(self, items: list[Item]) -> None:
         left = [item for item in items if self._options.dump or not self._results.is_done(item)]
         self.images["skipped"] = len(items) - len(left)
-        one_class: list[str] = []
+        one_class: list[Item] = []
         start = time.perf_counter()
         with Progress(len(left)) as progress, closing(self._outcomes(left, progress)) as arriving:
             for outcomes in arriving:
@@ -167,14 +170,11 @@ class _Run:
                         self.fail(outcome.item.path, outcome.problem)
                         continue
                     self.images["done"] += 1
-                    one_class += [outcome.item.path] * (outcome.only_class is not None)
+                    one_class += [outcome.item] * (outcome.only_class is not None)
         self.timings["segment_s"] = time.perf_counter() - start
         self.images["one_class"] = len(one_class)
         if one_class:
-            with (
-                suppress(InputError),
-                Picture(min(one_class), self._crew.segmenter, self._options) as picture,
-            ):
+            with suppress(InputError), self._stages.open(min(one_class)) as picture:
                 log.warning(
                     "%d of %d masks are all one class, the first that of %s. %s",
                     *(len(one_class), self.images["done"], picture.path, one_class_advice(picture)),
@@ -187,7 +187,7 @@ class _Run:
             return
         for item in items:
             try:
-                with Picture(item.path, self._crew.segmenter, self._options) as picture:
+                with self._stages.open(item) as picture:
                     yield [self._checked(item, picture)]
             except InputError as error:
                 yield [Failed(item, str(error))]

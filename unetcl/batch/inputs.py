@@ -22,7 +22,6 @@ from unetcl.images.detect import advice_for_folder, any_sidecar, is_image_name, 
 from unetcl.segment.network import Network
 
 log = logging.getLogger("unetcl")
-_NUMBERS = re.compile(r"[-+\d.,][-+\d.,e]*[\])]?")
 
 
 class Found(NamedTuple):
@@ -40,11 +39,6 @@ class Inputs(NamedTuple):
 
 def find_inputs(paths: Sequence[str], recursive: bool = False) -> Inputs:
     """Hidden files and unetcl's own results are skipped, unless one is the only argument."""
-    if strays := [path for path in paths if _NUMBERS.fullmatch(path) and not os.path.lexists(path)]:
-        raise InputError(
-            f"{strays[0]!r} is no file. If it belongs to an option's list of numbers, write that without "
-            "spaces, such as --mean 0.485,0.456,0.406."
-        )
     search = _Search(recursive)
     paths = [
         os.path.abspath(path) if path.endswith((".", "/", os.sep)) and is_store(path) else path

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from unetcl.batch.drafts import Drafts
-from unetcl.batch.options import Options
 from unetcl.batch.picture import Picture
 from unetcl.errors import InputError
 from unetcl.graph import Window
@@ -33,8 +32,9 @@ if TYPE_CHECKING:
 _LEAST_ROOM = 16 << 20  # bytes for the table of objects, which the picture's own reserve covers
 
 
-def file_names(name: str, picture: Picture, network: Network, options: Options) -> dict[str, str]:
+def file_names(name: str, picture: Picture) -> dict[str, str]:
     """The image's files in the results folder, by kind."""
+    network, options = picture.network, picture.options
     suffix = mask_suffix(picture.image, _classes(network), options.format)
     if options.polygons and picture.image.metadata.geotags and not find_spec("rasterio"):
         raise InputError(needs_extra("--polygons on a map", "geo"))
@@ -60,9 +60,8 @@ def _classes(network: Network) -> int:
 class Outputs:
     """The files at `paths`, by kind, are complete once the block ends. Several threads may add pieces."""
 
-    def __init__(
-        self, paths: dict[str, Path], picture: Picture, network: Network, options: Options, drafts: Drafts
-    ) -> None:
+    def __init__(self, paths: dict[str, Path], picture: Picture, drafts: Drafts) -> None:
+        network, options = picture.network, picture.options
         self._paths, self._picture, self._network, self._options = paths, picture, network, options
         image, kinds = picture.image, _masks(network)
         self._shape, self._folder = (image.frames, *picture.size), paths[kinds[0]].parent

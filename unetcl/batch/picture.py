@@ -1,6 +1,7 @@
 """An image file, opened for a model."""
 
-import logging
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +18,8 @@ from unetcl.images.chunks import KEPT_BYTES
 from unetcl.images.overlay import overlay_step
 from unetcl.images.read import open_image
 from unetcl.images.units import MICROMETRES
+from unetcl.memory import free_bytes
+from unetcl.segment.network import Network
 from unetcl.segment.pixels import Pixels
 from unetcl.segment.route import Route
 from unetcl.segment.segmenter import Segmenter
@@ -24,16 +27,16 @@ from unetcl.segment.sweep import Sweep
 from unetcl.segment.tiling import crop
 
 _SMALL = 1 << 22  # values in an image that is read at once
+_AMPLE = 16  # times an image's size, of free memory
 _ROWS_KEPT = 3072  # of decoded tiles: a row of the largest windows, with their margins
 _OBJECT_PIXELS, _OBJECT_BYTES = 1 << 20, 64  # objects are found in so many at once, with so much for each
 
 
 class Picture:
-    """A small image is read at once, and its file closed."""
+    """A small image is read at once, and its file closed. It needs no device until it is put `on` one."""
 
-    def __init__(self, path: str, segmenter: Segmenter, options: Options, sidecars: bool = True) -> None:
-        self.path, self.segmenter, self.options = path, segmenter, options
-        network, recipe = segmenter.network, segmenter.network.recipe
+    def __init__(self, path: str, network: Network, options: Options, sidecars: bool = True) -> None:
+        self.path, self.network, self.options, recipe = path, network, options, network.recipe
         self.channels, others = network.graph.input_channels, other_files(path, network)
         files = [path, *(other for other in others if not other.endswith(".json"))]
         try:
@@ -57,10 +60,6 @@ class Picture:
         )
         try:
             self._check_fit(single_slices=self._is_npy or nifti)
-            if recipe.orient and self.image.metadata.affine is None and not network.sweeps:  # a Sweep says so
-                logging.getLogger("unetcl").warning(
-                    "%s has no orientation, so it is taken to be %s already.", path, recipe.orient
-                )
             self._spacing = (1.0, slide_spacing, slide_spacing) if slide_spacing else self._own_spacing()
         except InputError:
             self.image.close()
@@ -75,11 +74,25 @@ class Picture:
                 if options.lists_objects:  # their intensities are read later
                     self.image.load()
                 self._pixels = self.image.read()
+
+    def decode_ahead(self) -> None:
+        """Starts on a file that one thread must decode whole, if memory is ample. A fault recurs later."""
+
+        def decode() -> None:
+            with suppress(InputError):
+                self.image.read(0, Window(0, 0, 1, 1))
+
+        if not (self.in_memory or self.options.max_memory) and 0 < self.image.held < free_bytes() // _AMPLE:
+            threading.Thread(target=decode, daemon=True).start()
+
+    def on(self, segmenter: Segmenter) -> Self:
+        self.segmenter = segmenter
         self.held = self._bytes_held()
+        return self
 
     def _check_fit(self, single_slices: bool) -> None:
         """Refuse what would run, but not as the model was trained."""
-        network, raster = self.segmenter.network, self.image.raster
+        network, raster = self.network, self.image.raster
         if network.graph.rank == 3 and self.image.depth == 1 and not single_slices:
             raise InputError(
                 f"{self.path} is no volume, but {network.name} is a 3-D network. Save the slices as one "
@@ -93,7 +106,7 @@ class Picture:
 
     def _own_spacing(self) -> tuple[float, ...] | None:
         """The file's, or for an nnU-Net what its own reader would find."""
-        rule, metadata = self.segmenter.network.recipe.resampling, self.image.metadata
+        rule, metadata = self.network.recipe.resampling, self.image.metadata
         if rule.assumed and metadata.affine is None:
             return spacing_beside(self.path)
         spacing = self.image.spacing
@@ -162,7 +175,7 @@ class Picture:
 
     def _bytes_held(self) -> int:
         """About what the image and its results take while it is worked on, the tiles aside."""
-        options, image, classes = self.options, self.image, self.segmenter.network.classes
+        options, image, classes = self.options, self.image, self.network.classes
         pixels, depth = self.size[0] * self.size[1], image.dtype.itemsize
         stored = image.raster.size("C") * image.raster.dtype.itemsize
         if self.in_memory:
@@ -171,7 +184,7 @@ class Picture:
             held = image.held + min(pixels * image.frames // 4, CANVAS_BYTES) + self._kept_bytes(stored)
         if options.finds_objects:
             held += min(pixels * self.depth, _OBJECT_PIXELS) * _OBJECT_BYTES
-        if self.segmenter.network.recipe.resize:
+        if self.network.recipe.resize:
             held += pixels * max((depth + 4) * self.channels, 4 * classes + 16)
         shown = pixels // overlay_step(*self.size) ** 2 if options.overlay else 0
         return held + shown * (3 * depth + 5)

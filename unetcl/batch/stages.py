@@ -77,7 +77,7 @@ class Stages:
         held = 0
         for item in items:
             try:
-                picture, batch = self._open(item)
+                picture, batch = self._open_for_batch(item)
             except InputError as error:
                 coordinator.deliver([Failed(item, _naming(item.path, error))])
                 continue
@@ -94,12 +94,13 @@ class Stages:
         for key, group in waiting.items():
             self._group(group, key[0], coordinator)
 
-    def _open(self, item: Item) -> tuple[Picture, int]:
+    def open(self, item: Item) -> Picture:
+        return Picture(item.path, self.segmenter.network, self.options, item.sidecars).on(self.segmenter)
+
+    def _open_for_batch(self, item: Item) -> tuple[Picture, int]:
         """The image, and how many like it make a batch."""
         with ExitStack() as on_failure:
-            picture = on_failure.enter_context(
-                Picture(item.path, self.segmenter, self.options, item.sidecars)
-            )
+            picture = on_failure.enter_context(self.open(item))
             route = picture.route()
             on_failure.pop_all()
         batch = route.paying_batch if picture.in_memory else 1
@@ -168,11 +169,10 @@ class Stages:
             raise InputError(_naming(item.path, error)) from None
 
     def write(self, item: Item, picture: Picture, pieces: Iterable[Piece]) -> Done:
-        network, options = self.segmenter.network, self.options
-        names = file_names(item.name, picture, network, options)
+        names = file_names(item.name, picture)
         paths = {kind: self.drafts.path(name) for kind, name in names.items()}
         try:
-            with Outputs(paths, picture, network, options, self.drafts) as outputs:
+            with Outputs(paths, picture, self.drafts) as outputs:
                 deque(ordered_map(outputs.add, pieces, self._writing_threads(picture)), 0)
         except BaseException:
             for path in paths.values():

@@ -61,9 +61,12 @@ def _check_arguments(inputs: tuple[str, ...], weights: str | None, flags: dict[s
         is_model = text.lower().endswith(_MODELS + _MAYBE_MODELS * unnamed) and os.path.isfile(text)
         if is_model or (unnamed and os.path.isfile(os.path.join(text, "plans.json"))):
             raise click.UsageError(f"{text} looks like a model. Give it with -w, and the images as INPUT.")
-        if lists and inputs[1:] and re.fullmatch(r"[^./\\*?[]+", text) and not os.path.lexists(text):
+        numbers = re.fullmatch(r"[-+\d.,][-+\d.,e]*[\])]?", text)
+        word = lists and inputs[1:] and re.fullmatch(r"[^./\\*?[]+", text)
+        if (numbers or word) and not os.path.lexists(text):
+            example = "--mean 0.485,0.456,0.406" if numbers else "--channels A,B"
             raise click.UsageError(
-                f"{text!r} is no file or folder. If it belongs to an option, write --channels A,B without "
+                f"{text!r} is no file or folder. If it belongs to an option, write {example} without "
                 "spaces, or repeat --head or --device for each value."
             )
 

@@ -79,6 +79,8 @@ class Preparation:
         together = recipe.statistics == "stack" or recipe.preprocessing.method in BY_RANGE
         self._together = pixels.is_stack and (together or (volume and not recipe.statistics))
         self._scalings: dict[range, Scaling] = {}
+        if (code := recipe.orient) and pixels.affine is None:
+            say(f"{pixels.name(0)} has no orientation, so it is taken to be {code} already.", "orient")
 
     def file_scaling(self) -> Scaling | None:
         """The scaling that all of a file's volumes must share, if there is one."""

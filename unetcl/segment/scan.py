@@ -103,11 +103,6 @@ class Scan:
         self, pixels: Pixels, axes: Orientation, recipe: Recipe, rank: int, say: Say, of_file: Scaling | None
     ) -> None:
         self._axes, size, channels = axes, pixels.shape[:3], pixels.shape[3]
-        if recipe.orient and pixels.affine is None:
-            say(
-                f"{pixels.name(0)} has no orientation, so it is taken to be {recipe.orient} already.",
-                "orient",
-            )
         raw = Volume(size, channels, lambda box: pixels.read(box.slices[0], box.plane))
         self.box = nonzero_box(raw) if recipe.crop else whole(size)
         read, gaps = Preparation(pixels, recipe, size, say, rank == 3, of_file).volume()
