@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.batch.commands import assert_masks, counts, draw, infer, listing
-from unetcl.batch.inputs import Found
+from unetcl.batch.inputs import Found, find_inputs
 from unetcl.batch.names import result_names
+from unetcl.images.detect import companions
 
 
 def test_a_folder_gives_its_images_and_names_what_it_leaves_out():
@@ -95,3 +96,10 @@ def test_arguments_that_give_nothing_are_named():
     assert "Add --recursive" in infer("in", status=2).stderr
     assert "No image matches *.jpg" in infer("*.jpg", status=2).stderr
     assert counts("in/sub", "gone.png", status=1) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("end", ["tfw", "TIFW", "wld", "tab", "RPB", "tif.aux.xml", "tif.msk", "csv"])
+def test_a_folder_is_searched_for_sidecars_only_if_its_listing_shows_one(end):
+    draw("in/a.tif")
+    Path(f"in/a.{end}").write_text("<SRS>")
+    assert find_inputs(["in"]).images[0].sidecars == bool(companions("in/a.tif")) == (end != "csv")

@@ -177,3 +177,12 @@ def test_large_and_small_images_mix(monkeypatch):
     }
     infer("in", "--tile", 32)
     assert_masks(expected)
+
+
+def test_images_that_fill_no_batch_run_in_quarters_of_one(batches, monkeypatch):
+    monkeypatch.setattr("unetcl.segment.budget._BATCH_PIXELS", {"numpy": 16 * 18 * 18})  # with their padding
+    monkeypatch.setattr("unetcl.batch.dispatch._FINEST_SHARE", 0.1)
+    expected = {f"{n}_mask.png": draw(f"in/{n}.png", 16, seed=n) for n in range(25)}
+    infer("in", "--threads", 1)
+    assert_masks(expected)
+    assert sorted(batches) == [1, 4, 4, 16]

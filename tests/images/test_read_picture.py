@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from contextlib import suppress
 
 import cv2
 import imagecodecs
@@ -230,3 +231,16 @@ def test_a_pgm_of_few_levels_is_stretched(tmp_path, kind):
     body = levels.tobytes() if kind == b"P5" else b"".join(b"%d " % level for level in levels.flat)
     (path := tmp_path / "a.pgm").write_bytes(kind + b"\n# 7 notes\n16 12\n15\n" + body)
     np.testing.assert_array_equal(read(path, 1).squeeze(), levels * 17)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_png_in_many_chunks_is_read_and_no_flipped_bit_changes_its_pixels(tmp_path, dtype):
+    pixels = noise(60, 70, 3, dtype=dtype)
+    data = cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()
+    assert data.count(b"IDAT") > 1
+    (path := tmp_path / "a.png").write_bytes(data)
+    assert np.array_equal(read(path)[0], pixels)
+    for at in range(33, len(data), 211):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :])
+        with suppress(InputError):
+            assert np.array_equal(read(path)[0], pixels)

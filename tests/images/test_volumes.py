@@ -1,6 +1,8 @@
 """NIfTI, and TIFF and .npy as volumes."""
 
 import gzip
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import nibabel
 import numpy as np
@@ -191,3 +193,17 @@ def test_boxes_in_any_order_make_the_volume(tmp_path_factory, step, seed):
 def test_names():
     assert is_image_name("a.NII.GZ") and not is_image_name("a.tar.gz")
     assert [stem_of(name) for name in ("x/a.b.nii.gz", "a.nii", "a.ome.zarr")] == ["a.b", "a", "a.ome"]
+
+
+def test_a_large_mask_that_comes_across_its_slices_is_one_gzip_stream(tmp_path):
+    mask = noise(20, 300, 600) % 7
+    with (
+        open_image(nifti(tmp_path / "a.nii.gz", mask.T), 1, volume=True) as image,
+        mask_writer(tmp_path / "m.nii.gz", mask.shape, 7, image.metadata) as write,
+    ):
+        assert np.array_equal(image.read_volume()[..., 0], mask)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda x: write(mask[..., x : x + 7], 0, x), range(0, 600, 7)))
+    stream = zlib.decompressobj(31)
+    assert stream.decompress((tmp_path / "m.nii.gz").read_bytes())[352:] == mask.tobytes()
+    assert stream.eof and not stream.unused_data

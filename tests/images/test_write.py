@@ -1,6 +1,7 @@
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -191,3 +192,15 @@ def test_overlay_stretches_deep_data(tmp_path, bands):
     write_overlay(tmp_path / "a.png", pixels, "rgb", np.zeros((20, 30), np.uint8))
     with Pillow.open(tmp_path / "a.png") as image:
         np.testing.assert_allclose(np.array(image)[1:, :, 0], pixels[1:, :, 0] / 16, atol=3)
+
+
+def test_a_pyramid_takes_every_second_pixel_however_the_pieces_fall(tmp_path):
+    mask = noise(301, 4200) % 3
+    with mask_writer(tmp_path / "a.tif", mask.shape, 3) as write:
+        for top, left in product(range(0, 301, 75), range(0, 4200, 333)):
+            write(mask[top : top + 75, left : left + 333], top, left)
+    with tifffile.TiffFile(tmp_path / "a.tif") as file:
+        levels = [level.asarray() for level in file.series[0].levels]
+    assert len(levels) == 5
+    for number, level in enumerate(levels):
+        assert np.array_equal(level, mask[:: 2**number, :: 2**number])
