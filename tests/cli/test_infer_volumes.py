@@ -190,3 +190,27 @@ def test_a_volumes_dumps_cover_one_stated_window():
 def test_a_flag_that_cannot_be_met_is_refused_before_anything_is_written(flags, said):
     assert said in infer(MONAI / "scan.nii.gz", "-w", MONAI / "unet_3d.onnx", *flags.split(), status=2).stderr
     assert not Path("results").exists()
+
+
+def test_pieces_that_are_written_on_several_threads_give_the_same_files(monkeypatch):
+    use_model(shifting(3, 1, 1))
+    monkeypatch.setattr("unetcl.segment.blend.RESULT_VALUES", 100)
+    voxels = np.random.default_rng(0).integers(0, 256, (30, 20, 25), np.uint8)
+    nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), "a.nii.gz")
+    flags = "a.nii.gz", "--no-dump", "--tile", 8, "--probabilities"
+    infer(*flags, "-o", "alone")
+    monkeypatch.setattr("unetcl.batch.stages.Stages._writing_threads", lambda *_: 4)
+    infer(*flags)
+    assert np.array_equal(read("results/a_mask.nii.gz"), shifted(voxels, 0))
+    for name in "a_mask.nii.gz", "a_overlay.png", "a_prob.npy":
+        assert Path("results", name).read_bytes() == Path("alone", name).read_bytes()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fault_met_while_the_devices_open_is_told_once():
+    use_model(shifting(3, 1, 1))
+    voxels = np.random.default_rng(0).integers(0, 256, (60, 60, 60), np.uint8)
+    nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), "a.nii.gz")
+    Path("a.nii.gz").write_bytes(Path("a.nii.gz").read_bytes()[:-5000])
+    assert infer("a.nii.gz", "--no-dump", status=2).stderr.count("cut short") == 1
+    assert not listing()

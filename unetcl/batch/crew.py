@@ -96,9 +96,8 @@ class Crew:
             from unetcl.batch.workers import setup_of
 
             stages = self.stages(drafts, len(self._workers))
-            return [
-                partial(worker.run, stages, setup) for setup in [setup_of(stages)] for worker in self._workers
-            ]
+            setup = setup_of(stages)
+            return [partial(worker.run, stages, setup) for worker in self._workers]
         if self._cluster and images >= self._cluster.workers:  # or else tiles are spread, as pixels
             return [partial(self._cluster.work, self.stages(drafts, self._runs))] * self._runs
         threads = min(max(min(self._cores, self.room // _LEAST_ALLOWANCE), self._runs + 1), max(images, 1))

@@ -1,7 +1,7 @@
 """Worker processes on this machine, for jobs whose Python would keep one interpreter busy.
 
 A worker runs the stages, and so decodes and encodes. The devices stay with the command: a worker's
-`Link` sends each run there. Sockets carry the pixels, at a tenth of what decoding them costs; unlike shared
+`Link` sends each run there. Sockets carry the pixels, for less than decoding them costs; unlike shared
 memory they cannot outgrow a container's allowance, and a kill leaves nothing behind.
 """
 
@@ -27,7 +27,9 @@ if TYPE_CHECKING:  # a worker sets its environment before it imports NumPy
 log = logging.getLogger("unetcl")
 _LENGTH = 8  # bytes
 _SOCKET_BYTES = 1 << 20
-_ASKED = "run", "bytes_needed", "fits", "reserve"  # a worker waits for these answers, and for no others
+# A worker waits for the answers to these. It need not for "deliver" and "notice".
+_OF_RUNNER, _OF_COORDINATOR = ("run", "bytes_needed", "fits"), ("reserve", "advance")
+_ASKED = _OF_RUNNER + _OF_COORDINATOR
 _NICENESS = 10  # every worker waits for the command, so that must never wait for a core
 
 
@@ -106,9 +108,9 @@ class Worker:
             for outcome in outcomes:
                 del left[outcome.item.name]
 
-        runner = stages.segmenter.runner
-        served = {name: getattr(coordinator if name == "reserve" else runner, name) for name in _ASKED}
-        served |= {"deliver": deliver, "advance": coordinator.advance, "notice": _notice}
+        served: dict[str, Any] = {"deliver": deliver, "notice": _notice}
+        served |= {name: getattr(stages.segmenter.runner, name) for name in _OF_RUNNER}
+        served |= {name: getattr(coordinator, name) for name in _OF_COORDINATOR}
         if not self._serve(setup, items, served):
             for item in list(left.values()):
                 if not self._serve(setup, [item], served) and item.name in left:
@@ -173,7 +175,7 @@ class Link(logging.Handler):
         super().__init__()
         self._channel, self._turn = channel, threading.Lock()
         vars(self).update(facts)
-        for name in *_ASKED, "deliver", "advance":
+        for name in *_ASKED, "deliver":
             setattr(self, name, partial(self._call, name))
 
     def _call(self, *message: Any) -> Any:

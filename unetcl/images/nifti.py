@@ -31,7 +31,6 @@ from unetcl.images.raster import (
 )
 from unetcl.images.units import MICROMETRES
 
-HEADER_BYTES = 544
 _UNITS = {1: "m", 3: "µm"}  # by the header's code. Any other is taken for mm, as every reader does
 _SECONDS = {8: 1.0, 16: 1e-3, 24: 1e-6}
 _GEOMETRY = (
