@@ -1,7 +1,7 @@
 """Where unetcl's own files live, and how any file is written whole or not at all."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from io import FileIO
@@ -51,6 +51,24 @@ def replacing(path: Path, label: str = "") -> Iterator[Path]:
         os.replace(temporary, path)
     finally:
         remove(temporary)
+
+
+def maybe_taken(paths: Sequence[str]) -> list[str]:
+    """All but those that are surely free."""
+    found = []
+    for path in paths:
+        try:
+            os.lstat(path)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError):
+                continue
+        found.append(path)
+    return found
+
+
+def move_all(moves: Sequence[tuple[str, str]]) -> None:
+    for source, target in moves:
+        os.replace(source, target)
 
 
 def remove(path: str | Path) -> None:

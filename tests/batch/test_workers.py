@@ -23,9 +23,11 @@ from tests.batch.commands import (
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.batch import crew, workers
 from unetcl.errors import DeviceMemoryError
+from unetcl.files import move_all
 
 EIGHT_CORES = "--threads", 8  # of which a processor spares two for workers
 EAGER = "from unetcl.batch import crew; crew._IMAGES_FOR_WORKERS = crew._IMAGES_A_WORKER = 2"
+EAGER += "; crew._WORKERS_FOR_A_CLERK = 2"
 
 
 @pytest.fixture
@@ -82,6 +84,30 @@ def test_a_worker_that_dies_or_meets_a_full_device_loses_nothing(started, monkey
     expected = draw_folder(24) | {"z_mask.png": draw("in/z.png", 70, 90)}
     assert counts("in", *EIGHT_CORES) == (25, 0, 0)
     assert len(started) > 2
+    assert_masks(expected)
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_clerk_spares_the_users_files_and_its_death_loses_nothing(started, monkeypatch, dies):
+    monkeypatch.setattr(crew, "_WORKERS_FOR_A_CLERK", 2)
+    call, calls = workers.Clerk.call, []
+
+    def halfway(self, function, argument, instead):
+        calls.append(function)
+        if dies and function is move_all:
+            move_all(argument[:1])
+            self.close()
+            self._process.join()
+        return call(self, function, argument, instead)
+
+    monkeypatch.setattr(workers.Clerk, "call", halfway)
+    expected = draw_folder(12)
+    Path("results").mkdir()
+    Path("results/005_mask.png").write_text("mine")
+    assert "005_mask.png exists" in infer("in", *EIGHT_CORES, status=1).stderr
+    assert move_all in calls and Path("results/005_mask.png").read_text() == "mine"
+    Path("results/005_mask.png").unlink()
+    assert counts("in", *EIGHT_CORES) == (1, 11, 0)
     assert_masks(expected)
 
 

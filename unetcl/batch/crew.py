@@ -18,11 +18,12 @@ from unetcl.segment.segmenter import Segmenter
 
 if TYPE_CHECKING:
     from unetcl.batch.cluster import Cluster
-    from unetcl.batch.workers import Worker
+    from unetcl.batch.workers import Clerk, Worker
 
 _IMAGES_FOR_WORKERS = 256  # fewer are done by threads sooner than a process starts
 _IMAGES_A_WORKER = 32
 _MOST_WORKERS = 32
+_WORKERS_FOR_A_CLERK = 8  # the command keeps up with the files of fewer
 _WORKER_BYTES = 80 << 20  # Python, NumPy and the codecs
 _WORKERS_SHARE = 0.25  # of the memory limit
 _LEAST_ALLOWANCE = 16 << 20
@@ -36,6 +37,7 @@ class Crew:
         self._options, self._stack, self._network = options, stack, network
         self._cores = options.threads or usable_cores()
         self._workers: list[Worker] = []
+        self.clerk: Clerk | None = None
         self._cluster: Cluster | None = None
         self.pool: EnginePool | None = None
         runner: Any
@@ -52,7 +54,16 @@ class Crew:
             self._keep_workers(self._workers_for(images, not on_processor))  # they import meanwhile
             runner = self.pool = open_pool(network.graph, options.device_choice)
             self._keep_workers(self._workers_for(images, any(each.kind == "gpu" for each in runner.engines)))
-        self._runs, reserved = getattr(runner, "runs", 1), len(self._workers) * _WORKER_BYTES
+        if len(self._workers) >= _WORKERS_FOR_A_CLERK:
+            from unetcl.batch import workers
+
+            self.clerk = workers.Clerk()
+            stack.callback(self.clerk.join)
+            stack.callback(self.clerk.close)
+        self._runs, reserved = (
+            getattr(runner, "runs", 1),
+            (len(self._workers) + bool(self.clerk)) * _WORKER_BYTES,
+        )
         budget = Budget(network, self.pool or runner, options.max_memory, self._runs, reserved)
         if (
             runner.kind == "gpu" and not options.max_memory

@@ -165,7 +165,7 @@ class _Run:
         start = time.perf_counter()
         with Progress(len(left)) as progress, closing(self._outcomes(left, progress)) as arriving:
             for outcomes in arriving:
-                for outcome in self._results.publish(outcomes):
+                for outcome in self._results.publish(outcomes, self._crew.clerk):
                     if isinstance(outcome, Failed):
                         self.fail(outcome.item.path, outcome.problem)
                         continue

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 
@@ -18,7 +18,10 @@ from unetcl.batch.options import Settings
 from unetcl.batch.record import STATE, Entry, Record, stamp_of
 from unetcl.batch.stages import Done, Failed, Item, Outcome
 from unetcl.errors import InputError
-from unetcl.files import remove
+from unetcl.files import maybe_taken, move_all, remove
+
+if TYPE_CHECKING:
+    from unetcl.batch.workers import Clerk
 
 log = logging.getLogger("unetcl")
 RUN = "run.json"
@@ -108,28 +111,38 @@ class Results:
             raise _in_the_way(self.folder / name)
         return True
 
-    def publish(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    def publish(self, outcomes: Sequence[Outcome], clerk: "Clerk | None" = None) -> list[Outcome]:
         """Record the images' files with one write, and move them in. An image whose place is taken fails."""
-        outcomes = [self._make_way(outcome) for outcome in outcomes]
+        places = [self._prefix + file for one in outcomes if isinstance(one, Done) for file in one.paths]
+        taken = set(clerk.call(maybe_taken, places, maybe_taken) if clerk else places)
+        outcomes = [self._make_way(outcome, taken) for outcome in outcomes]
         done = [outcome for outcome in outcomes if isinstance(outcome, Done)]
         whole, basis = self._settings
         replaced = {file for one in done for file in one.paths if file in self.record.written}
         self.record.add(
             [Entry(one.item.name, one.item.absolute, one.stamp, whole, one.signatures, basis) for one in done]
         )
+        moves = []
         for one in done:
             for file, path in one.paths.items():
                 if file in replaced and os.path.isdir(self._prefix + file):
                     self._replace_folder(Path(path), self.folder / file)
                 else:
-                    os.replace(path, self._prefix + file)
+                    moves.append((path, self._prefix + file))
+        if clerk:
+            clerk.call(move_all, moves, lambda _: move_all([m for m in moves if os.path.lexists(m[0])]))
+        else:
+            move_all(moves)
         return list(outcomes)
 
-    def _make_way(self, outcome: Outcome) -> Outcome:
+    def _make_way(self, outcome: Outcome, taken: set[str]) -> Outcome:
+        """Only the paths in `taken` may be in use."""
         item = outcome.item
         if isinstance(outcome, Done):
             try:
-                for file in [file for file in outcome.paths if self.check_file(file)]:
+                for file in [
+                    file for file in outcome.paths if self._prefix + file in taken and self.check_file(file)
+                ]:
                     _keep_if_edited(self.folder / file, self.record.written[file])
                 for file in [file for file in outcome.paths if file in self.record.written]:
                     self._set_sidecars_aside(file)

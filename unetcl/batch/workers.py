@@ -13,10 +13,11 @@ import pickle
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from unetcl.errors import UnetclError
 from unetcl.heap import keep_freed_memory
@@ -25,6 +26,7 @@ if TYPE_CHECKING:  # a worker sets its environment before it imports NumPy
     from unetcl.batch.stages import Coordinator, Item, Stages
 
 log = logging.getLogger("unetcl")
+T = TypeVar("T")
 _LENGTH = 8  # bytes
 _SOCKET_BYTES = 1 << 20
 # A worker waits for the answers to these. It need not for "deliver" and "notice".
@@ -75,17 +77,18 @@ class _Channel:
         return whole
 
 
-class Worker:
+class _Process:
     """The command's side of one process. It starts at once, and imports while the devices open."""
 
-    def __init__(self) -> None:
-        self._closed, self._false_starts = False, 0
+    def __init__(self, work: Callable[[_Channel], None]) -> None:
+        self._work, self._closed, self._false_starts = work, False, 0
         self._start()
 
     def _start(self) -> None:
         self._end, theirs = socket.socketpair()
         with theirs:
-            self._process = multiprocessing.get_context("spawn").Process(target=_work, args=(theirs,))
+            spawn = multiprocessing.get_context("spawn")
+            self._process = spawn.Process(target=_main, args=(self._work, theirs))
             self._process.start()
         self._channel, self._informed = _Channel(self._end), False
 
@@ -96,6 +99,32 @@ class Worker:
     def join(self) -> None:
         self._process.join()
         self._end.close()
+
+
+class Clerk(_Process):
+    """Makes the system calls for the command's many small files.
+
+    In the command each call gives up the GIL, and getting it back from the workers' threads takes longer.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_answer_calls)
+
+    def call(self, function: Callable[[Any], T], argument: Any, instead: Callable[[Any], T]) -> T:
+        """`instead` is called here if the process has died, which may have been halfway through."""
+        try:
+            self._channel.send((function, argument))
+            value, error = self._channel.receive()
+        except _Hangup:
+            return instead(argument)
+        if error:
+            raise error
+        return cast(T, value)
+
+
+class Worker(_Process):
+    def __init__(self) -> None:
+        super().__init__(_work)
 
     def run(self, stages: "Stages", setup: bytes, items: list["Item"], coordinator: "Coordinator") -> None:
         """If the process dies, a new one takes what is left singly, which finds an image that kills it."""
@@ -190,30 +219,42 @@ class Link(logging.Handler):
         self._call("notice", record.getMessage(), str(getattr(record, "kind", record.msg)))
 
 
-def _work(end: socket.socket) -> None:
+def _main(work: Callable[[_Channel], None], end: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command hears it too, and ends its workers
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    with suppress(_Hangup):
+        work(_Channel(end))
+
+
+def _answer_calls(channel: _Channel) -> None:
+    while True:
+        function, argument = channel.receive()
+        try:
+            channel.send((function(argument), None))
+        except OSError as error:
+            channel.send((None, error))
+
+
+def _work(channel: _Channel) -> None:
     if hasattr(os, "nice"):
         os.nice(_NICENESS)
-    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
     keep_freed_memory()
     from unetcl.batch.drafts import Drafts
     from unetcl.batch.stages import Stages
     from unetcl.segment.segmenter import Segmenter
 
-    channel = _Channel(end)
-    with suppress(_Hangup):
-        network, budget, facts, options, root, allowance = pickle.loads(channel.receive())
-        link: Any = Link(channel, facts)
-        budget.runner = link
-        log.addHandler(link)
-        stages = None
-        channel.send(True)
-        while True:
-            items = channel.receive()
-            try:
-                stages = stages or Stages(Segmenter(network, link, budget), options, Drafts(root), allowance)
-                stages.run(items, link)
-            except Exception as error:
-                channel.send(("end", error))
-            else:
-                channel.send(("end", None))
+    network, budget, facts, options, root, allowance = pickle.loads(channel.receive())
+    link: Any = Link(channel, facts)
+    budget.runner = link
+    log.addHandler(link)
+    stages = None
+    channel.send(True)
+    while True:
+        items = channel.receive()
+        try:
+            stages = stages or Stages(Segmenter(network, link, budget), options, Drafts(root), allowance)
+            stages.run(items, link)
+        except Exception as error:
+            channel.send(("end", error))
+        else:
+            channel.send(("end", None))
