@@ -238,3 +238,18 @@ def test_lerc_keeps_the_nan_of_each_band(tmp_path, interleave):
         tiles = {"tiled": True, "blockxsize": 32, "blockysize": 16}
         save_map(tmp_path / "a.tif", values, compress="LERC", interleave=interleave, **tiles)
         np.testing.assert_array_equal(read(tmp_path / "a.tif")[0], np.moveaxis(values, 0, 2))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+@pytest.mark.parametrize("planar", ["contig", "separate"])
+@pytest.mark.parametrize("cores", [1, 5, 64])
+def test_rows_of_tiles_are_joined_alike_by_opencv(tmp_path, monkeypatch, dtype, planar, cores):
+    monkeypatch.setattr("unetcl.images.colour._WORTH_OPENCV", 0)
+    monkeypatch.setattr("unetcl.images.chunks._cores", lambda: cores)
+    pixels = noise(70, 100, 3, dtype=dtype)
+    stored = pixels if planar == "contig" else np.moveaxis(pixels, 2, 0)
+    how = {"tile": (16, 16), "compression": "zlib", "photometric": "rgb", "planarconfig": planar}
+    tifffile.imwrite(tmp_path / "a.tif", stored, **how)
+    with open_image(tmp_path / "a.tif", 3) as image:
+        for box in (0, 0, 70, 100), (5, 15, 49, 81), (17, 3, 18, 99), (1, 20, 69, 21), (15, 15, 17, 49):
+            assert np.array_equal(image.read(0, Window(*box)), pixels[box[0] : box[2], box[1] : box[3]])

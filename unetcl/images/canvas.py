@@ -79,6 +79,13 @@ class Canvas:
     def write(self, values: Array, corner: tuple[int, ...]) -> None:
         touched = list(overlaps(box_at(corner, values.shape, self.shape), (1, *self.block)))
         parts = [(cell, place[1:], values[own][0]) for cell, place, own in touched]
+        if values.nbytes <= _ROWS_BYTES and parts and all(part.shape == self.block for _, _, part in parts):
+            # In one copy, since each gives up the GIL.
+            grid = values.reshape(
+                len(values), -1, self.block[0], values.shape[2] // self.block[1], self.block[1]
+            )
+            blocks = grid.swapaxes(2, 3).reshape(-1, *self.block)
+            parts = [(cell, place, block) for (cell, place, _), block in zip(parts, blocks, strict=True)]
         self._store([(cell, place, part.size, part) for cell, place, part in parts], values.nbytes)
         with self._parts_lock:
             self._written += values.size

@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ import numpy as np
 
 from unetcl.cores import usable_cores
 from unetcl.graph.shape import Array
+from unetcl.images.colour import worth_opencv
 from unetcl.images.raster import Box, Decoded, extent, within
 
 T = TypeVar("T")
@@ -21,6 +21,8 @@ Cell = tuple[int, ...]  # a chunk's number along each axis
 
 KEPT_BYTES = 16 << 20
 _TASK_BYTES = 1 << 20  # less work than this is not worth another thread
+_HELD_BYTES = 32 << 20  # of the chunks that one read decodes before it copies them
+_OF_OPENCV = np.uint8, np.uint16, np.int16, np.float32
 _cores = cache(usable_cores)
 
 
@@ -71,7 +73,7 @@ class ChunkedArray:
     def __init__(self, chunk: Sequence[int], dtype: np.dtype, decode: Callable[[Cell], Array]) -> None:
         self._chunk, self._dtype, self._decode = chunk, dtype, decode
         self._chunk_bytes = math.prod(chunk) * dtype.itemsize
-        self._kept: OrderedDict[Cell, Decoded] = OrderedDict()
+        self._kept: dict[Cell, Decoded] = {}  # the oldest first
         self._lock = threading.Lock()
         self.keep(KEPT_BYTES)
 
@@ -80,20 +82,40 @@ class ChunkedArray:
         self._most = max(1, size // (self._chunk_bytes + 1024))
 
     def read(self, box: Box) -> Array:
-        out = np.empty(extent(box), self._dtype)
-
-        def paste(overlap: tuple[Cell, Box, Box]) -> None:
-            cell, in_chunk, in_box = overlap
-            out[in_box] = self._decoded(cell).read(in_chunk)
-
-        touched = list(overlaps(box, self._chunk))
-        on_all_cores(paste, touched, len(touched) * self._chunk_bytes)
+        out, touched = np.empty(extent(box), self._dtype), list(overlaps(box, self._chunk))
+        count = max(min(2 * out.nbytes, _HELD_BYTES) // self._chunk_bytes, _cores())
+        for start in range(0, len(touched), count):
+            some = touched[start : start + count]
+            chunks = self._chunks([cell for cell, _, _ in some])
+            new = [chunk for chunk in chunks if not chunk.ready]
+            on_all_cores(lambda chunk: chunk.read(()), new, len(new) * self._chunk_bytes // 2)
+            _paste(
+                out, [(place, chunk.read(own)) for (_, own, place), chunk in zip(some, chunks, strict=True)]
+            )
         return out
 
-    def _decoded(self, cell: Cell) -> Decoded:
+    def _chunks(self, cells: list[Cell]) -> list[Decoded]:
         with self._lock:
-            chunk = self._kept.setdefault(cell, Decoded(partial(self._decode, cell)))
-            self._kept.move_to_end(cell)
-            while len(self._kept) > self._most:
-                self._kept.popitem(last=False)
-        return chunk
+            chunks = [self._kept.pop(cell, None) or Decoded(partial(self._decode, cell)) for cell in cells]
+            self._kept.update(zip(cells, chunks, strict=True))
+            for cell in list(itertools.islice(self._kept, max(len(self._kept) - self._most, 0))):
+                del self._kept[cell]
+        return chunks
+
+
+def _paste(out: Array, parts: list[tuple[Box, Array]]) -> None:
+    """NumPy gives up the GIL for each part, and waits to get it back. OpenCV joins a row in one call."""
+    across = max((axis for axis, side in enumerate(extent(parts[0][0])) if side < out.shape[axis]), default=0)
+    for band, found in itertools.groupby(parts, lambda part: part[0][:across]):
+        row, target = list(found), out[band]
+        fills = sum(math.prod(extent(place)) for place, _ in row) == target.size
+        plain = target.flags.c_contiguous and all(values.dtype == out.dtype for _, values in row)
+        if row[2:] and fills and plain and out.dtype in _OF_OPENCV and worth_opencv(target.size):
+            import cv2
+
+            height = math.prod(target.shape[:across])
+            flat = [values.reshape(height, math.prod(extent(place)) // height) for place, values in row]
+            cv2.hconcat(flat, target.reshape(height, -1))
+        else:
+            for place, values in row:
+                out[place] = values

@@ -84,7 +84,7 @@ class Converter:
         """`missing` marks no-data, for each band or for all."""
         if self._plain and not self._reverse:
             return np.array(stored, order="C") if self._raster.held else np.ascontiguousarray(stored)
-        if self._plain and len(stored) == 1 and self.dtype.kind != "i" and _worth_opencv(stored.size):
+        if self._plain and len(stored) == 1 and self.dtype.kind != "i" and worth_opencv(stored.size):
             import cv2
 
             return cv2.cvtColor(stored[0], cv2.COLOR_RGB2BGR)[None]
@@ -159,7 +159,8 @@ class Converter:
         return _divide(colour * weight + paper * (white - alpha), white, pixels)
 
 
-def _worth_opencv(values: int) -> bool:
+def worth_opencv(values: int) -> bool:
+    """Whether so many have been copied, with these, that importing it pays."""
     global _swapped
     _swapped += values
     return _swapped >= _WORTH_OPENCV

@@ -197,6 +197,10 @@ class Decoded:
         self._pixels: Array | Callable[[], Array] = decode
         self._lock = threading.Lock()
 
+    @property
+    def ready(self) -> bool:
+        return not callable(self._pixels)
+
     def read(self, box: Box) -> Array:
         with self._lock:
             if callable(self._pixels):

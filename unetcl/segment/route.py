@@ -114,6 +114,7 @@ class Route:
                 values += self._window(prepared, target, axes)
             return values / np.float32(len(self._flips)) if self._flips[1:] else values
 
+        tiling.cut_all()
         outputs = ordered_map(compute, tiling.targets(), min(self.budget.tiles_under_way, len(tiling)))
         scaled_back = request.mask and self.size != self.image_size
         kept = []

@@ -116,6 +116,12 @@ class Tiling:
             return tuple(map(min, map(add, size, self.geometry.stride), self.padded_size))
         return size
 
+    def cut_all(self) -> None:
+        """Before threads ask for tiles: each would work out the same cuts, and all wait for the GIL."""
+        for axis, spans in enumerate(self.spans):
+            for span in spans:
+                self.cut(axis, *span)
+
     def cut(self, axis: int, start: int, stop: int) -> Cut:
         if (axis, start, stop) not in self._cuts:
             self._cuts[axis, start, stop] = self._new_cut(axis, start, stop)
