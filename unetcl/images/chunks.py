@@ -96,8 +96,10 @@ class ChunkedArray:
 
     def _chunks(self, cells: list[Cell]) -> list[Decoded]:
         with self._lock:
-            chunks = [self._kept.pop(cell, None) or Decoded(partial(self._decode, cell)) for cell in cells]
-            self._kept.update(zip(cells, chunks, strict=True))
+            chunks = []
+            for cell in cells:
+                chunk = self._kept.pop(cell) if cell in self._kept else Decoded(partial(self._decode, cell))
+                chunks.append(self._kept.setdefault(cell, chunk))
             for cell in list(itertools.islice(self._kept, max(len(self._kept) - self._most, 0))):
                 del self._kept[cell]
         return chunks
