@@ -8,10 +8,14 @@ import pytest
 
 from tests.batch import zoo
 from tests.batch.commands import command, read, scratch, use_model  # noqa: F401
+from unetcl.backends.numpy import NumpyEngine
+from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.errors import InputError
+from unetcl.graph import Shape
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.memory import default_limit, parse_bytes, resident_bytes
 from unetcl.model import Model
+from unetcl.segment.pool import EnginePool
 
 GIB = 1 << 30
 
@@ -82,3 +86,11 @@ def test_the_process_stays_within_max_memory():
     line = [sys.executable, "-c", PEAK, *command("a.npy", "--no-dump", "--max-memory", "250M")]
     assert int(subprocess.check_output(line, text=True).split()[-1]) < 250 << 10
     assert read(Path("results/a_mask.png")).shape == (1500, 1500)
+
+
+@pytest.mark.parametrize(("side", "fits"), [(1024, True), (8192, False)])
+def test_a_gpu_is_asked_for_a_plan_only_where_its_memory_is_in_doubt(side, fits):
+    engine = NumpyEngine(zoo.passing(3))
+    engine.kind, engine.fits = "gpu", lambda shape: False
+    engine.device = SimpleNamespace(hardware=Hardware("gpu", global_bytes=1 << 30, max_allocation=1 << 28))
+    assert EnginePool([engine]).fits(Shape(1, 1, side, side)) == fits

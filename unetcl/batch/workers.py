@@ -203,6 +203,7 @@ class Link(logging.Handler):
     def __init__(self, channel: _Channel, facts: dict[str, Any]) -> None:
         super().__init__()
         self._channel, self._turn = channel, threading.Lock()
+        self.chores: list[Callable[[], None]] = []  # done while the device gets ready for the first run
         vars(self).update(facts)
         for name in *_ASKED, "deliver":
             setattr(self, name, partial(self._call, name))
@@ -210,6 +211,8 @@ class Link(logging.Handler):
     def _call(self, *message: Any) -> Any:
         with self._turn:
             self._channel.send(message)
+            while self.chores and message[0] == "run":
+                self.chores.pop()()
             value, error = self._channel.receive() if message[0] in _ASKED else (None, None)
         if error:
             raise error
@@ -241,11 +244,14 @@ def _work(channel: _Channel) -> None:
     keep_freed_memory()
     from unetcl.batch.drafts import Drafts
     from unetcl.batch.stages import Stages
+    from unetcl.images.colour import load_opencv
     from unetcl.segment.segmenter import Segmenter
 
     network, budget, facts, options, root, allowance = pickle.loads(channel.receive())
     link: Any = Link(channel, facts)
     budget.runner = link
+    if network.recipe.preprocessing.channel_order == "bgr":
+        link.chores.append(load_opencv)  # which swaps red and blue
     log.addHandler(link)
     stages = None
     channel.send(True)

@@ -43,7 +43,10 @@ class Canvas:
     """frames×H×W values, which must each be written once. Any thread may write and read.
 
     A block is packed as a TIFF's Deflate tile or strip is. `halvings` adds smaller copies, which take every
-    second row and column. No pixels are copied under a lock, and the file's is taken once for a whole piece:
+    second row and column. `at_once` of them are made as pieces come, and the others by `finish`, since
+    a piece is a mere scrap there.
+
+    No pixels are copied under a lock, and the file's is taken once for a whole piece:
     threads that queue for one lock and for the GIL would do no more than one thread does.
     """
 
@@ -54,6 +57,7 @@ class Canvas:
         block: tuple[int, int],
         folder: Path,
         halvings: int = 0,
+        at_once: int = 2,
     ) -> None:
         frames, height, width = self.shape = shape
         self.dtype, self.block, self.folder = np.dtype(dtype), block, folder
@@ -65,7 +69,10 @@ class Canvas:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=str(folder), prefix=TEMPORARY)  # noqa: SIM115
         self._lock, self._parts_lock = threading.Lock(), threading.Lock()
         half = frames, -(-height // 2), -(-width // 2)
-        self._smaller = Canvas(half, dtype, block, folder, halvings - 1) if halvings else None
+        self._smaller = (
+            Canvas(half, dtype, block, folder, halvings - 1, abs(at_once - 1)) if halvings else None
+        )
+        self._at_once = at_once > 0
 
     @property
     def levels(self) -> list["Canvas"]:
@@ -89,7 +96,10 @@ class Canvas:
         self._store([(cell, place, part.size, part) for cell, place, part in parts], values.nbytes)
         with self._parts_lock:
             self._written += values.size
-        frame, top, left = corner
+        if self._at_once:
+            self._halve(values, *corner)
+
+    def _halve(self, values: Array, frame: int, top: int, left: int) -> None:
         if self._smaller and (half := values[:, top % 2 :: 2, left % 2 :: 2]).size:
             self._smaller.write(half, (frame, (top + 1) // 2, (left + 1) // 2))
 
@@ -128,9 +138,16 @@ class Canvas:
             )
 
     def finish(self) -> None:
-        """Keeps a file with holes from being published."""
+        """Completes the smaller copies, and keeps a file with holes from being published."""
         if self._parts or self._written != math.prod(self.shape) or not self._spans[..., 1].all():
             raise ValueError(f"the pieces do not cover {self.shape} once")
+        if self._smaller:
+            whole = tuple(slice(0, side) for side in self.shape)
+            for _, _, box in (
+                () if self._at_once else overlaps(whole, (1, 4 * self.block[0], 4 * self.block[1]))
+            ):
+                self._halve(self.read(box), *(part.start for part in box))
+            self._smaller.finish()
 
     def _used(self, cell: Cell) -> tuple[int, int]:
         """The rows and columns of a block that lie within the image."""

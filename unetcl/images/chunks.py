@@ -24,6 +24,7 @@ _TASK_BYTES = 1 << 20  # less work than this is not worth another thread
 _HELD_BYTES = 32 << 20  # of the chunks that one read decodes before it copies them
 _OF_OPENCV = np.uint8, np.uint16, np.int16, np.float32
 _cores = cache(usable_cores)
+_callers: list[None] = []  # one for each thread that is in `on_all_cores`
 
 
 @cache
@@ -46,10 +47,16 @@ def on_all_cores(function: Callable[[T], R], items: Sequence[T], total_bytes: in
 
     if tasks < 2 or threading.current_thread().name.startswith("unetcl-codec"):
         return run(items)
-    tasks = min(tasks, _cores())
-    futures = [_pool().submit(run, items[task::tasks]) for task in range(tasks)]
-    for future in reversed(futures):  # the last is likely to end last, so this thread wakes once
-        future.exception()
+    _callers.append(None)
+    try:
+        # Where several threads are at such work, yet more would only queue for the GIL.
+        if (tasks := min(tasks, _cores() // (2 * len(_callers) - 1))) < 2:
+            return run(items)
+        futures = [_pool().submit(run, items[task::tasks]) for task in range(tasks)]
+        for future in reversed(futures):  # the last is likely to end last, so this thread wakes once
+            future.exception()
+    finally:
+        _callers.pop()
     return [futures[index % tasks].result()[index // tasks] for index in range(len(items))]
 
 
@@ -88,7 +95,7 @@ class ChunkedArray:
             some = touched[start : start + count]
             chunks = self._chunks([cell for cell, _, _ in some])
             new = [chunk for chunk in chunks if not chunk.ready]
-            on_all_cores(lambda chunk: chunk.read(()), new, len(new) * self._chunk_bytes // 2)
+            on_all_cores(lambda chunk: chunk.read(()), new, len(new) * self._chunk_bytes)
             _paste(
                 out, [(place, chunk.read(own)) for (_, own, place), chunk in zip(some, chunks, strict=True)]
             )

@@ -3,6 +3,8 @@
 import itertools
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
 
 import numpy as np
 
@@ -157,6 +159,13 @@ class Converter:
         paper = 0 if self._ink else white
         weight = white if self._raster.alpha == "premultiplied" else alpha
         return _divide(colour * weight + paper * (white - alpha), white, pixels)
+
+
+def load_opencv() -> None:
+    """For a process that has time for the import now, and many images to come."""
+    with suppress(ImportError):
+        import_module("cv2")
+        worth_opencv(_WORTH_OPENCV)
 
 
 def worth_opencv(values: int) -> bool:

@@ -192,7 +192,8 @@ def _plane_writer(
                 )
 
         yield write
-        canvas.finish()
+        for each in filter(None, (canvas, validity)):
+            each.finish()
         if tiff:
             from unetcl.images.write_tiff import write_tiff
 

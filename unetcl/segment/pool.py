@@ -1,6 +1,7 @@
 """Chooses the devices of a run, and lets several share its work."""
 
 import logging
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -43,7 +44,9 @@ class EnginePool:
                 if turn < _runs(engine):
                     self._idle.put(engine)
         self._turns, self._planning = count(), threading.Lock()
-        self._fits = lru_cache(_SHAPES_KEPT)(lambda shape: all(engine.fits(shape) for engine in self.engines))
+        self._fits = lru_cache(_SHAPES_KEPT)(
+            lambda shape: all(_ample(engine, shape) or engine.fits(shape) for engine in self.engines)
+        )
 
     def run(self, pixels: Array, spec: RunSpec) -> Array:
         engine = self._take()
@@ -74,6 +77,20 @@ class EnginePool:
     def fits(self, shape: Shape) -> bool:
         with self._planning:  # every worker asks the same at once, and each answer takes a plan
             return self._fits(shape)
+
+
+def _ample(engine: Engine, shape: Shape) -> bool:
+    """Whether a GPU could hold every tensor at once in fp32, with room over. That spares it a plan."""
+    if engine.kind != "gpu" or not hasattr(engine, "device"):
+        return False
+    sizes, hardware = (
+        [4 * math.prod(one) for one in engine.graph.shapes(shape).values()],
+        engine.device.hardware,
+    )
+    # Lanes pad a thin tensor, and kernels count its vectors in 32 bits.
+    return (
+        4 * max(sizes) <= min(hardware.max_allocation, 1 << 34) and sum(sizes) <= hardware.global_bytes // 2
+    )
 
 
 def _runs(engine: Engine) -> int:
