@@ -84,7 +84,8 @@ class Stages:
             if batch == 1:
                 self._alone(item, picture, coordinator)
                 continue
-            key = batch, picture.size, picture.image.dtype, picture.pixels.nodata_in
+            image = picture.image
+            key = batch, picture.size, image.scale_dtype, image.metadata.nodata
             waiting[key].append((item, picture))
             held += picture.held
             while (full := len(waiting.get(key, ())) >= batch) or held > self.allowance:
