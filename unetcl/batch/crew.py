@@ -77,7 +77,7 @@ class Crew:
         if images < _IMAGES_FOR_WORKERS or network.graph.rank > 2 or network.patch or network.resamples:
             return 0
         room = int(_WORKERS_SHARE * (self._options.max_memory or default_limit())) // _WORKER_BYTES
-        wanted = self._cores + self._cores // 4 if gpu else self._cores // 4  # some wait for the GPU
+        wanted = self._cores if gpu else self._cores // 4  # while some wait for the GPU, the command works
         count = min(wanted, images // _IMAGES_A_WORKER, room, _MOST_WORKERS)
         return count if count > 1 else 0
 
