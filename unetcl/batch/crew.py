@@ -9,6 +9,7 @@ from unetcl.batch.drafts import Drafts
 from unetcl.batch.options import Options
 from unetcl.batch.stages import Stages
 from unetcl.cores import usable_cores
+from unetcl.heap import keep_freed_memory
 from unetcl.memory import default_limit
 from unetcl.segment.budget import Budget
 from unetcl.segment.network import Network
@@ -17,14 +18,16 @@ from unetcl.segment.segmenter import Segmenter
 
 if TYPE_CHECKING:
     from unetcl.batch.cluster import Cluster
-    from unetcl.batch.workers import Worker
+    from unetcl.batch.workers import Clerk, Worker
 
 _IMAGES_FOR_WORKERS = 256  # fewer are done by threads sooner than a process starts
 _IMAGES_A_WORKER = 32
 _MOST_WORKERS = 32
+_WORKERS_FOR_A_CLERK = 8  # the command keeps up with the files of fewer
 _WORKER_BYTES = 80 << 20  # Python, NumPy and the codecs
 _WORKERS_SHARE = 0.25  # of the memory limit
 _LEAST_ALLOWANCE = 16 << 20
+_MOST_KEPT = 512 << 20  # bytes of freed memory
 
 
 class Crew:
@@ -34,6 +37,7 @@ class Crew:
         self._options, self._stack, self._network = options, stack, network
         self._cores = options.threads or usable_cores()
         self._workers: list[Worker] = []
+        self.clerk: Clerk | None = None
         self._cluster: Cluster | None = None
         self.pool: EnginePool | None = None
         runner: Any
@@ -50,8 +54,21 @@ class Crew:
             self._keep_workers(self._workers_for(images, not on_processor))  # they import meanwhile
             runner = self.pool = open_pool(network.graph, options.device_choice)
             self._keep_workers(self._workers_for(images, any(each.kind == "gpu" for each in runner.engines)))
-        self._runs, reserved = getattr(runner, "runs", 1), len(self._workers) * _WORKER_BYTES
+        if len(self._workers) >= _WORKERS_FOR_A_CLERK:
+            from unetcl.batch import workers
+
+            self.clerk = workers.Clerk()
+            stack.callback(self.clerk.join)
+            stack.callback(self.clerk.close)
+        self._runs, reserved = (
+            getattr(runner, "runs", 1),
+            (len(self._workers) + bool(self.clerk)) * _WORKER_BYTES,
+        )
         budget = Budget(network, self.pool or runner, options.max_memory, self._runs, reserved)
+        if (
+            runner.kind == "gpu" and not options.max_memory
+        ):  # which takes hundreds of tiles or batches a second
+            keep_freed_memory(min(budget.image_bytes, _MOST_KEPT))
         self.segmenter = Segmenter(network, runner, budget)
 
     def _workers_for(self, images: int, gpu: bool) -> int:
@@ -60,7 +77,7 @@ class Crew:
         if images < _IMAGES_FOR_WORKERS or network.graph.rank > 2 or network.patch or network.resamples:
             return 0
         room = int(_WORKERS_SHARE * (self._options.max_memory or default_limit())) // _WORKER_BYTES
-        wanted = self._cores + self._cores // 4 if gpu else self._cores // 4  # some wait for the GPU
+        wanted = self._cores if gpu else self._cores // 4  # while some wait for the GPU, the command works
         count = min(wanted, images // _IMAGES_A_WORKER, room, _MOST_WORKERS)
         return count if count > 1 else 0
 
@@ -90,9 +107,8 @@ class Crew:
             from unetcl.batch.workers import setup_of
 
             stages = self.stages(drafts, len(self._workers))
-            return [
-                partial(worker.run, stages, setup) for setup in [setup_of(stages)] for worker in self._workers
-            ]
+            setup = setup_of(stages)
+            return [partial(worker.run, stages, setup) for worker in self._workers]
         if self._cluster and images >= self._cluster.workers:  # or else tiles are spread, as pixels
             return [partial(self._cluster.work, self.stages(drafts, self._runs))] * self._runs
         threads = min(max(min(self._cores, self.room // _LEAST_ALLOWANCE), self._runs + 1), max(images, 1))

@@ -18,17 +18,17 @@ from unetcl.batch.cases import case_of, renamed
 from unetcl.batch.record import STATE, Record
 from unetcl.batch.results import DUMP_LIST, RUN
 from unetcl.errors import InputError
-from unetcl.images.detect import advice_for_folder, is_image_name, is_store
+from unetcl.images.detect import advice_for_folder, any_sidecar, is_image_name, is_store
 from unetcl.segment.network import Network
 
 log = logging.getLogger("unetcl")
-_NUMBERS = re.compile(r"[-+\d.,][-+\d.,e]*[\])]?")
 
 
 class Found(NamedTuple):
     path: str
     absolute: str
     relative: str  # to the folder that was named, and so within the results; with forward slashes
+    sidecars: bool = True  # False where its folder's listing shows none
 
 
 class Inputs(NamedTuple):
@@ -39,11 +39,6 @@ class Inputs(NamedTuple):
 
 def find_inputs(paths: Sequence[str], recursive: bool = False) -> Inputs:
     """Hidden files and unetcl's own results are skipped, unless one is the only argument."""
-    if strays := [path for path in paths if _NUMBERS.fullmatch(path) and not os.path.lexists(path)]:
-        raise InputError(
-            f"{strays[0]!r} is no file. If it belongs to an option's list of numbers, write that without "
-            "spaces, such as --mean 0.485,0.456,0.406."
-        )
     search = _Search(recursive)
     paths = [
         os.path.abspath(path) if path.endswith((".", "/", os.sep)) and is_store(path) else path
@@ -139,10 +134,10 @@ class _Search:
 
     def _images_in(self, top: str, relative: str) -> Iterator[Found]:
         for folder, within, files in self._walk(top, relative, self.recursive, set()):
-            absolute = self._absolute(folder)
+            absolute, sidecars = self._absolute(folder), any_sidecar(entry.name for entry in files)
             for entry in files:
                 if self._wanted(folder, entry.name, _is(entry.is_file)):
-                    yield Found(entry.path, absolute + entry.name, within + entry.name)
+                    yield Found(entry.path, absolute + entry.name, within + entry.name, sidecars)
 
     def _walk(
         self, folder: str, relative: str, deep: bool, above: set[str]

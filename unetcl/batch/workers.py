@@ -1,7 +1,7 @@
 """Worker processes on this machine, for jobs whose Python would keep one interpreter busy.
 
 A worker runs the stages, and so decodes and encodes. The devices stay with the command: a worker's
-`Link` sends each run there. Sockets carry the pixels, at a tenth of what decoding them costs; unlike shared
+`Link` sends each run there. Sockets carry the pixels, for less than decoding them costs; unlike shared
 memory they cannot outgrow a container's allowance, and a kill leaves nothing behind.
 """
 
@@ -13,18 +13,25 @@ import pickle
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from unetcl.errors import UnetclError
+from unetcl.heap import keep_freed_memory
 
 if TYPE_CHECKING:  # a worker sets its environment before it imports NumPy
     from unetcl.batch.stages import Coordinator, Item, Stages
 
 log = logging.getLogger("unetcl")
+T = TypeVar("T")
 _LENGTH = 8  # bytes
+_SOCKET_BYTES = 1 << 20
+# A worker waits for the answers to these. It need not for "deliver" and "notice".
+_OF_RUNNER, _OF_COORDINATOR = ("run", "bytes_needed", "fits"), ("reserve", "advance")
+_ASKED = _OF_RUNNER + _OF_COORDINATOR
 _NICENESS = 10  # every worker waits for the command, so that must never wait for a core
 
 
@@ -37,6 +44,8 @@ class _Channel:
 
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
+        with suppress(OSError):  # each time that it fills, the other process must be woken
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
 
     def send(self, message: Any) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -68,17 +77,18 @@ class _Channel:
         return whole
 
 
-class Worker:
+class _Process:
     """The command's side of one process. It starts at once, and imports while the devices open."""
 
-    def __init__(self) -> None:
-        self._closed, self._false_starts = False, 0
+    def __init__(self, work: Callable[[_Channel], None]) -> None:
+        self._work, self._closed, self._false_starts = work, False, 0
         self._start()
 
     def _start(self) -> None:
         self._end, theirs = socket.socketpair()
         with theirs:
-            self._process = multiprocessing.get_context("spawn").Process(target=_work, args=(theirs,))
+            spawn = multiprocessing.get_context("spawn")
+            self._process = spawn.Process(target=_main, args=(self._work, theirs))
             self._process.start()
         self._channel, self._informed = _Channel(self._end), False
 
@@ -89,6 +99,32 @@ class Worker:
     def join(self) -> None:
         self._process.join()
         self._end.close()
+
+
+class Clerk(_Process):
+    """Makes the system calls for the command's many small files.
+
+    In the command each call gives up the GIL, and getting it back from the workers' threads takes longer.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_answer_calls)
+
+    def call(self, function: Callable[[Any], T], argument: Any, instead: Callable[[Any], T]) -> T:
+        """`instead` is called here if the process has died, which may have been halfway through."""
+        try:
+            self._channel.send((function, argument))
+            value, error = self._channel.receive()
+        except _Hangup:
+            return instead(argument)
+        if error:
+            raise error
+        return cast(T, value)
+
+
+class Worker(_Process):
+    def __init__(self) -> None:
+        super().__init__(_work)
 
     def run(self, stages: "Stages", setup: bytes, items: list["Item"], coordinator: "Coordinator") -> None:
         """If the process dies, a new one takes what is left singly, which finds an image that kills it."""
@@ -101,9 +137,9 @@ class Worker:
             for outcome in outcomes:
                 del left[outcome.item.name]
 
-        runner = stages.segmenter.runner
-        served = {name: getattr(runner, name) for name in ("run", "bytes_needed", "fits")}
-        served |= {"deliver": deliver, "advance": coordinator.advance, "reserve": coordinator.reserve}
+        served: dict[str, Any] = {"deliver": deliver, "notice": _notice}
+        served |= {name: getattr(stages.segmenter.runner, name) for name in _OF_RUNNER}
+        served |= {name: getattr(coordinator, name) for name in _OF_COORDINATOR}
         if not self._serve(setup, items, served):
             for item in list(left.values()):
                 if not self._serve(setup, [item], served) and item.name in left:
@@ -119,8 +155,11 @@ class Worker:
             self._channel.send(items)
             while (message := self._channel.receive())[0] != "end":
                 name, *arguments = message
+                if name not in _ASKED:
+                    served[name](*arguments)
+                    continue
                 try:
-                    self._channel.send((served.get(name, _notice)(*arguments), None))
+                    self._channel.send((served[name](*arguments), None))
                 except UnetclError as error:
                     self._channel.send((None, error))
         except _Hangup:
@@ -164,14 +203,17 @@ class Link(logging.Handler):
     def __init__(self, channel: _Channel, facts: dict[str, Any]) -> None:
         super().__init__()
         self._channel, self._turn = channel, threading.Lock()
+        self.chores: list[Callable[[], None]] = []  # done while the device gets ready for the first run
         vars(self).update(facts)
-        for name in "run", "bytes_needed", "fits", "deliver", "advance", "reserve":
+        for name in *_ASKED, "deliver":
             setattr(self, name, partial(self._call, name))
 
     def _call(self, *message: Any) -> Any:
         with self._turn:
             self._channel.send(message)
-            value, error = self._channel.receive()
+            while self.chores and message[0] == "run":
+                self.chores.pop()()
+            value, error = self._channel.receive() if message[0] in _ASKED else (None, None)
         if error:
             raise error
         return value
@@ -180,29 +222,45 @@ class Link(logging.Handler):
         self._call("notice", record.getMessage(), str(getattr(record, "kind", record.msg)))
 
 
-def _work(end: socket.socket) -> None:
+def _main(work: Callable[[_Channel], None], end: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command hears it too, and ends its workers
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    with suppress(_Hangup):
+        work(_Channel(end))
+
+
+def _answer_calls(channel: _Channel) -> None:
+    while True:
+        function, argument = channel.receive()
+        try:
+            channel.send((function(argument), None))
+        except OSError as error:
+            channel.send((None, error))
+
+
+def _work(channel: _Channel) -> None:
     if hasattr(os, "nice"):
         os.nice(_NICENESS)
-    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    keep_freed_memory()
     from unetcl.batch.drafts import Drafts
     from unetcl.batch.stages import Stages
+    from unetcl.images.colour import load_opencv
     from unetcl.segment.segmenter import Segmenter
 
-    channel = _Channel(end)
-    with suppress(_Hangup):
-        network, budget, facts, options, root, allowance = pickle.loads(channel.receive())
-        link: Any = Link(channel, facts)
-        budget.runner = link
-        log.addHandler(link)
-        stages = None
-        channel.send(True)
-        while True:
-            items = channel.receive()
-            try:
-                stages = stages or Stages(Segmenter(network, link, budget), options, Drafts(root), allowance)
-                stages.run(items, link)
-            except Exception as error:
-                channel.send(("end", error))
-            else:
-                channel.send(("end", None))
+    network, budget, facts, options, root, allowance = pickle.loads(channel.receive())
+    link: Any = Link(channel, facts)
+    budget.runner = link
+    if network.recipe.preprocessing.channel_order == "bgr":
+        link.chores.append(load_opencv)  # which swaps red and blue
+    log.addHandler(link)
+    stages = None
+    channel.send(True)
+    while True:
+        items = channel.receive()
+        try:
+            stages = stages or Stages(Segmenter(network, link, budget), options, Drafts(root), allowance)
+            stages.run(items, link)
+        except Exception as error:
+            channel.send(("end", error))
+        else:
+            channel.send(("end", None))

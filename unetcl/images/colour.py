@@ -3,6 +3,8 @@
 import itertools
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
 
 import numpy as np
 
@@ -84,7 +86,7 @@ class Converter:
         """`missing` marks no-data, for each band or for all."""
         if self._plain and not self._reverse:
             return np.array(stored, order="C") if self._raster.held else np.ascontiguousarray(stored)
-        if self._plain and len(stored) == 1 and self.dtype.kind != "i" and _worth_opencv(stored.size):
+        if self._plain and len(stored) == 1 and self.dtype.kind != "i" and worth_opencv(stored.size):
             import cv2
 
             return cv2.cvtColor(stored[0], cv2.COLOR_RGB2BGR)[None]
@@ -159,7 +161,15 @@ class Converter:
         return _divide(colour * weight + paper * (white - alpha), white, pixels)
 
 
-def _worth_opencv(values: int) -> bool:
+def load_opencv() -> None:
+    """For a process that has time for the import now, and many images to come."""
+    with suppress(ImportError):
+        import_module("cv2")
+        worth_opencv(_WORTH_OPENCV)
+
+
+def worth_opencv(values: int) -> bool:
+    """Whether so many have been copied, with these, that importing it pays."""
     global _swapped
     _swapped += values
     return _swapped >= _WORTH_OPENCV

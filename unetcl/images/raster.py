@@ -47,6 +47,7 @@ class Request:
     labels: bool = False  # a mask, whose one value a pixel leaves no doubt about its axes
     layout: str | None = None  # the axes of a .npy, such as "bczyx"
     level: int = 0  # of a pyramid
+    sidecars: bool = True  # False where its folder is known to hold none
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,10 @@ class Decoded:
     def __init__(self, decode: Callable[[], Array]) -> None:
         self._pixels: Array | Callable[[], Array] = decode
         self._lock = threading.Lock()
+
+    @property
+    def ready(self) -> bool:
+        return not callable(self._pixels)
 
     def read(self, box: Box) -> Array:
         with self._lock:

@@ -192,7 +192,8 @@ def _plane_writer(
                 )
 
         yield write
-        canvas.finish()
+        for each in filter(None, (canvas, validity)):
+            each.finish()
         if tiff:
             from unetcl.images.write_tiff import write_tiff
 
@@ -207,7 +208,7 @@ def _plane_writer(
 
             write_nifti(temporary, canvas.rows(), shape, canvas.dtype, metadata)
         else:
-            _write_png(temporary, canvas.rows(), shape, classes, metadata)
+            _write_png(temporary, canvas.rows(2 << 20), shape, classes, metadata)
 
 
 @contextmanager
