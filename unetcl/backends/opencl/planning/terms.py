@@ -11,19 +11,24 @@ from unetcl.graph.blocks import Nonlinearity, Prologue
 from unetcl.graph.shape import Array, ceil_div
 
 _ACTIVATION = np.dtype("i4, f4, f4")
+_KINDS = {kind: number for number, kind in enumerate(get_args(ops.ActivationKind), 1)}
 
 
 def activation_argument(op: Nonlinearity | None) -> Array:
     """The Activation struct of kernels/activation.cl. A PReLU's slopes travel apart from it."""
     if not isinstance(op, ops.Activation):
         return np.array((0, 0, 0), _ACTIVATION)
-    return np.array((get_args(ops.ActivationKind).index(op.kind) + 1, op.alpha, op.beta), _ACTIVATION)
+    return np.array((_KINDS[op.kind], op.alpha, op.beta), _ACTIVATION)
+
+
+def activation_fields(op: Nonlinearity | None) -> tuple[int, ...]:
+    """The same struct's bits, for one that lies among integers."""
+    return tuple(activation_argument(op)[None].view("i4").tolist())
 
 
 def curve_of(op: Nonlinearity | None) -> int:
     """The kind that `sloped_or_curved` is built for: 0 for an activation that is only a slope below zero."""
-    curved = isinstance(op, ops.Activation) and op.kind not in ("relu", "leaky_relu")
-    return activation_argument(op).item()[0] if curved else 0
+    return _KINDS[op.kind] if isinstance(op, ops.Activation) and op.kind not in ("relu", "leaky_relu") else 0
 
 
 def slopes_of(op: Nonlinearity | None, channels: int) -> Array:

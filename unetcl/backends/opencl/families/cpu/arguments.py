@@ -27,7 +27,7 @@ class Arguments(NamedTuple):
 
 def _curve(op: Nonlinearity | None) -> tuple[int, ...]:
     """An Activation's bits, or zeros where a slope does its work."""
-    return tuple(terms.activation_argument(op)[None].view("i4").tolist()) if terms.curve_of(op) else (0, 0, 0)
+    return terms.activation_fields(op) if terms.curve_of(op) else (0, 0, 0)
 
 
 def source(

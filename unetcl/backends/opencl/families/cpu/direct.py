@@ -6,12 +6,13 @@ import numpy as np
 
 from unetcl.backends.opencl.families.cpu import arguments, launch, methods
 from unetcl.backends.opencl.families.cpu import taps as geometry
+from unetcl.backends.opencl.families.cpu.gate import finish_scaling
 from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS, Kind, Method
 from unetcl.backends.opencl.families.cpu.taps import Sheets
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, wide_tile
 from unetcl.backends.opencl.planning.layout import PLANAR
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Table
-from unetcl.backends.opencl.planning.statistics import Partials, merge_scaling
+from unetcl.backends.opencl.planning.statistics import Partials
 from unetcl.graph import Window, ops
 from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.shape import Array, Size, ceil_div
@@ -188,4 +189,4 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     name = f"{method.kind.name.lower()}{' of planar sources' * method.planar}"
     launch.note_paths(plan, "direct", **{name: True}, **dict.fromkeys(block.features, True))
     if block.scaling and partials:
-        merge_scaling(block.scaling, partials, plan)
+        finish_scaling(block.scaling, partials, plan)

@@ -6,6 +6,7 @@ import numpy as np
 
 from unetcl.backends.opencl.families.cpu import arguments, launch
 from unetcl.backends.opencl.families.cpu.frames import Phases, frames_of, phases_of
+from unetcl.backends.opencl.families.cpu.gate import finish_scaling
 from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS, is_narrow
 from unetcl.backends.opencl.families.cpu.taps import depth_of
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile, wide_tile
@@ -19,7 +20,7 @@ from unetcl.backends.opencl.families.cpu.winograd_weights import (
 )
 from unetcl.backends.opencl.planning import fused
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Table
-from unetcl.backends.opencl.planning.statistics import Partials, merge_scaling
+from unetcl.backends.opencl.planning.statistics import Partials
 from unetcl.graph import Window
 from unetcl.graph.blocks import ConvBlock, Operand, is_dense
 from unetcl.graph.shape import ceil_div
@@ -216,7 +217,6 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         upsampled=operands[-1].upsampled,
         **dict.fromkeys(block.features, True),
     )
-    if block.scaling and partials:
-        merge_scaling(block.scaling, partials, plan)
-    elif block.scaling:  # a small tensor, which is still in the cache
-        fused.emit_scaling(block.scaling, plan)
+    if scaling := block.scaling:  # without partials it is a small tensor, which is still in the cache
+        partials = partials or fused.measure(plan.input(scaling.source), scaling.slices, plan)
+        finish_scaling(scaling, partials, plan)
