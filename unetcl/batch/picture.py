@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -20,8 +20,10 @@ from unetcl.images.units import MICROMETRES
 from unetcl.segment.pixels import Pixels
 from unetcl.segment.route import Route
 from unetcl.segment.segmenter import Segmenter
-from unetcl.segment.sweep import Sweep
 from unetcl.segment.tiling import crop
+
+if TYPE_CHECKING:
+    from unetcl.segment.sweep import Sweep
 
 _SMALL = 1 << 22  # values in an image that is read at once
 _ROWS_KEPT = 3072  # of decoded tiles: a row of the largest windows, with their margins
@@ -146,7 +148,7 @@ class Picture:
             is_zyx=not self._is_npy,
         )
 
-    def route(self) -> Route | Sweep:
+    def route(self) -> "Route | Sweep":
         return self.segmenter.route_of(self.pixels, self.options.request)
 
     def read(self, frame: int, window: Window) -> Array:

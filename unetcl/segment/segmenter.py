@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -22,7 +22,9 @@ from unetcl.segment.prepare import Prepared
 from unetcl.segment.preprocess import mean_warning
 from unetcl.segment.resample import Spacing
 from unetcl.segment.route import Progress, Route
-from unetcl.segment.sweep import Sweep
+
+if TYPE_CHECKING:
+    from unetcl.segment.sweep import Sweep
 
 log = logging.getLogger("unetcl")
 T = TypeVar("T")
@@ -45,7 +47,7 @@ class Segmenter:
 
     def route(
         self, shape: tuple[int, ...], dtype: np.dtype, request: Request, spacing: Spacing | None = None
-    ) -> Route | Sweep:
+    ) -> "Route | Sweep":
         """For an array, as `run` takes it."""
 
         def pixels() -> Pixels:
@@ -53,7 +55,7 @@ class Segmenter:
 
         return self._kept(((shape, dtype, spacing), request), pixels)
 
-    def route_of(self, pixels: Pixels, request: Request) -> Route | Sweep:
+    def route_of(self, pixels: Pixels, request: Request) -> "Route | Sweep":
         """It is worked out at the first call for such pixels, and kept."""
         if self._in_doubt and request.mask:
             self._check_classes(pixels)
@@ -61,7 +63,7 @@ class Segmenter:
         like = pixels._replace(read=None, name=None, affine=affine)  # type: ignore[arg-type]
         return self._kept((like, request), lambda: pixels)
 
-    def _kept(self, key: tuple[Any, Request], pixels: Callable[[], Pixels]) -> Route | Sweep:
+    def _kept(self, key: tuple[Any, Request], pixels: Callable[[], Pixels]) -> "Route | Sweep":
         try:
             return self._routes[key]
         except (KeyError, TypeError):  # an option that cannot be hashed is refused next
@@ -71,7 +73,7 @@ class Segmenter:
         self._routes[key] = route
         return route
 
-    def _new_route(self, pixels: Pixels, request: Request) -> Route | Sweep:
+    def _new_route(self, pixels: Pixels, request: Request) -> "Route | Sweep":
         network, recipe = self.network, recipe_for(self.network, request)
         if notice := mean_warning(recipe.preprocessing):
             self._say(notice)
@@ -80,6 +82,8 @@ class Segmenter:
             described = network.patch or network.recipe.halo is not None  # by a flag or by its package
             if not described and sorted(size) != sorted(network.trained_size or ()):
                 self._suggest_patches()
+            from unetcl.segment.sweep import Sweep
+
             return Sweep(network, self.runner, self.budget, recipe, request, pixels, self._say, self._refusal)
         like = pixels.shape, pixels.dtype, pixels.held
         route = Route(network, self.budget, recipe, request, like, self._run, self._say)
