@@ -21,6 +21,7 @@ from unetcl.heap import return_free_memory
 
 _WORTH_CACHING = 1 << 16  # bytes
 _HUGE_PAGE = 2 << 20
+_TOUCHED_AHEAD = 64 << 20  # bytes, which one thread faults in about as soon as the host is ready
 
 
 def upload(queue: Any, values: Array) -> Any:
@@ -104,6 +105,15 @@ def _ask_for_huge_pages(queue: Any, buffers: list[Any]) -> None:
         madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
+def _touch_ahead(queue: Any, buffers: list[Any]) -> None:
+    """The system clears each page at its first use. A driver's thread has that done while the host binds."""
+    left = _TOUCHED_AHEAD
+    for buffer in buffers:
+        if size := min(buffer.size, left) // mmap.PAGESIZE * mmap.PAGESIZE:
+            cl.enqueue_fill_buffer(queue, buffer, np.zeros(8), 0, size)
+            left -= size
+
+
 class Pool:
     """Buffers by slot. They only grow, so changing shapes leave memory flat."""
 
@@ -128,6 +138,7 @@ class Pool:
         self.buffers = [self._allocate(size) for size in (grown if sum(grown) <= limit else sizes)]
         if hasattr(mmap, "MADV_HUGEPAGE") and quirks.is_pocl_cpu(self.queue.device):
             _ask_for_huge_pages(self.queue, self.buffers)
+            _touch_ahead(self.queue, self.buffers)
 
     def _allocate(self, size: int) -> Any:
         return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
