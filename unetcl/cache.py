@@ -35,16 +35,18 @@ def name_for(*key: Any) -> str:
 
 @cache
 def code_of(*folders: str) -> str:
-    """For a key: a hash of the source in these folders of the package.
+    """For a key: hashes of the source in these folders of the package, each of which is read once.
 
     It goes by content, since installing or copying a file changes its time.
     """
+    if len(folders) > 1:
+        return " ".join(map(code_of, folders))
     digest = hashlib.sha256()
-    for folder in folders:
-        for parent, _, names in sorted(os.walk(resource(folder))):
-            for name in sorted(name for name in names if name.endswith((".py", ".cl"))):
-                with open(os.path.join(parent, name), "rb", buffering=0) as file:
-                    digest.update(name.encode() + file.read())
+    for parent, inner, names in os.walk(resource(*folders)):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith((".py", ".cl"))):
+            with open(os.path.join(parent, name), "rb", buffering=0) as file:
+                digest.update(name.encode() + file.read())
     return digest.hexdigest()
 
 

@@ -1,6 +1,7 @@
 """Tells a model file's format by its content, and says what to do with a file that is no usable model."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -8,6 +9,7 @@ from unetcl.errors import ModelError
 
 Kind = Literal["keras", "onnx", "npz", "torchscript"]
 
+_DESCRIPTIONS = ("bioimageio.yaml", "rdf.yaml", "model.yaml")  # and any name that ends as one of these
 _WANTED = (
     "unetcl reads Keras (.h5, .keras) and ONNX files, nnU-Net's folders, bioimage.io packages, and the "
     "folders that extract-weights writes."
@@ -102,3 +104,35 @@ def _detect_zip(path: Path) -> Kind:
     if names and all(name.endswith(".npy") for name in names):
         return "npz"
     raise ModelError(f"{path} is a zip archive, but no .keras model. Unpack it, and give the model inside.")
+
+
+def description_among(names: Iterable[str]) -> str | None:
+    """The least deep, and of those the one with the format's own name."""
+    ranked = [
+        (name.count("/"), base != own, rank, name)
+        for name in names
+        for rank, own in enumerate(_DESCRIPTIONS)
+        if not (base := name.rpartition("/")[2]).startswith(".") and f".{base}".endswith(f".{own}")
+    ]
+    return min(ranked)[-1] if ranked else None
+
+
+def find_package(path: Path) -> Path | None:
+    """The description or the zip of the bioimage.io package that a path means."""
+    if path.is_dir():
+        name = description_among(file.name for file in path.glob("*.yaml"))
+        return path / name if name else None
+    if not path.is_file():
+        return None
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return path
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return None
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return path if description_among(archive.namelist()) else None
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):  # `detect` says so
+        return None

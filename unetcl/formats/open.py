@@ -10,9 +10,8 @@ from typing import Any, BinaryIO
 
 from unetcl.errors import InputError, ModelError
 from unetcl.formats import demo, memo, store
-from unetcl.formats.bioimageio.package import find_package
 from unetcl.formats.cached import cached
-from unetcl.formats.detect import SAVED_MODEL, detect
+from unetcl.formats.detect import SAVED_MODEL, detect, find_package
 from unetcl.formats.nnunet import find_folder, read_nnunet
 from unetcl.formats.pytorch import Signature, Trust, read_torchscript, untrusted
 from unetcl.formats.source import ReadOptions, Source

@@ -24,6 +24,11 @@ class Node:
     inputs: tuple[str, ...] = ()
     part_of: str | None = None
 
+    @cached_property
+    def excess(self) -> str | None:
+        """What is too large in its op. Kept, since each pass makes a new graph of mostly the same nodes."""
+        return excess(self.op)
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -46,7 +51,7 @@ class Graph:
                 raise ModelError(f"Two layers are named {node.name!r}.")
             if missing := [name for name in node.inputs if name not in seen]:
                 raise ModelError(f"Layer {node.name!r} reads {missing[0]!r}, which does not come before it.")
-            if problem := excess(node.op):
+            if problem := node.excess:
                 raise ModelError(f"Layer {node.part_of or node.name!r} has {problem}.")
             seen.add(node.name)
         if not self.outputs or not seen.issuperset(self.outputs):

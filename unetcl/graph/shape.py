@@ -66,7 +66,9 @@ class Shape(_Numbers):
     @property
     def stacked(self) -> "Shape":
         """The slices of all volumes as one batch of images, which is how a device holds them."""
-        return Shape(self.batch * self.depth, self.channels, self.height, self.width)
+        return (
+            self if len(self) == 4 else Shape(self.batch * self.depth, self.channels, self.height, self.width)
+        )
 
     def _replace(self, **changes: int) -> "Shape":
         """With another batch, channels, height or width, as for a named tuple."""

@@ -9,7 +9,7 @@ from unetcl.backends import open_engine
 from unetcl.backends.engine import Engine, RunSpec
 from unetcl.errors import DeviceError, ModelError
 from unetcl.formats.bioimageio.examples import Tolerance, read_example
-from unetcl.formats.bioimageio.package import find_package
+from unetcl.formats.detect import find_package
 from unetcl.formats.source import Source
 from unetcl.graph.shape import Array
 from unetcl.segment.budget import Budget

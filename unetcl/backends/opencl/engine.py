@@ -12,7 +12,6 @@ import pyopencl as cl
 
 from unetcl.backends.canvas import Canvas
 from unetcl.backends.engine import Engine, Pending, Precision, RunSpec, not_finite
-from unetcl.backends.opencl.canvas import OpenCLCanvas
 from unetcl.backends.opencl.planning.family import Family, choose_families
 from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.backends.opencl.planning.planner import Planner
@@ -195,6 +194,8 @@ class OpenCLEngine(Engine):
             yield executable
 
     def canvas(self) -> Canvas:
+        from unetcl.backends.opencl.canvas import OpenCLCanvas
+
         @contextmanager
         def queue() -> Iterator[Any]:
             with self._device():

@@ -4,50 +4,18 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from unetcl.errors import ModelError
 from unetcl.formats import memo
+from unetcl.formats.detect import description_among
 from unetcl.formats.fields import Field
 
-_DESCRIPTIONS = ("bioimageio.yaml", "rdf.yaml", "model.yaml")  # and any name that ends as one of these
 _LARGEST_DESCRIPTION = 1 << 20
 _MOST_PACKING, _HARMLESS = 200, 256 << 20  # past both, a zip is made to fill a disk
-
-
-def _description_among(names: Iterable[str]) -> str | None:
-    """The least deep, and of those the one with the format's own name."""
-    ranked = [
-        (name.count("/"), base != own, rank, name)
-        for name in names
-        for rank, own in enumerate(_DESCRIPTIONS)
-        if not (base := name.rpartition("/")[2]).startswith(".") and f".{base}".endswith(f".{own}")
-    ]
-    return min(ranked)[-1] if ranked else None
-
-
-def find_package(path: Path) -> Path | None:
-    """The description or the zip that a path means."""
-    if path.is_dir():
-        name = _description_among(file.name for file in path.glob("*.yaml"))
-        return path / name if name else None
-    if not path.is_file():
-        return None
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return path
-    with path.open("rb") as file:
-        if file.read(2) != b"PK":
-            return None
-    import zipfile
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return path if _description_among(archive.namelist()) else None
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):  # `detect` says so
-        return None
 
 
 def is_zip(path: Path) -> bool:
@@ -101,7 +69,7 @@ class _ZippedPackage(Package):
     def __init__(self, archive: Any, folder: Path, origin: str) -> None:
         self._archive, self._folder, self.origin = archive, folder, origin
         self._entries = {entry.filename: entry for entry in archive.infolist()}
-        inner = PurePosixPath(_description_among(self._entries) or "")
+        inner = PurePosixPath(description_among(self._entries) or "")
         self._root = inner.parent
         super().__init__(self._find(inner.name) or folder / inner.name, origin)
 

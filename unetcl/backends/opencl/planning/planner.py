@@ -35,7 +35,8 @@ class Planner:
     def steps(self, shapes: dict[str, Shape], graph: Graph | None = None) -> Section:
         """The tuned path's steps, each with its family."""
         graph = graph or self.simplified
-        shapes = graph.shapes(shapes[graph.input])  # with the tensors that simplifying has added
+        if not all(node.name in shapes for node in graph):  # simplifying has added tensors
+            shapes = graph.shapes(shapes[graph.input])
         if self.families and self.families[0].all_or_nothing:
             steps = _shared_out(graph, shapes, self.families[:1])
             if len(self.families) == 1 or _all_taken(graph, steps):

@@ -114,9 +114,10 @@ def _sections(planner: Planner, model: Graph, plan: Plan, family: Family) -> Ite
                 for step, owner in steps
                 if owner is each and isinstance(step, ConvBlock) and step.name in chosen
             }
+        sections = _with_statistics(steps)
         own = [step for step, owner in steps if owner and owner.name == family.name]
         for step in sorted(own, key=lambda step: flops(model[step.name], shapes)):
-            section = _with_statistics(step, steps)
+            section = sections[step]
             if _is_worth_trying(section, model, shapes, real):
                 tried, names = small.section(section, shapes)
                 inputs = {name: shapes[name] for name in names}
@@ -134,14 +135,18 @@ def _input_shapes(model: Graph, real: Shape) -> Iterator[Shape]:
     yield real
 
 
-def _with_statistics(step: Step, steps: Section) -> Section:
-    """The step, those that compute the statistics which it reads, and the first that reads its own."""
-    reader = next((other for other, _ in steps if scaling_written(step) in scalings_read(other)), None)
-    return [
-        (other, family)
-        for other, family in steps
-        if other is step or other is reader or scaling_written(other) in scalings_read(step)
-    ]
+def _with_statistics(steps: Section) -> dict[Step, Section]:
+    """Each step, with those that compute the statistics which it reads, and the first that reads its own."""
+    uses = [(step, family, scaling_written(step), scalings_read(step)) for step, family in steps]
+    sections = {}
+    for step, _, own, needed in uses:
+        reader = next((other for other, _, _, read in uses if own in read), None)
+        sections[step] = [
+            (other, family)
+            for other, family, written, _ in uses
+            if other in (step, reader) or written in needed
+        ]
+    return sections
 
 
 def _is_worth_trying(

@@ -26,6 +26,7 @@ class BuildError(DeviceError):
     family = "plain"  # whose launch needed it
 
 
+@cache
 def read_kernel(file: str) -> str:
     return (resource("kernels") / file).read_text(encoding="utf-8")
 
