@@ -14,6 +14,12 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define GROUP_OF(items) __attribute__((reqd_work_group_size(items, 1, 1)))
+// Clang splits 512-bit vectors in two unless it is told not to.
+#if LANES == 16 && defined(__clang__) && defined(__x86_64__)
+#define FULL_WIDTH __attribute__((min_vector_width(512)))
+#else
+#define FULL_WIDTH
+#endif
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))

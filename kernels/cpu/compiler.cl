@@ -1,12 +1,6 @@
 // What makes compilers for processors, the PoCL wheel above all, produce good code.
 #include "common.cl"
 
-// Clang splits 512-bit vectors in two unless it is told not to.
-#if LANES == 16 && defined(__clang__) && defined(__x86_64__)
-#define FULL_WIDTH __attribute__((min_vector_width(512)))
-#else
-#define FULL_WIDTH
-#endif
 // The hint stops Intel's runtime from vectorising across work-items as well.
 #define WORKER kernel FULL_WIDTH __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(vec)))
 // PoCL compiles three copies of a kernel and of all that is inlined into it, so large functions stay apart.

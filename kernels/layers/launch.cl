@@ -2,12 +2,7 @@
 // neighbouring items take neighbouring vectors. On a processor GROUP is 1, and an item loops over a run of them.
 #include "common.cl"
 
-// Clang splits 512-bit vectors in two unless it is told not to.
-#if LANES == 16 && defined(__clang__) && defined(__x86_64__)
-#define PLAIN kernel __attribute__((reqd_work_group_size(GROUP, 1, 1), min_vector_width(512)))
-#else
-#define PLAIN kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-#endif
+#define PLAIN kernel FULL_WIDTH GROUP_OF(GROUP)
 
 // EACH_PLACE runs a statement for this item's places in a tensor: a row of them, or one.
 #if GROUP == 1

@@ -121,9 +121,9 @@ INLINE Place advanced(Place p, Place by, Shape to) {
 }
 
 // `slopes` may be null, and `partials` without STATISTICS. Groups count parts first, then samples, then blocks.
-kernel GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *restrict slopes, Activation activation,
-                                global stored *restrict out, Shape to, int slices, int steps,
-                                global float4 *restrict partials) {
+kernel FULL_WIDTH GROUP_OF(ITEMS) void map(SOURCE(first), OP_ARGUMENTS const global vec *restrict slopes,
+                                           Activation activation, global stored *restrict out, Shape to, int slices,
+                                           int steps, global float4 *restrict partials) {
     const uint item = own_item(), pixels = slices * to.height * to.width;
     const Shape work = {1, 1, to.batch / slices, CEIL_DIV(pixels, steps * STRIDE)};
     const Place mine = place_of(work, get_group_id(0));
