@@ -134,7 +134,10 @@ def brings_header(file: str, device: Any) -> bool:
 
 
 def build_options(file: str, device: Any) -> list[str]:
-    return ["-D_OPENCL_H_"] * brings_header(file, device)  # that header's include guard
+    """Intel's processors take a hundred times as long over a denormal. Trained weights have some, and the
+    spare rows of a register tile multiply whatever lay in their memory, such as small integers."""
+    flushing = ["-cl-denorms-are-zero"] * file.startswith("cpu/")
+    return flushing + ["-D_OPENCL_H_"] * brings_header(file, device)  # that header's include guard
 
 
 def retargeted(binary: bytes) -> bytes:

@@ -231,3 +231,9 @@ def test_a_large_result_shares_its_memory_with_the_layers_and_still_reports_a_na
     with pytest.raises(InputError, match="NaN"):
         engine.run(image * np.nan, RunSpec())
     assert_right(engine, image)
+
+
+def test_denormals_count_as_zero_since_some_processors_are_slow_over_them():
+    net = RandomGraph(1)
+    net.add(ops.Conv(np.full((1, 1, 1, 1), 1e-40, np.float32), np.zeros(1, np.float32)), net.input)
+    assert not engine_for(net.graph()).run(np.full((1, 4, 4, 1), 1e30, np.float32), RunSpec()).any()
