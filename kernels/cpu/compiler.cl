@@ -28,6 +28,13 @@ typedef vec loose_vec __attribute__((aligned(4)));  // that may start at any flo
 #define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
 #endif
 
+// In a loop that waits: leaves the core to its other hardware thread.
+#if defined(__clang__) && defined(__x86_64__)
+#define PAUSE() __builtin_ia32_pause()
+#else
+#define PAUSE() ((void)0)
+#endif
+
 // The place of a number's lowest bit that is set. OpenCL C has `ctz` only from version 2.
 #ifdef __clang__
 #define LOWEST_BIT(x) __builtin_ctzl(x)

@@ -32,15 +32,16 @@ typedef struct {
 } Layer;
 
 typedef struct {
+    global vec *scratch;
     Operand operands[MAX_SOURCES];
+    Target target;
     const global SheetPlace *sheets;
     const global Phase *phases;
     const global Panel *panels;
     const global int *offsets;  // of each step's first pixel among the sheets, in floats
     const global float *weights;
-    global vec *scratch;
-    Fetches *fetches;
-} Buffers;
+    Fetches *fetches;  // the kernel sets it
+} Arguments;
 
 // `part` counts the patches of a sample.
 typedef struct { int sample, part, z; Window window; } Patch;
@@ -56,7 +57,7 @@ RARELY void find_patch(const Layer *l, int index, Patch *p) {
     p->sample = index / parts, p->part = part, p->z = part % l->grid_slices, p->window = window;
 }
 
-INLINE global Mask *masks_of(const Layer *l, const Buffers *b) { return (global Mask *)(b->scratch + l->masks_at); }
+INLINE global Mask *masks_of(const Layer *l, const Arguments *b) { return (global Mask *)(b->scratch + l->masks_at); }
 
 INLINE Sheet sheet_of(const Layer *l, const Patch *p, const global SheetPlace *place, int first_block) {
     const Source *s = l->sources + place->source;
@@ -68,7 +69,7 @@ INLINE Sheet sheet_of(const Layer *l, const Patch *p, const global SheetPlace *p
 }
 
 // A range of the sheets that a patch will read.
-OUTLINED void fetch_sheets(const Layer *l, const Buffers *b, const Patch *p, int first_block, int start, int stop) {
+OUTLINED void fetch_sheets(const Layer *l, const Arguments *b, const Patch *p, int first_block, int start, int stop) {
     ROLLED for (const global SheetPlace *place = b->sheets + start; place < b->sheets + stop; place++) {
         if (!place->fetched) continue;
         const Source *s = l->sources + place->source;
@@ -79,7 +80,7 @@ OUTLINED void fetch_sheets(const Layer *l, const Buffers *b, const Patch *p, int
     }
 }
 
-OUTLINED void read_patch(const Layer *l, const Buffers *b, const Patch *p, int first_block) {
+OUTLINED void read_patch(const Layer *l, const Arguments *b, const Patch *p, int first_block) {
     ROLLED for (const global SheetPlace *place = b->sheets; place < b->sheets + l->sheets; place++) {
         const Source *s = l->sources + place->source;
         const Sheet sheet = sheet_of(l, p, place, first_block);
@@ -91,7 +92,7 @@ OUTLINED void read_patch(const Layer *l, const Buffers *b, const Patch *p, int f
 }
 
 // One phase and panel of a patch. Grid positions whose pixel is outside the output's window are left out.
-OUTLINED void multiply_phase(const Layer *l, const Buffers *b, const Target *target, const Patch *p,
+OUTLINED void multiply_phase(const Layer *l, const Arguments *b, const Target *target, const Patch *p,
                              const global Panel *panel, const global Phase *phase, int image) {
     const Window window = l->output.window, w = p->window;
     const int top = w.top + (w.top * l->stride_y + phase->y < window.top);
@@ -126,7 +127,7 @@ INLINE Cover cover_of(const Layer *l, const Patch *p) {
     return cover;
 }
 
-INLINE void fetch_outputs(const Layer *l, const Buffers *b, const global float *tensor, Cover c,
+INLINE void fetch_outputs(const Layer *l, const Arguments *b, const global float *tensor, Cover c,
                           const global Panel *panel) {
     const Shape shape = l->output.shape;
     const Window w = c.window;
@@ -137,7 +138,7 @@ INLINE void fetch_outputs(const Layer *l, const Buffers *b, const global float *
                         (w.right - w.left) * lanes, shape.width * lanes);
 }
 
-RARELY void run_panel(const Layer *l, const Buffers *b, const Target *target, const Patch *p, const global Panel *panel) {
+RARELY void run_panel(const Layer *l, const Arguments *b, const Target *target, const Patch *p, const global Panel *panel) {
     const Output *o = &l->output;
     const Cover c = cover_of(l, p);
     const Window w = c.window;
@@ -158,7 +159,7 @@ RARELY void run_panel(const Layer *l, const Buffers *b, const Target *target, co
     }
 }
 
-RARELY void run_tasks(const Layer *l, const Buffers *b, const Target *target, Queue *queue) {
+RARELY void run_tasks(const Layer *l, const Arguments *b, const Target *target, Queue *queue) {
     const long tasks = l->output.shape.batch / l->output.slices * l->output.parts * l->ranges;
     Patch p, next;
     for (int task, held = -1, held_block; (task = next_task(queue, tasks)) >= 0;) {
@@ -178,14 +179,11 @@ RARELY void run_tasks(const Layer *l, const Buffers *b, const Target *target, Qu
     }
 }
 
-WORKER void direct(const Layer layer, SOURCE_ARGUMENTS, TARGET_ARGUMENTS, const global SheetPlace *sheets,
-                   const global Phase *phases, const global Panel *panels, const global int *offsets,
-                   const global float *weights, global vec *scratch, volatile global Stretch *stretches) {
-    const Layer l = layer;
+INLINE void run_layer(const Layer *l, Arguments *b, Queue *queue) {
     Fetches fetches;
-    const Buffers buffers = {SOURCE_OPERANDS, sheets, phases, panels, offsets, weights,
-                             scratch + get_global_id(0) * l.scratch_size, &fetches};
-    const Target target = TARGET_OF(&l.output);
-    Queue queue = open_queue(stretches);
-    run_tasks(&l, &buffers, &target, &queue);
+    b->scratch += (size_t)queue->worker * l->scratch_size, b->fetches = &fetches, b->target.output = &l->output;
+    run_tasks(l, b, &b->target, queue);
 }
+
+#include "cpu/chain.cl"
+CHAIN(direct)

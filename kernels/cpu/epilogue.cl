@@ -21,14 +21,12 @@ enum { BIAS, SLOPE, SCALE, SHIFT };
 
 // The residual's values and the partials, which are as in moments.cl, may be null.
 typedef struct {
-    const Output *output;
+    const Output *output;  // null among the arguments, until the kernel sets it
     const global float *parameters;
     Operand residual;
     global float *values;
     global float4 *partials;
 } Target;
-#define TARGET_ARGUMENTS const global float *parameters, OPERAND(residual), global float *out, global float4 *partials
-#define TARGET_OF(output) {output, parameters, OPERAND_OF(residual), out, partials}
 
 INLINE vec parameter(const Target *t, int row, int block) {
     return of_block(t->parameters + row * t->output->padded, block, t->output->planar);

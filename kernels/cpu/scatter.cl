@@ -203,10 +203,12 @@ RARELY void run_tasks(const Layer *l, const global vec *in, const global vec *we
     }
 }
 
-WORKER void scatter(const Layer layer, const global vec *in, TARGET_ARGUMENTS, const global vec *weights,
-                    global vec *scratch, volatile global Stretch *stretches) {
-    const Layer l = layer;
-    const Target target = TARGET_OF(&l.output);
-    Queue queue = open_queue(stretches);
-    run_tasks(&l, in, weights, &target, scratch + get_global_id(0) * l.scratch_size, &queue);
+typedef struct { global vec *scratch; const global vec *in; Target target; const global vec *weights; } Arguments;
+
+INLINE void run_layer(const Layer *l, Arguments *b, Queue *queue) {
+    b->target.output = &l->output;
+    run_tasks(l, b->in, b->weights, &b->target, b->scratch + (size_t)queue->worker * l->scratch_size, queue);
 }
+
+#include "cpu/chain.cl"
+CHAIN(scatter)

@@ -19,10 +19,6 @@ typedef struct {
 
 // scaling: [sample][scale, shift][padded], and terms: [scale, shift, slope][padded]. Either may be null.
 typedef struct { const global float *values, *scaling, *terms; } Operand;
-#define OPERAND(name) const global float *name, const global float *name##_scaling, const global float *name##_terms
-#define OPERAND_OF(name) {name, name##_scaling, name##_terms}
-#define SOURCE_ARGUMENTS OPERAND(s0), OPERAND(s1), OPERAND(s2), OPERAND(s3), OPERAND(s4), OPERAND(s5)
-#define SOURCE_OPERANDS {OPERAND_OF(s0), OPERAND_OF(s1), OPERAND_OF(s2), OPERAND_OF(s3), OPERAND_OF(s4), OPERAND_OF(s5)}
 
 typedef struct { vec scale, shift, slope; } Prologue;
 

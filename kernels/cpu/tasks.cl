@@ -1,4 +1,4 @@
-// Shares a launch's tasks among its workers: one work-item for each thread, in a group of its own. That is
+// Shares a layer's tasks among its workers: one work-item for each thread, in a group of its own. That is
 // also the only launch shape, so PoCL compiles each kernel once.
 //
 // A worker owns a stretch of consecutive tasks, which keeps neighbours in one core's cache. When it has run
@@ -6,29 +6,43 @@
 #include "cpu/compiler.cl"
 
 // One cache line for each worker. Between launches all is zero, but for the first one's count of them.
-typedef struct { int claimed, stolen, finished, unused[12]; uint launches; } Stretch;
-typedef struct { volatile global Stretch *stretches; int worker, workers, done, visited; uint launch; } Queue;
+typedef struct { int claimed, stolen, completed, finished, unused[11]; uint launches; } Stretch;
+typedef struct { volatile global Stretch *stretches; int worker, workers, tasks, taken, visited; uint launch; } Queue;
 
-INLINE Queue open_queue(volatile global Stretch *stretches) {
-    const Queue queue = {stretches, get_global_id(0), get_global_size(0), 0, 0, stretches->launches};
+INLINE Queue open_queue(volatile global Stretch *stretches, int worker, int workers) {
+    const Queue queue = {stretches, worker, workers, 0, 0, 0, stretches->launches};
     return queue;
 }
 
-// The next of so many tasks, or -1 when none is left. The last worker to hear that clears the counters.
+// The next of so many tasks, or -1 when none is left.
 RARELY int next_task(Queue *queue, long tasks) {
     const int workers = queue->workers;
+    queue->tasks = tasks;
     ROLLED for (; queue->visited < workers; queue->visited++) {
         const int owner = (queue->worker + queue->visited) % workers;
         const int start = tasks * owner / workers, size = tasks * (owner + 1) / workers - start;
         volatile global Stretch *stretch = queue->stretches + owner;
-        if (stretch->claimed < size && atomic_inc(&stretch->claimed) < size)
-            return start + (queue->visited ? size - 1 - atomic_inc(&stretch->stolen) : queue->done++);
-    }
-    if (atomic_inc(&queue->stretches->finished) == workers - 1) {
-        ROLLED for (int i = 0; i < workers; i++) queue->stretches[i].claimed = queue->stretches[i].stolen = 0;
-        queue->stretches->finished = 0, queue->stretches->launches++;
+        if (stretch->claimed < size && atomic_inc(&stretch->claimed) < size) {
+            const int own = queue->taken++;
+            return start + (queue->visited ? size - 1 - atomic_inc(&stretch->stolen) : own);
+        }
     }
     return -1;
+}
+
+// A worker `waits` only for tasks that others are running, never for a worker that has yet to start. So it cannot hang,
+// however few threads the driver has. The last to leave clears the counters.
+INLINE void close_queue(const Queue *queue, bool waits) {
+    volatile global Stretch *first = queue->stretches;
+    if (waits) {
+        FENCE();
+        atomic_add(&first->completed, queue->taken);
+        ROLLED while (first->completed < queue->tasks) PAUSE();
+        FENCE();
+    }
+    if (atomic_inc(&first->finished) < queue->workers - 1) return;
+    ROLLED for (int i = 0; i < queue->workers; i++) first[i].claimed = first[i].stolen = 0;
+    first->completed = first->finished = 0, first->launches++;
 }
 
 // Workers that all need the same results can share the work, in pieces. Each goes through them twice: first it takes

@@ -21,14 +21,16 @@
 #include "cpu/winograd_output.cl"
 
 typedef struct {
+    global vec *scratch;
     Operand operands[MAX_SOURCES];
-    const global vec *weights, *head;
-    global vec *pooled, *scratch;
+    Target target;
+    const global vec *weights, *head, *zeros;
+    global vec *pooled;
     volatile global uint *states;
-} Buffers;
+} Arguments;
 
 // What is needed after a panel's products: its outputs and residual, and its share of the next batch's inputs.
-INLINE void plan_fetches(Fetches *list, const Layer *l, const Buffers *b, const Target *target, const Batch *batch,
+INLINE void plan_fetches(Fetches *list, const Layer *l, const Arguments *b, const Target *target, const Batch *batch,
                          const Batch *next, int panel, int panels) {
     const Shape pooled = halved(l->output.shape), *shape = &l->output.shape;
     const int block = panel * l->vectors, stop_block = block + l->vectors, halves = l->phases == OUTPUT_PHASES ? 4 : 2;
@@ -45,7 +47,7 @@ INLINE void plan_fetches(Fetches *list, const Layer *l, const Buffers *b, const 
 }
 
 // `part` counts the batches of a sample, and matters only for statistics.
-RARELY void run_panel(const Layer *l, const Buffers *b, const Scratch *scratch, const Target *target, const Batch *batch,
+RARELY void run_panel(const Layer *l, const Arguments *b, const Scratch *scratch, const Target *target, const Batch *batch,
                       const Points *points, Fetches *fetches, int panel, int part) {
     const global vec *weights = b->weights + (size_t)panel * l->panel_weights;
     const int first = panel * l->vectors, count = MIN(l->vectors, blocks_of(l->output.shape) - first);
@@ -62,7 +64,7 @@ RARELY void run_panel(const Layer *l, const Buffers *b, const Scratch *scratch, 
         ROLLED for (int v = 0; v < count; v++) write_partials(target, tallies + v, first + v, batch->runs[0].sample, part);
 }
 
-RARELY void run_tasks(const Layer *l, const Buffers *b, Scratch *scratch, const Target *target, Queue *queue) {
+RARELY void run_tasks(const Layer *l, const Arguments *b, Scratch *scratch, const Target *target, Queue *queue) {
     const int panels = CEIL_DIV(blocks_of(l->output.shape), l->vectors), ranges = l->head_channels ? 1 : panels;
     Batch batch, next;
     Points points;
@@ -95,15 +97,13 @@ RARELY void run_tasks(const Layer *l, const Buffers *b, Scratch *scratch, const 
     }
 }
 
-WORKER void winograd(const Layer layer, SOURCE_ARGUMENTS, TARGET_ARGUMENTS, const global vec *weights,
-                     const global vec *head, global vec *pooled, const global vec *zeros, global vec *all_scratch,
-                     volatile global uint *states, volatile global Stretch *stretches) {
-    const Layer l = layer;
-    global vec *own = all_scratch + get_global_id(0) * l.scratch_size;
-    const Buffers buffers = {SOURCE_OPERANDS, weights, head, pooled, all_scratch, states};
-    Scratch scratch = {own, own + l.inputs_at, own + l.weights_at, own + l.pixels_at, (global Live *)(own + l.live_at),
-                       0, zeros};
-    const Target target = TARGET_OF(&l.output);
-    Queue queue = open_queue(stretches);
-    run_tasks(&l, &buffers, &scratch, &target, &queue);
+INLINE void run_layer(const Layer *l, Arguments *b, Queue *queue) {
+    global vec *own = b->scratch + (size_t)queue->worker * l->scratch_size;
+    Scratch scratch = {own, own + l->inputs_at, own + l->weights_at, own + l->pixels_at, (global Live *)(own + l->live_at),
+                       0, b->zeros};
+    b->target.output = &l->output;
+    run_tasks(l, b, &scratch, &b->target, queue);
 }
+
+#include "cpu/chain.cl"
+CHAIN(winograd)

@@ -105,6 +105,9 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
     layer: str
     family: str
+    stages: tuple[
+        tuple[Any, ...], ...
+    ] = ()  # the arguments of each of its parts, if these run one after the other
 
 
 class Plan:
@@ -200,18 +203,19 @@ class Plan:
     def assign_slots(self) -> tuple[dict[Memory, int], list[int]]:
         """Share buffers by liveness: each memory's slot, and each slot's bytes, the largest first."""
         spans = dict.fromkeys(self.inputs, (0, 0))
-        for index, launch in enumerate(self.launches):
-            for arg in launch.args:
+        stages = [args for launch in self.launches for args in launch.stages or (launch.args,)]
+        for index, args in enumerate(stages):
+            for arg in args:
                 if isinstance(memory := arg.memory if isinstance(arg, Tensor) else arg, Memory):
                     spans[memory] = (spans.get(memory, (index,))[0], index)
         for name, ready in self.ready.items():  # it may be read back after its step's last launch
             if (memory := self.tensors[name].memory) in spans:
                 spans[memory] = spans[memory][0], max(spans[memory][1], ready - 1)
         if self.result:
-            spans[self.result] = (spans[self.result][0], len(self.launches))
+            spans[self.result] = (spans[self.result][0], len(stages))
         slots: dict[Memory, int] = {}
         sizes: list[int] = []
-        busy: list[int] = []  # a bit for each launch
+        busy: list[int] = []  # a bit for each stage
         for memory in sorted(spans, key=lambda memory: -memory.nbytes):
             first, last = spans[memory]
             alive = (2 << last) - (1 << first)

@@ -37,4 +37,5 @@ def assert_right(engine, pixels, job=RunSpec(), tolerance=5e-5):  # noqa: B008
 
 
 def kernels_of(engine, pixels):
-    return [launch.kernel for launch in engine.planner.tuned(pixels.shape, pixels.dtype, RunSpec()).launches]
+    plan = engine.planner.tuned(pixels.shape, pixels.dtype, RunSpec(), stepwise=True)
+    return [launch.kernel for launch in plan.launches]

@@ -110,7 +110,7 @@ def test_workers_that_share_transformed_inputs_never_use_the_last_images(threads
     alone, together = (engine_for(net.graph(), threads=n) for n in (1, threads))
     images = pixels_of(40, 1, 14, 14, 200)
     launches = together.planner.tuned(images[0].shape, np.float32, RunSpec()).launches
-    assert isinstance(launches[-2].args[-2], Table)  # the states of the shared blocks
+    assert isinstance(launches[-2].stages[-1][-1], Table)  # the states of the shared blocks
     for pixels in images:
         assert together.run(pixels, RunSpec()).tobytes() == alone.run(pixels, RunSpec()).tobytes()
     assert_right(together, images[0])

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from unetcl.backends.opencl.families.cpu import direct, launch, pixels, scatter, winograd
+from unetcl.backends.opencl.families.cpu import chains, direct, launch, pixels, scatter, winograd
 from unetcl.backends.opencl.families.cpu.arguments import MAX_SOURCES
 from unetcl.backends.opencl.families.cpu.tile import wide_tile
 from unetcl.backends.opencl.planning import terms
@@ -49,3 +49,4 @@ class CpuFamily(Family):
 
     def finish(self, plan: Plan, stepwise: bool) -> None:
         plan.launches[:] = list(pixels.by_rows(plan))
+        plan.launches[:] = list(chains.chained(plan, stepwise))

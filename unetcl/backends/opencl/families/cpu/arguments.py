@@ -38,7 +38,7 @@ def source(
     upsampled: bool = False,
     strides: Sequence[int] = (1, 1, 1),
 ) -> Arguments:
-    """A Source and an OPERAND."""
+    """A Source and an Operand."""
     channels = tensor.shape.channels
     form = slices, tensor.layout == PLANAR, upsampled, terms.padded(channels), *strides
     return Arguments(
@@ -90,14 +90,14 @@ class Target(NamedTuple):
     residual: Arguments | None = None
 
     def arguments(self, parts: int, partials: Partials | None) -> Arguments:
-        """An Output and TARGET_ARGUMENTS."""
+        """An Output and a Target."""
         residual = joined([self.residual] if self.residual else [], 1)
         # A curve may fill the padding lanes, which the scale clears again.
         rescale = self.rescale or bool(terms.curve_of(self.activation) and self.shape.channels % 16)
         form = self.slices, self.planar, _padded(self.shape.channels), rescale, parts
         return Arguments(
             (*self.shape, *self.window, *form, *_curve(self.activation), *residual.fields),
-            (self.parameters, *residual.pointers, self.out, partials and partials.memory),
+            (None, self.parameters, *residual.pointers, self.out, partials and partials.memory),
         )
 
 

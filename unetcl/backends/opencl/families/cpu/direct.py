@@ -177,6 +177,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         tile.defines,
         samples * parts * cut.ranges,
         (*sources.fields, *output.fields, *grid, slices, *strides, *counts, *cut, *pitches, *places),
+        scratch,
         *sources.pointers,
         *output.pointers,
         Table(laid.places),
@@ -184,7 +185,6 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         Table(methods.panel_table(block, method, firsts, lanes)),
         Table(np.concatenate(laid.offsets).astype(np.int32)),
         Constant(key, lambda: methods.pack_weights(block, method, taps, lanes)),
-        scratch,
     )
     name = f"{method.kind.name.lower()}{' of planar sources' * method.planar}"
     launch.note_paths(plan, "direct", **{name: True}, **dict.fromkeys(block.features, True))

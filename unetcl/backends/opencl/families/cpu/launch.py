@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from unetcl.backends.opencl.families.cpu.chains import Link
 from unetcl.backends.opencl.planning import terms
 from unetcl.backends.opencl.planning.layout import Layout
-from unetcl.backends.opencl.planning.plan import Memory, Plan, Program, Table
+from unetcl.backends.opencl.planning.plan import Memory, Plan, Program
 from unetcl.graph import ops
 from unetcl.graph.blocks import ConvBlock, MapBlock, Nonlinearity
 from unetcl.graph.shape import ceil_div
@@ -40,12 +41,20 @@ def program(kernel: str, layout: Layout, defines: dict[str, int], rare_curve: in
 
 
 def launch_workers(
-    plan: Plan, kernel: str, block: ConvBlock | MapBlock, defines: dict[str, int], tasks: int, *args: Any
+    plan: Plan,
+    kernel: str,
+    block: ConvBlock,
+    defines: dict[str, int],
+    tasks: int,
+    fields: tuple[int, ...],
+    scratch: Memory,
+    *pointers: Any,
 ) -> None:
-    """Launch kernels/cpu/<kernel>.cl. The counters of kernels/cpu/tasks.cl follow the arguments."""
+    """Launch kernels/cpu/<kernel>.cl with the fields of its Layer, and the pointers of its Arguments."""
     workers, rare = min(plan.hardware.compute_units, tasks), max(rare_curves(block), default=0)
-    counters = Table(np.zeros((workers, 16), np.int32))
-    plan.launch(program(kernel, plan.layout, defines, rare), kernel, workers, 1, *args, counters)
+    pixels = block.shape.batch * block.shape.height * block.shape.width
+    link = Link(fields, pixels * block.conv.weights.size * (block.depth.taps if block.depth else 1))
+    plan.launch(program(kernel, plan.layout, defines, rare), kernel, workers, 1, link, scratch, *pointers)
 
 
 def note_paths(plan: Plan, kernel: str, **branches: object) -> None:

@@ -102,10 +102,10 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         {"VECTORS": tile.vectors},
         parts * ceil_div(out.window.height, rows) * ceil_div(out.window.width, columns),
         (*source.fields, *output.fields, rows, columns, chunk, *places),
+        scratch,
         source.pointers[0],
         *output.pointers,
         Constant(
             (block.nodes, "cpu scatter", tile[:2], chunk), lambda: pack_weights(block, tile, chunk * lanes)
         ),
-        scratch,
     )

@@ -192,6 +192,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         wide.defines,
         batches.total * ranges,
         (*sources.fields, *output.fields, *reach, *tiling, *options, *panel, *places),
+        scratch,
         *sources.pointers,
         *output.pointers,
         Constant(
@@ -199,9 +200,8 @@ def emit(block: ConvBlock, plan: Plan) -> None:
             lambda: pack_weights(block, method, tile),
         ),
         head_weights(block.head, lanes) if block.head else None,
-        plan.output(block.pool) if block.pool else None,
         Constant(("cpu zeros", lanes), lambda: np.zeros((2 * _RUN_PITCH, lanes), np.float32)),
-        scratch,
+        plan.output(block.pool) if block.pool else None,
         Table(np.zeros(batches.total * blocks, np.uint32)) if shared else None,
     )
     launch.note_paths(
