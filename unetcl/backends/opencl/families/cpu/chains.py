@@ -13,6 +13,7 @@ from unetcl.backends.opencl.planning.plan import Constant, Launch, Plan, Table, 
 from unetcl.graph.shape import ceil_div
 
 _POINTERS, _MAX_ARGUMENTS, _LINE = 48, 32, 16  # as in the kernel; a cache line counts integers
+FEWEST_WORKERS = 8  # with fewer, launches cost less than spinning does when other programs are running
 SHORT_LAYER = 12e6  # products of a direct convolution for each worker, for each worker that a launch wakes
 
 
@@ -40,7 +41,7 @@ def _distinct(stages: Sequence[Sequence[Any]]) -> dict[object, Any]:
 
 
 def _is_short(launch: Launch, workers: int) -> bool:
-    return workers > 1 and launch.args[0].products <= SHORT_LAYER * workers**2
+    return workers >= FEWEST_WORKERS and launch.args[0].products <= SHORT_LAYER * workers**2
 
 
 def _can_follow(launch: Launch, chain: list[Launch], workers: int) -> bool:
