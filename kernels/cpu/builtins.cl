@@ -25,6 +25,7 @@ VECTORS_OF(float) VECTORS_OF(int) VECTORS_OF(uint)
 #define BUILT_IN __attribute__((overloadable))
 #define PURE BUILT_IN __attribute__((const))
 #define MATHS_OF(type) PURE type exp(type), fabs(type), log1p(type), sqrt(type);
+PURE float sqrt(float);
 MATHS_OF(float4) MATHS_OF(float8) MATHS_OF(float16)
 PURE size_t get_global_id(uint), get_global_size(uint), get_local_id(uint);
 BUILT_IN int atomic_inc(volatile global int *), atomic_add(volatile global int *, int), atomic_or(volatile global int *, int);

@@ -181,7 +181,7 @@ RARELY void run_tasks(const Layer *l, const Arguments *b, const Target *target, 
 
 INLINE void run_layer(const Layer *l, Arguments *b, Queue *queue) {
     Fetches fetches;
-    b->scratch += (size_t)queue->worker * l->scratch_size, b->fetches = &fetches, b->target.output = &l->output;
+    b->scratch += (size_t)queue->worker * l->scratch_size, b->fetches = &fetches;
     run_tasks(l, b, &b->target, queue);
 }
 

@@ -12,6 +12,8 @@ typedef struct {
     int padded;   // the length of a row of parameters
     int rescale;  // whether scale and shift do anything
     int parts;    // of a sample, each with statistics of its own
+    int groups;   // of a norm that norm.cl is to finish, or zero
+    float epsilon;
     Activation curve;
     Source residual;  // whose prologue has no curve
 } Output;
@@ -19,13 +21,15 @@ typedef struct {
 // The rows of `parameters`. The scale is zero in padding lanes, and the slope is 1 where there is a curve.
 enum { BIAS, SLOPE, SCALE, SHIFT };
 
-// The residual's values and the partials, which are as in moments.cl, may be null.
+// The residual's values and the partials, which are as in moments.cl, may be null. The last two are for norm.cl.
 typedef struct {
     const Output *output;  // null among the arguments, until the kernel sets it
     const global float *parameters;
     Operand residual;
     global float *values;
     global float4 *partials;
+    const global float *norm;
+    global float *scaling;
 } Target;
 
 INLINE vec parameter(const Target *t, int row, int block) {

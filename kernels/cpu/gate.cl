@@ -6,17 +6,9 @@
 // squeeze, excite: [block of outputs][bias, then each input] vectors
 // room:            [sample][padded means, then as many hidden values as fill whole vectors] floats
 #include "activation.cl"
-#include "cpu/compiler.cl"
+#include "cpu/partials.cl"
 
 typedef struct { int parts, channels, padded, hidden; Activation squeeze, excite; } Gate;
-
-// Deviations from the first part's mean lose less to rounding than the means themselves.
-INLINE float mean_of(const global float4 *partials, long parts) {
-    const float first = partials->y;
-    float count = 0.0f, sum = 0.0f;
-    ROLLED for (long i = 0; i < parts; i++) count += partials[i].x, sum += partials[i].x * (partials[i].y - first);
-    return first + sum / count;
-}
 
 INLINE void dense(const global float *in, long inputs, const global vec *weights, Activation a, const int kind,
                   global vec *out, int outputs) {
@@ -31,7 +23,8 @@ INLINE void dense(const global float *in, long inputs, const global vec *weights
 OUTLINED void run_gate(const Gate *g, const global float4 *partials, const global vec *squeeze, const global vec *excite,
                        global float *means, global float *table) {
     global float *hidden = means + g->padded;
-    ROLLED for (long c = 0; c < g->channels; c++) means[c] = mean_of(partials + c * g->parts, g->parts);
+    float count;
+    ROLLED for (long c = 0; c < g->channels; c++) means[c] = mean_of(partials + c * g->parts, g->parts, &count);
     dense(means, g->channels, squeeze, g->squeeze, SQUEEZE_KIND, (global vec *)hidden, g->hidden);
     dense(hidden, g->hidden, excite, g->excite, EXCITE_KIND, (global vec *)table, g->channels);
     ROLLED for (long c = g->channels; c < 2 * g->padded; c++) table[c] = 0.0f;

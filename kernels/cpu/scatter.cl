@@ -206,7 +206,6 @@ RARELY void run_tasks(const Layer *l, const global vec *in, const global vec *we
 typedef struct { global vec *scratch; const global vec *in; Target target; const global vec *weights; } Arguments;
 
 INLINE void run_layer(const Layer *l, Arguments *b, Queue *queue) {
-    b->target.output = &l->output;
     run_tasks(l, b->in, b->weights, &b->target, b->scratch + (size_t)queue->worker * l->scratch_size, queue);
 }
 

@@ -30,16 +30,22 @@ RARELY int next_task(Queue *queue, long tasks) {
     return -1;
 }
 
-// A worker `waits` only for tasks that others are running, never for a worker that has yet to start. So it cannot hang,
-// however few threads the driver has. The last to leave clears the counters.
-INLINE void close_queue(const Queue *queue, bool waits) {
+// Reports a worker's tasks as done. It is true for one worker, which can then read what all have written.
+INLINE bool completes_layer(const Queue *queue) {
+    FENCE();
+    const bool last = queue->taken && atomic_add(&queue->stretches->completed, queue->taken) + queue->taken == queue->tasks;
+    FENCE();
+    return last;
+}
+
+// That `last` worker releases the others. One `waits` only for those that are running tasks, never for one that has yet
+// to start. So it cannot hang, however few threads the driver has. Whoever leaves after all others clears the counters.
+INLINE void close_queue(const Queue *queue, bool last, bool waits) {
     volatile global Stretch *first = queue->stretches;
-    if (waits) {
-        FENCE();
-        atomic_add(&first->completed, queue->taken);
-        ROLLED while (first->completed < queue->tasks) PAUSE();
-        FENCE();
-    }
+    FENCE();
+    if (last) atomic_inc(&first->completed);
+    ROLLED while (waits && first->completed <= queue->tasks) PAUSE();
+    FENCE();
     if (atomic_inc(&first->finished) < queue->workers - 1) return;
     ROLLED for (int i = 0; i < queue->workers; i++) first[i].claimed = first[i].stolen = 0;
     first->completed = first->finished = 0, first->launches++;

@@ -101,7 +101,6 @@ INLINE void run_layer(const Layer *l, Arguments *b, Queue *queue) {
     global vec *own = b->scratch + (size_t)queue->worker * l->scratch_size;
     Scratch scratch = {own, own + l->inputs_at, own + l->weights_at, own + l->pixels_at, (global Live *)(own + l->live_at),
                        0, b->zeros};
-    b->target.output = &l->output;
     run_tasks(l, b, &scratch, &b->target, queue);
 }
 

@@ -61,12 +61,16 @@ def merge(
     if named_norm:
         name, norm = named_norm
         groups, epsilon = norm.groups, float(norm.epsilon)
-        parameters = Constant((name, "norm"), lambda: terms.rows(norm.gamma, norm.beta))
+        parameters = norm_parameters(name, norm)
     table, items = table or _table(samples, channels), group_items(plan.hardware, 128)
     program = Program.of("layers/merge_moments.cl", **PLANAR.defines, ITEMS=items)
     args = memory, parts, channels, groups, int(summary), parameters, epsilon, table, terms.padded(channels)
     plan.launch(program, "merge_moments", samples * groups * items, items, *args)
     return table
+
+
+def norm_parameters(name: str, norm: ops.GroupNorm) -> Constant:
+    return Constant((name, "norm"), lambda: terms.rows(norm.gamma, norm.beta))
 
 
 def _table(samples: int, channels: int) -> Memory:

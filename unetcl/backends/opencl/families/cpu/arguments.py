@@ -89,15 +89,23 @@ class Target(NamedTuple):
     rescale: bool = False
     residual: Arguments | None = None
 
-    def arguments(self, parts: int, partials: Partials | None) -> Arguments:
+    def arguments(self, parts: int, partials: Partials | None, norm: Arguments | None = None) -> Arguments:
         """An Output and a Target."""
         residual = joined([self.residual] if self.residual else [], 1)
         # A curve may fill the padding lanes, which the scale clears again.
         rescale = self.rescale or bool(terms.curve_of(self.activation) and self.shape.channels % 16)
-        form = self.slices, self.planar, _padded(self.shape.channels), rescale, parts
+        norm = norm or Arguments((0, 0), (None, None))
+        form = self.slices, self.planar, _padded(self.shape.channels), rescale, parts, *norm.fields
         return Arguments(
             (*self.shape, *self.window, *form, *_curve(self.activation), *residual.fields),
-            (None, self.parameters, *residual.pointers, self.out, partials and partials.memory),
+            (
+                None,
+                self.parameters,
+                *residual.pointers,
+                self.out,
+                partials and partials.memory,
+                *norm.pointers,
+            ),
         )
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from unetcl.backends.opencl.families.cpu import arguments, launch, methods
 from unetcl.backends.opencl.families.cpu import taps as geometry
-from unetcl.backends.opencl.families.cpu.gate import finish_scaling
 from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS, Kind, Method
+from unetcl.backends.opencl.families.cpu.scalings import finish_scaling, merged_by_layer
 from unetcl.backends.opencl.families.cpu.taps import Sheets
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, wide_tile
 from unetcl.backends.opencl.planning.layout import PLANAR
@@ -164,7 +164,8 @@ def emit(block: ConvBlock, plan: Plan) -> None:
 
     parts = slices * cut.patches(grid)
     partials = Partials.of(samples, block.shape.channels, parts) if block.scaling else None
-    output = target.arguments(parts, partials)
+    norm = merged_by_layer(block.scaling, partials, plan)
+    output = target.arguments(parts, partials, norm)
     counts = method.kind, block.conv.groups > 1, len(laid.places), len(phases), stops[-1], panels
     pitches = laid.halo, laid.pitch, side
     # "same" padding, and so the taps, can depend on the image's size.
@@ -187,6 +188,6 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         Constant(key, lambda: methods.pack_weights(block, method, taps, lanes)),
     )
     name = f"{method.kind.name.lower()}{' of planar sources' * method.planar}"
-    launch.note_paths(plan, "direct", **{name: True}, **dict.fromkeys(block.features, True))
-    if block.scaling and partials:
+    launch.note_paths(plan, "direct", norm=norm, **{name: True}, **dict.fromkeys(block.features, True))
+    if block.scaling and partials and not norm:
         finish_scaling(block.scaling, partials, plan)

@@ -6,8 +6,8 @@ import numpy as np
 
 from unetcl.backends.opencl.families.cpu import arguments, launch
 from unetcl.backends.opencl.families.cpu.frames import Phases, frames_of, phases_of
-from unetcl.backends.opencl.families.cpu.gate import finish_scaling
 from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS, is_narrow
+from unetcl.backends.opencl.families.cpu.scalings import finish_scaling, merged_by_layer
 from unetcl.backends.opencl.families.cpu.taps import depth_of
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile, wide_tile
 from unetcl.backends.opencl.families.cpu.winograd_batches import RAW_COST, cut_batches, tasks_of_batch
@@ -177,7 +177,8 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     parts, partials = max(batches.cuts, 1) * depth.outputs, None
     if block.scaling and batches.cuts:
         partials = Partials.of(block.scaling.samples, block.shape.channels, parts)
-    output = target.arguments(parts, partials)
+    norm = merged_by_layer(block.scaling, partials, plan)
+    output = target.arguments(parts, partials, norm)
     reach = *window, *_frames(block), phases, len(operands), depth.taps, depth.dilation, depth.pad
     tiling = method.size, last_tile(window.height, method.size), last_tile(window.width, method.size)
     head_channels = block.head.shape.channels if block.head else 0
@@ -212,11 +213,12 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         transposed=phases == Phases.OF_OUTPUT,
         rolling=rolling,
         statistics=partials,
+        norm=norm,
         skipping=skips,
         narrow=tile.vectors < wide.vectors,
         upsampled=operands[-1].upsampled,
         **dict.fromkeys(block.features, True),
     )
-    if scaling := block.scaling:  # without partials it is a small tensor, which is still in the cache
+    if (scaling := block.scaling) and not norm:  # one without partials is small, and still in the cache
         partials = partials or fused.measure(plan.input(scaling.source), scaling.slices, plan)
         finish_scaling(scaling, partials, plan)

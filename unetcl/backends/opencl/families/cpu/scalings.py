@@ -1,13 +1,27 @@
-"""Launches of kernels/cpu/gate.cl, which does in one what takes the plain kernels three."""
+"""From partials to a scaling in few launches: a norm's by kernels/cpu/norm.cl, and a gate's by gate.cl."""
 
 import numpy as np
 
+from unetcl.backends.opencl.families.cpu.arguments import Arguments
 from unetcl.backends.opencl.planning import terms
 from unetcl.backends.opencl.planning.layout import pad_axis
 from unetcl.backends.opencl.planning.plan import Constant, Memory, Plan, Program
-from unetcl.backends.opencl.planning.statistics import Partials, merge_scaling
+from unetcl.backends.opencl.planning.statistics import Partials, merge_scaling, norm_parameters
 from unetcl.graph.blocks import Scaling
 from unetcl.graph.shape import Array
+
+_FEW_PARTIALS = 1 << 15  # of a sample, which one worker merges in about the time of a launch
+
+
+def merged_by_layer(scaling: Scaling | None, partials: Partials | None, plan: Plan) -> Arguments | None:
+    """What norm.cl needs in an Output and a Target, if it is to do the work. No batch size changes that."""
+    if (
+        not (scaling and (norm := scaling.norm) and partials)
+        or partials.channels * partials.parts > _FEW_PARTIALS
+    ):
+        return None
+    fields = norm.groups, int(np.float32(norm.epsilon).view(np.int32))
+    return Arguments(fields, (norm_parameters(scaling.name, norm), plan.scaling(scaling)))
 
 
 def _weights(scaling: Scaling, index: int, lanes: int) -> Constant:
@@ -20,7 +34,7 @@ def _weights(scaling: Scaling, index: int, lanes: int) -> Constant:
 
 
 def finish_scaling(scaling: Scaling, partials: Partials, plan: Plan) -> None:
-    """Fill `plan.scaling(scaling)`. Norms, and gates of any other depth than two, take the plain kernels."""
+    """By launches of its own. Only a gate of two layers has a kernel that is not plain."""
     if len(scaling.dense) != 2:
         merge_scaling(scaling, partials, plan)
         return
