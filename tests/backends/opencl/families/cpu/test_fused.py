@@ -14,6 +14,7 @@ from tests.backends.opencl.families.cpu.processors import (
     pixels_of,
 )
 from unetcl.backends.engine import RunSpec
+from unetcl.backends.opencl.families.cpu import scalings
 from unetcl.errors import InputError
 from unetcl.graph import Window, ops
 from unetcl.graph.builder import RandomGraph
@@ -110,6 +111,33 @@ def test_statistics_depend_on_neither_threads_nor_batch(size):
     expected = np.concatenate([assert_right(engine_for(graph, threads=1), each[None]) for each in pixels])
     for threads in 2, 3, 64:
         assert engine_for(graph, threads=threads).run(pixels, RunSpec()).tobytes() == expected.tobytes()
+
+
+@WIDTHS
+@pytest.mark.parametrize("few", [0, 1 << 15])
+def test_a_norm_is_merged_by_its_layer_or_else_by_a_launch(monkeypatch, vector_width, few):
+    monkeypatch.setattr(scalings, "_FEW_PARTIALS", few)
+    net = RandomGraph(3)
+    x = normed(net, net.conv(net.input, 21))
+    x = net.add(ops.GroupNorm(1 + net.normal(21, scale=0.3), net.normal(21), 3), net.conv(x, 21))
+    net.conv(x, 5)
+    engine, pixels = engine_for(net.graph(), vector_width, threads=16), pixels_of(3, 44, 62, 3)
+    assert ("merge_moments" in kernels_of(engine, pixels)) == (not few)
+    assert_right(engine, pixels)
+
+
+@WIDTHS
+@pytest.mark.parametrize(("kernel", "size"), [(1, (37, 45)), (3, (37, 45)), (3, (5, 6))])
+def test_a_gate_takes_one_launch(vector_width, kernel, size):
+    net = RandomGraph(20)
+    x = net.conv(net.input, 35, (kernel, kernel))
+    hidden = net.relu(net.conv(net.add(ops.GlobalPool("average"), x), 19, (1, 1)))
+    gate = net.add(ops.Activation("hard_sigmoid", 1 / 6, 0.5), net.conv(hidden, 35, (1, 1)))
+    net.conv(net.add(ops.Binary("multiply"), gate, x), 16)
+    engine = engine_for(net.graph(), vector_width)
+    pixels = pixels_of(3, *size, 20) + pixels_of(3, 1, 1, 20)
+    assert {"gate", "dense", "merge_moments"} & set(kernels_of(engine, pixels)) == {"gate"}
+    assert_right(engine, pixels)
 
 
 def test_statistics_keep_their_precision_on_a_flat_image_with_a_large_mean():

@@ -79,6 +79,15 @@ def test_bits_depend_on_neither_threads_nor_batch(scatter_narrow):
         assert engine_for(graph, threads=threads).run(pixels, RunSpec()).tobytes() == expected.tobytes()
 
 
+def test_chains_of_layers_never_read_ahead_or_from_the_last_run(scatter_narrow):
+    alone, chained = (engine_for(every_kernel(30), threads=n) for n in (1, 16))
+    images = pixels_of(40, 1, 28, 36, 3)
+    assert "chained" in chained.planner.tuned(images[0].shape, np.float32, RunSpec()).paths["cpu"]
+    for pixels in images:
+        assert chained.run(pixels, RunSpec()).tobytes() == alone.run(pixels, RunSpec()).tobytes()
+    assert_right(chained, images[0])
+
+
 @pytest.mark.parametrize("window", [None, Window(7, 2, 21, 17)])
 def test_no_cut_into_patches_changes_a_pixels_partner(scatter_narrow, window):
     """The source's rows have an odd length, so pairs reach from one into the next."""

@@ -112,6 +112,28 @@ def test_a_small_image_gives_each_of_16_threads_one_task():
     assert winograd_batches.count_batches(100, method, 2, tile, [12, 6], 16)[0] * 2 == 16
 
 
+def test_only_short_layers_on_many_cores_share_a_launch(zf_unet):
+    def launches(side, cores):
+        return len(plan_for(zf_unet, (1, side, side, 3), compute_units=cores).launches)
+
+    apart = 22 + 2 + 2  # the convolutions, two of which are in two parts, and the pixels in and out
+    assert launches(224, 2) == launches(1024, 16) == apart
+    assert launches(224, 16) < apart / 2
+
+
+def test_a_chain_of_layers_takes_no_more_memory_for_its_length():
+    def needed(layers):
+        net = RandomGraph(32)
+        x = net.input
+        for _ in range(layers):
+            x = net.conv(x, 32)
+        plan = plan_for(net.graph(), (1, 64, 64, 32), compute_units=16)
+        assert len(plan.launches) < layers
+        return sum(plan.assign_slots()[1])
+
+    assert needed(30) == needed(6)
+
+
 def test_neither_an_upsample_nor_a_transposed_stride_costs_products():
     net = RandomGraph(8)
     net.conv(net.add(ops.Resize("nearest"), net.input), 8, (2, 2))

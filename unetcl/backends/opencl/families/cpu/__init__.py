@@ -1,17 +1,19 @@
 """The kernel family for processors: the launches of kernels/cpu."""
 
+from collections.abc import Iterator
 from typing import get_args
 
 from unetcl.backends.opencl.families.cpu import chains, direct, launch, pixels, scatter, winograd
 from unetcl.backends.opencl.families.cpu.arguments import MAX_SOURCES
 from unetcl.backends.opencl.families.cpu.tile import wide_tile
 from unetcl.backends.opencl.planning import terms
-from unetcl.backends.opencl.planning.family import Family
+from unetcl.backends.opencl.planning.family import Family, Trial
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Plan, Program
 from unetcl.graph import Graph, ops
 from unetcl.graph.blocks import ConvBlock, Feature
+from unetcl.graph.builder import RandomGraph
 
 _KERNELS = (scatter, winograd, direct)  # the preferred first
 
@@ -46,6 +48,13 @@ class CpuFamily(Family):
 
     def emit(self, block: ConvBlock, plan: Plan) -> None:
         next(kernel for kernel in _KERNELS if kernel.accepts(block)).emit(block, plan)
+
+    def trials(self, plan: Plan) -> Iterator[Trial]:
+        """A chain of Winograd layers, and one of direct ones: the model may have only either program."""
+        for kernel in [(3, 3), (1, 1)] if "chained" in plan.paths[self.name] else []:
+            net = RandomGraph(16)
+            net.conv(net.relu(net.conv(net.relu(net.conv(net.input, 32, kernel)), 48, kernel)), 16, kernel)
+            yield Trial(net.graph())
 
     def finish(self, plan: Plan, stepwise: bool) -> None:
         plan.launches[:] = list(pixels.by_rows(plan))

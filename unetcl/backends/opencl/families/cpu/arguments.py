@@ -94,18 +94,11 @@ class Target(NamedTuple):
         residual = joined([self.residual] if self.residual else [], 1)
         # A curve may fill the padding lanes, which the scale clears again.
         rescale = self.rescale or bool(terms.curve_of(self.activation) and self.shape.channels % 16)
-        norm = norm or Arguments((0, 0), (None, None))
+        statistics, norm = partials and partials.memory, norm or Arguments((0, 0), (None, None))
         form = self.slices, self.planar, _padded(self.shape.channels), rescale, parts, *norm.fields
         return Arguments(
             (*self.shape, *self.window, *form, *_curve(self.activation), *residual.fields),
-            (
-                None,
-                self.parameters,
-                *residual.pointers,
-                self.out,
-                partials and partials.memory,
-                *norm.pointers,
-            ),
+            (None, self.parameters, *residual.pointers, self.out, statistics, *norm.pointers),
         )
 
 

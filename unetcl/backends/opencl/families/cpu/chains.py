@@ -77,7 +77,7 @@ def chained(plan: Plan, stepwise: bool) -> Iterator[Launch]:
             yield launch
             continue
         if chain:
-            plan.paths[launch.family].add(f"{launch.kernel}: chained")
+            plan.paths[launch.family].add("chained")
         chain.append(launch)
     if chain:
         yield _joined(chain)

@@ -15,10 +15,8 @@ _FEW_PARTIALS = 1 << 15  # of a sample, which one worker merges in about the tim
 
 def merged_by_layer(scaling: Scaling | None, partials: Partials | None, plan: Plan) -> Arguments | None:
     """What norm.cl needs in an Output and a Target, if it is to do the work. No batch size changes that."""
-    if (
-        not (scaling and (norm := scaling.norm) and partials)
-        or partials.channels * partials.parts > _FEW_PARTIALS
-    ):
+    few = partials and partials.channels * partials.parts <= _FEW_PARTIALS
+    if not (few and scaling and (norm := scaling.norm)):
         return None
     fields = norm.groups, int(np.float32(norm.epsilon).view(np.int32))
     return Arguments(fields, (norm_parameters(scaling.name, norm), plan.scaling(scaling)))
