@@ -64,7 +64,7 @@ def needed_flops(engine: OpenCLEngine, shape: Shape) -> dict[str, int]:
 def print_layers(engine: OpenCLEngine, pixels: Array, peak: float) -> None:
     spec = RunSpec((1 / 255,), (0,))
     needed = needed_flops(engine, spec.input_shape(pixels.shape))
-    for layer, group in groupby(engine.profile(pixels, spec, merged=True), lambda timing: timing.layer):
+    for layer, group in groupby(engine.profile(pixels, spec), lambda timing: timing.layer):
         _, _, kernels, times = zip(*group, strict=True)
         share = f"{needed[layer] / sum(times) / peak:4.0%}" if layer in needed else ""
         print(f"  {1e3 * sum(times):7.2f} ms {share:4} {'+'.join(kernels):28} {layer}")
