@@ -117,7 +117,7 @@ def test_only_short_layers_on_many_cores_share_a_launch(zf_unet):
         return len(plan_for(zf_unet, (1, side, side, 3), compute_units=cores).launches)
 
     apart = 22 + 2 + 2  # the convolutions, two of which are in two parts, and the pixels in and out
-    assert launches(224, 2) == launches(1024, 16) == apart
+    assert launches(224, 2) == launches(1536, 16) == apart
     assert launches(224, 16) < apart / 2
 
 

@@ -14,7 +14,7 @@ from unetcl.graph.shape import ceil_div
 
 _POINTERS, _MAX_ARGUMENTS, _LINE = 48, 36, 16  # as in the kernel; a cache line counts integers
 FEWEST_WORKERS = 8  # with fewer, launches cost less than spinning does when other programs are running
-SHORT_LAYER = 12e6  # products of a direct convolution for each worker, for each worker that a launch wakes
+SHORT_LAYER = 24e6  # products of a direct convolution for each worker, for each worker that a launch wakes
 
 
 class Link(NamedTuple):

@@ -109,6 +109,11 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
     return Method(size, raw, chunk, min(most, _INPUT_BYTES // tile_bytes))
 
 
+def _shares_inputs(batches: int, ranges: int, workers: int) -> bool:
+    """Whether several workers take tasks of one batch, and so transform its inputs together."""
+    return batches < min(workers, batches * ranges)
+
+
 def _operands(block: ConvBlock) -> list[Operand]:
     """The kernel's sources."""
     repeats = 4 if phases_of(block) == Phases.OF_INPUT else 1
@@ -170,7 +175,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     batches = cut_batches(block, method, window, tile, skips, workers)
     scratch, places = launch.scratch(plan, _scratch_vectors(block, method, tile, batches.tiles))
     # Lists of live channels are made block after block, so their inputs cannot be shared out.
-    shared = batches.total < min(workers, batches.total * ranges) and not skips
+    shared = _shares_inputs(batches.total, ranges, workers) and not skips
     rolling = batches.rolling and not shared
     blocks = sum(plan.layout.blocks(operand.shape.channels) for operand in operands)
 
