@@ -1,12 +1,6 @@
 // What makes compilers for processors, the PoCL wheel above all, produce good code.
 #include "common.cl"
 
-// Clang splits 512-bit vectors in two unless it is told not to.
-#if LANES == 16 && defined(__clang__) && defined(__x86_64__)
-#define FULL_WIDTH __attribute__((min_vector_width(512)))
-#else
-#define FULL_WIDTH
-#endif
 // The hint stops Intel's runtime from vectorising across work-items as well.
 #define WORKER kernel FULL_WIDTH __attribute__((reqd_work_group_size(1, 1, 1), vec_type_hint(vec)))
 // PoCL compiles three copies of a kernel and of all that is inlined into it, so large functions stay apart.
@@ -32,6 +26,13 @@ typedef vec loose_vec __attribute__((aligned(4)));  // that may start at any flo
 #define FENCE() __atomic_thread_fence(__ATOMIC_ACQ_REL)
 #else
 #define FENCE() mem_fence(CLK_GLOBAL_MEM_FENCE)
+#endif
+
+// In a loop that waits: leaves the core to its other hardware thread.
+#if defined(__clang__) && defined(__x86_64__)
+#define PAUSE() __builtin_ia32_pause()
+#else
+#define PAUSE() ((void)0)
 #endif
 
 // The place of a number's lowest bit that is set. OpenCL C has `ctz` only from version 2.

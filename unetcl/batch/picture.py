@@ -3,7 +3,7 @@
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -23,8 +23,10 @@ from unetcl.segment.network import Network
 from unetcl.segment.pixels import Pixels
 from unetcl.segment.route import Route
 from unetcl.segment.segmenter import Segmenter
-from unetcl.segment.sweep import Sweep
 from unetcl.segment.tiling import crop
+
+if TYPE_CHECKING:
+    from unetcl.segment.sweep import Sweep
 
 _SMALL = 1 << 22  # values in an image that is read at once
 _AMPLE = 16  # times an image's size, of free memory
@@ -161,7 +163,7 @@ class Picture:
             is_zyx=not self._is_npy,
         )
 
-    def route(self) -> Route | Sweep:
+    def route(self) -> "Route | Sweep":
         return self.segmenter.route_of(self.pixels, self.options.request)
 
     def read(self, frame: int, window: Window) -> Array:

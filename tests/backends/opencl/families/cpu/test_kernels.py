@@ -79,6 +79,15 @@ def test_bits_depend_on_neither_threads_nor_batch(scatter_narrow):
         assert engine_for(graph, threads=threads).run(pixels, RunSpec()).tobytes() == expected.tobytes()
 
 
+def test_chains_of_layers_never_read_ahead_or_from_the_last_run(scatter_narrow):
+    alone, chained = (engine_for(every_kernel(30), threads=n) for n in (1, 16))
+    images = pixels_of(40, 1, 28, 36, 3)
+    assert "chained" in chained.planner.tuned(images[0].shape, np.float32, RunSpec()).paths["cpu"]
+    for pixels in images:
+        assert chained.run(pixels, RunSpec()).tobytes() == alone.run(pixels, RunSpec()).tobytes()
+    assert_right(chained, images[0])
+
+
 @pytest.mark.parametrize("window", [None, Window(7, 2, 21, 17)])
 def test_no_cut_into_patches_changes_a_pixels_partner(scatter_narrow, window):
     """The source's rows have an odd length, so pairs reach from one into the next."""
@@ -110,7 +119,7 @@ def test_workers_that_share_transformed_inputs_never_use_the_last_images(threads
     alone, together = (engine_for(net.graph(), threads=n) for n in (1, threads))
     images = pixels_of(40, 1, 14, 14, 200)
     launches = together.planner.tuned(images[0].shape, np.float32, RunSpec()).launches
-    assert isinstance(launches[-2].args[-2], Table)  # the states of the shared blocks
+    assert isinstance(launches[-2].stages[-1][-1], Table)  # the states of the shared blocks
     for pixels in images:
         assert together.run(pixels, RunSpec()).tobytes() == alone.run(pixels, RunSpec()).tobytes()
     assert_right(together, images[0])
@@ -231,3 +240,9 @@ def test_a_large_result_shares_its_memory_with_the_layers_and_still_reports_a_na
     with pytest.raises(InputError, match="NaN"):
         engine.run(image * np.nan, RunSpec())
     assert_right(engine, image)
+
+
+def test_denormals_count_as_zero_since_some_processors_are_slow_over_them():
+    net = RandomGraph(1)
+    net.add(ops.Conv(np.full((1, 1, 1, 1), 1e-40, np.float32), np.zeros(1, np.float32)), net.input)
+    assert not engine_for(net.graph()).run(np.full((1, 4, 4, 1), 1e30, np.float32), RunSpec()).any()

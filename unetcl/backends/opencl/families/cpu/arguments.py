@@ -27,7 +27,7 @@ class Arguments(NamedTuple):
 
 def _curve(op: Nonlinearity | None) -> tuple[int, ...]:
     """An Activation's bits, or zeros where a slope does its work."""
-    return tuple(terms.activation_argument(op)[None].view("i4").tolist()) if terms.curve_of(op) else (0, 0, 0)
+    return terms.activation_fields(op) if terms.curve_of(op) else (0, 0, 0)
 
 
 def source(
@@ -38,7 +38,7 @@ def source(
     upsampled: bool = False,
     strides: Sequence[int] = (1, 1, 1),
 ) -> Arguments:
-    """A Source and an OPERAND."""
+    """A Source and an Operand."""
     channels = tensor.shape.channels
     form = slices, tensor.layout == PLANAR, upsampled, terms.padded(channels), *strides
     return Arguments(
@@ -89,15 +89,16 @@ class Target(NamedTuple):
     rescale: bool = False
     residual: Arguments | None = None
 
-    def arguments(self, parts: int, partials: Partials | None) -> Arguments:
-        """An Output and TARGET_ARGUMENTS."""
+    def arguments(self, parts: int, partials: Partials | None, norm: Arguments | None = None) -> Arguments:
+        """An Output and a Target."""
         residual = joined([self.residual] if self.residual else [], 1)
         # A curve may fill the padding lanes, which the scale clears again.
         rescale = self.rescale or bool(terms.curve_of(self.activation) and self.shape.channels % 16)
-        form = self.slices, self.planar, _padded(self.shape.channels), rescale, parts
+        statistics, norm = partials and partials.memory, norm or Arguments((0, 0), (None, None))
+        form = self.slices, self.planar, _padded(self.shape.channels), rescale, parts, *norm.fields
         return Arguments(
             (*self.shape, *self.window, *form, *_curve(self.activation), *residual.fields),
-            (self.parameters, *residual.pointers, self.out, partials and partials.memory),
+            (None, self.parameters, *residual.pointers, self.out, statistics, *norm.pointers),
         )
 
 

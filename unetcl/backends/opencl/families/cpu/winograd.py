@@ -7,6 +7,7 @@ import numpy as np
 from unetcl.backends.opencl.families.cpu import arguments, launch
 from unetcl.backends.opencl.families.cpu.frames import Phases, frames_of, phases_of
 from unetcl.backends.opencl.families.cpu.methods import FEW_CHANNELS, is_narrow
+from unetcl.backends.opencl.families.cpu.scalings import finish_scaling, merged_by_layer
 from unetcl.backends.opencl.families.cpu.taps import depth_of
 from unetcl.backends.opencl.families.cpu.tile import RegisterTile, choose_tile, wide_tile
 from unetcl.backends.opencl.families.cpu.winograd_batches import RAW_COST, cut_batches, tasks_of_batch
@@ -19,7 +20,7 @@ from unetcl.backends.opencl.families.cpu.winograd_weights import (
 )
 from unetcl.backends.opencl.planning import fused
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Table
-from unetcl.backends.opencl.planning.statistics import Partials, merge_scaling
+from unetcl.backends.opencl.planning.statistics import Partials
 from unetcl.graph import Window
 from unetcl.graph.blocks import ConvBlock, Operand, is_dense
 from unetcl.graph.shape import ceil_div
@@ -108,6 +109,11 @@ def choose_method(block: ConvBlock, window: Window) -> Method:
     return Method(size, raw, chunk, min(most, _INPUT_BYTES // tile_bytes))
 
 
+def _shares_inputs(batches: int, ranges: int, workers: int) -> bool:
+    """Whether several workers take tasks of one batch, and so transform its inputs together."""
+    return batches < min(workers, batches * ranges)
+
+
 def _operands(block: ConvBlock) -> list[Operand]:
     """The kernel's sources."""
     repeats = 4 if phases_of(block) == Phases.OF_INPUT else 1
@@ -169,14 +175,15 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     batches = cut_batches(block, method, window, tile, skips, workers)
     scratch, places = launch.scratch(plan, _scratch_vectors(block, method, tile, batches.tiles))
     # Lists of live channels are made block after block, so their inputs cannot be shared out.
-    shared = batches.total < min(workers, batches.total * ranges) and not skips
+    shared = _shares_inputs(batches.total, ranges, workers) and not skips
     rolling = batches.rolling and not shared
     blocks = sum(plan.layout.blocks(operand.shape.channels) for operand in operands)
 
     parts, partials = max(batches.cuts, 1) * depth.outputs, None
     if block.scaling and batches.cuts:
         partials = Partials.of(block.scaling.samples, block.shape.channels, parts)
-    output = target.arguments(parts, partials)
+    norm = merged_by_layer(block.scaling, partials, plan)
+    output = target.arguments(parts, partials, norm)
     reach = *window, *_frames(block), phases, len(operands), depth.taps, depth.dilation, depth.pad
     tiling = method.size, last_tile(window.height, method.size), last_tile(window.width, method.size)
     head_channels = block.head.shape.channels if block.head else 0
@@ -191,6 +198,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         wide.defines,
         batches.total * ranges,
         (*sources.fields, *output.fields, *reach, *tiling, *options, *panel, *places),
+        scratch,
         *sources.pointers,
         *output.pointers,
         Constant(
@@ -198,9 +206,8 @@ def emit(block: ConvBlock, plan: Plan) -> None:
             lambda: pack_weights(block, method, tile),
         ),
         head_weights(block.head, lanes) if block.head else None,
-        plan.output(block.pool) if block.pool else None,
         Constant(("cpu zeros", lanes), lambda: np.zeros((2 * _RUN_PITCH, lanes), np.float32)),
-        scratch,
+        plan.output(block.pool) if block.pool else None,
         Table(np.zeros(batches.total * blocks, np.uint32)) if shared else None,
     )
     launch.note_paths(
@@ -211,12 +218,12 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         transposed=phases == Phases.OF_OUTPUT,
         rolling=rolling,
         statistics=partials,
+        norm=norm,
         skipping=skips,
         narrow=tile.vectors < wide.vectors,
         upsampled=operands[-1].upsampled,
         **dict.fromkeys(block.features, True),
     )
-    if block.scaling and partials:
-        merge_scaling(block.scaling, partials, plan)
-    elif block.scaling:  # a small tensor, which is still in the cache
-        fused.emit_scaling(block.scaling, plan)
+    if (scaling := block.scaling) and not norm:  # one without partials is small, and still in the cache
+        partials = partials or fused.measure(plan.input(scaling.source), scaling.slices, plan)
+        finish_scaling(scaling, partials, plan)
