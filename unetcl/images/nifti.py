@@ -3,19 +3,20 @@
 The voxels are stored with x fastest, so as a C array they are z, y, x: the transpose of nibabel's.
 """
 
+import io
 import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from zlib_ng import gzip_ng, gzip_ng_threaded
 
+from unetcl.cores import usable_cores
 from unetcl.graph.shape import Array
-from unetcl.images.gzipped import read_gzip, write_gzip
 from unetcl.images.raster import (
     MAX_DECODED_PIXELS,
     Box,
@@ -31,6 +32,8 @@ from unetcl.images.raster import (
 )
 from unetcl.images.units import MICROMETRES
 
+_PART = 1 << 20  # bytes that are unpacked at once, since each passes through a copy
+_PACKERS = 8  # threads
 _UNITS = {1: "m", 3: "µm"}  # by the header's code. Any other is taken for mm, as every reader does
 _SECONDS = {8: 1.0, 16: 1e-3, 24: 1e-6}
 _GEOMETRY = (
@@ -125,8 +128,13 @@ def _metadata(header: Any, raster: Raster) -> Metadata:
 def _unzipped(file: BinaryIO, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     voxels = np.empty(shape, dtype)
     target = voxels.reshape(-1).view(np.uint8)
-    if (found := read_gzip(file, offset, target.data)) < target.size:
-        raise damaged(f"{found:,} bytes of voxels, of {target.size:,}")
+    file.seek(0)
+    with gzip_ng.open(file) as stream:
+        stream.seek(offset)
+        found = sum(stream.readinto(target[at : at + _PART]) for at in range(0, target.size, _PART))
+        if found < target.size:
+            raise damaged(f"{found:,} bytes of voxels, of {target.size:,}")
+        stream.seek(0, io.SEEK_END)  # where the checksum is
     return voxels
 
 
@@ -142,5 +150,7 @@ def write_nifti(
     for field in _GEOMETRY.split():
         header[field] = source[field]
     header.set_data_offset(header.single_vox_offset)
-    with path.open("wb") as file:
-        write_gzip(file, chain([header.binaryblock + bytes(4)], (values.data.cast("B") for values in slices)))
+    with gzip_ng_threaded.open(path, "wb", 2, threads=min(usable_cores(), _PACKERS)) as stream:
+        stream.write(header.binaryblock + bytes(4))
+        for values in slices:
+            stream.write(values.tobytes())

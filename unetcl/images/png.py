@@ -1,4 +1,4 @@
-"""A PNG's chunks: written a few rows at a time, which no codec of ours can, and inflated for a decoder."""
+"""Writes a PNG a few rows at a time, which no codec of ours can."""
 
 import struct
 from typing import BinaryIO
@@ -11,15 +11,10 @@ from unetcl.graph.shape import Array
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 HEADER = struct.Struct(">IIBBBBB")  # width, height, bits, colour type, compression, filter, interlace
 GREY, RGB, PALETTE = 0, 2, 3
-_FRAME = 12  # bytes round a chunk's body: its length, its kind and a checksum
-
-
-def _framed(kind: bytes, body: bytes) -> tuple[bytes, ...]:
-    return len(body).to_bytes(4), kind, body, zlib_ng.crc32(body, zlib_ng.crc32(kind)).to_bytes(4)
 
 
 def chunk(kind: bytes, body: bytes = b"") -> bytes:
-    return b"".join(_framed(kind, body))
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib_ng.crc32(kind + body))
 
 
 class PngEncoder:
@@ -53,32 +48,3 @@ class PngEncoder:
 
     def finish(self) -> None:
         self._file.write(chunk(b"IDAT", self._deflate.flush()) + chunk(b"IEND"))
-
-
-def uncompressed(png: bytes, size: int) -> bytes:
-    """The same PNG with its `size` bytes of rows stored as they are. One with any oddity is left alone.
-
-    imagecodecs' PNG decoders spend most of their time in the original zlib, which libdeflate outruns by
-    more than the copies cost.
-    """
-    import imagecodecs
-
-    view, first, packed = memoryview(png), 0, []
-    at = len(SIGNATURE)
-    while at + _FRAME <= len(png):
-        end = at + _FRAME + int.from_bytes(view[at : at + 4])
-        if view[at + 4 : at + 8] == b"IDAT":
-            if zlib_ng.crc32(view[at + 4 : end - 4]).to_bytes(4) != view[end - 4 : end]:
-                return png
-            first = first or at
-            packed.append(view[at + 8 : end - 4])
-        elif first:
-            break
-        at = end
-    try:
-        rows = imagecodecs.deflate_decode(b"".join(packed), out=size)
-    except (imagecodecs.DeflateError, ValueError):
-        return png
-    if len(rows) != size:
-        return png
-    return b"".join([view[:first], *_framed(b"IDAT", zlib_ng.compress(rows, 0)), view[at:]])

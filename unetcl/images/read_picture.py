@@ -19,7 +19,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from unetcl.graph.shape import Array
-from unetcl.images import png
 from unetcl.images.colour import settle_alpha
 from unetcl.images.raster import Decoded, Metadata, Raster, Unreadable, check_decodable, damaged
 
@@ -27,7 +26,6 @@ _ORIENTATION = 274  # EXIF's tag
 _PNG_NOTES = re.compile(b"tRNS|pHYs|eXIf|acTL")
 _PNG_BANDS = {2: 3, 4: 2, 6: 4}  # by colour type
 _LIBPNG_SIDE = 1_000_000
-_INFLATED_AHEAD = 5 << 20  # bytes; the copies of a larger PNG would count against the memory limit
 _JP2_CMYK = b"colr\x01\0\0\0\0\0\x0c"  # the box that names the colour space
 _PNM_WHITE = re.compile(rb"P[56](?:(?:\s|#.*\n)+(\d+)){3}")
 _DEEP_JPEG = re.compile(rb"\xff[\xc1\xc3]\x00[\x0b\x11][\x09-\x10](....)[\x01\x03]", re.DOTALL)
@@ -109,7 +107,7 @@ def _read_with_pillow(kind: str, data: bytes, name: str) -> Raster:
 def _read_png(data: bytes, name: str) -> Raster:
     if len(data) < 33 or data[12:16] != b"IHDR":
         raise damaged("its header is missing")
-    width, height, bits, colour, _, _, interlaced = png.HEADER.unpack_from(data, 16)
+    width, height, bits, colour = struct.unpack_from(">IIBB", data, 16)
     check_decodable((height, width), "a picture")
     by_pillow = colour in (0, 3) or (colour, bits) == (4, 8)
     # Reading the notes takes Pillow a fifth of the time that a small picture's pixels need.
@@ -128,8 +126,7 @@ def _read_png(data: bytes, name: str) -> Raster:
             )
         key = notes.get("transparency")
         shape = height, width, _PNG_BANDS[colour] + (key is not None)
-        rows = None if interlaced else height * (1 + width * _PNG_BANDS[colour] * bits // 8)
-        raster = _raster(shape, f"u{bits // 8}", partial(_colour_png, data, bits, key, rows))
+        raster = _raster(shape, f"u{bits // 8}", partial(_colour_png, data, bits, key))
         raster.orientation = _orientation(notes)
     else:
         raise damaged("its header names no kind of pixel")
@@ -138,12 +135,10 @@ def _read_png(data: bytes, name: str) -> Raster:
     return raster
 
 
-def _colour_png(data: bytes, bits: int, key: tuple[int, ...] | None, rows: int | None) -> Array:
-    """`key` is the colour that stands for transparent, and `rows` the bytes of the inflated pixels."""
+def _colour_png(data: bytes, bits: int, key: tuple[int, ...] | None) -> Array:
+    """`key` is the colour that stands for transparent."""
     import imagecodecs
 
-    if rows and rows <= _INFLATED_AHEAD:
-        data = png.uncompressed(data, rows)
     if bits == 16:
         logging.getLogger("imagecodecs").disabled = True  # libpng's remarks on files that it reads well
         return imagecodecs.png_decode(data)
