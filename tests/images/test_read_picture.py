@@ -66,10 +66,12 @@ def test_grey_of_few_bits_fills_the_range(tmp_path, bits, clear):
     assert np.array_equal(read(path, 1)[0], expected)
 
 
-def test_a_transparent_colour_of_sixteen_bits(tmp_path):
-    pixels = noise(3, 4, 3, dtype="u2")
+@pytest.mark.parametrize(("dtype", "width"), [("u2", 4), ("u1", 4), ("u1", 1_000_001)])
+def test_a_transparent_colour(tmp_path, dtype, width):
+    pixels = np.zeros((2, width, 3), dtype)
+    pixels[:, :4] = noise(2, 4, 3, dtype=dtype)
     path = png(tmp_path / "a.png", pixels, tRNS=pixels[0, 0].astype(">u2").tobytes())
-    pixels[0, 0] = 65535
+    pixels[0, 0] = np.iinfo(dtype).max
     assert np.array_equal(read(path)[0], pixels)
 
 
@@ -244,3 +246,13 @@ def test_a_png_in_many_chunks_is_read_and_no_flipped_bit_changes_its_pixels(tmp_
         path.write_bytes(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :])
         with suppress(InputError):
             assert np.array_equal(read(path)[0], pixels)
+
+
+@pytest.mark.parametrize("shape", [(20, 30, 3), (20, 30, 4), (1, 1_000_001, 3)])
+def test_a_colour_png_whose_last_chunk_fails_its_checksum_is_refused(tmp_path, shape):
+    """Its stream still unpacks, as it often does when a bit near its end has changed."""
+    whole = png(path := tmp_path / "a.png", np.zeros(shape, np.uint8)).read_bytes()
+    at = whole.rindex(b"IEND") - 5
+    path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+    with pytest.raises(InputError, match="damaged"):
+        read(path)

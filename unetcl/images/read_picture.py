@@ -120,13 +120,15 @@ def _read_png(data: bytes, name: str) -> Raster:
         raster = _by_pillow(picture, 255 // (2**bits - 1) if few else 1)
         raster.bits = bits if few else None
     elif colour in _PNG_BANDS and bits in (8, 16):
-        if bits == 16 and max(height, width) > _LIBPNG_SIDE:
+        huge = max(height, width) > _LIBPNG_SIDE
+        if bits == 16 and huge:
             raise Unreadable(
                 f"is too large: 16-bit colour PNG is limited to {_LIBPNG_SIDE:,} a side. Save it as TIFF."
             )
         key = notes.get("transparency")
         shape = height, width, _PNG_BANDS[colour] + (key is not None)
-        raster = _raster(shape, f"u{bits // 8}", partial(_colour_png, data, bits, key))
+        decode = partial(_huge_colour_png, data, key) if huge else partial(_colour_png, data)
+        raster = _raster(shape, f"u{bits // 8}", decode)
         raster.orientation = _orientation(notes)
     else:
         raise damaged("its header names no kind of pixel")
@@ -135,14 +137,19 @@ def _read_png(data: bytes, name: str) -> Raster:
     return raster
 
 
-def _colour_png(data: bytes, bits: int, key: tuple[int, ...] | None) -> Array:
-    """`key` is the colour that stands for transparent."""
+def _colour_png(data: bytes) -> Array:
     import imagecodecs
 
-    if bits == 16:
-        logging.getLogger("imagecodecs").disabled = True  # libpng's remarks on files that it reads well
-        return imagecodecs.png_decode(data)
-    pixels = imagecodecs.spng_decode(data)  # in two thirds of Pillow's time
+    logging.getLogger("imagecodecs").disabled = True  # libpng's remarks on files that it reads well
+    return imagecodecs.png_decode(data)  # in two thirds of Pillow's time
+
+
+def _huge_colour_png(data: bytes, key: tuple[int, ...] | None) -> Array:
+    """For sides that libpng refuses. `key` is the colour that stands for transparent."""
+    import imagecodecs
+
+    pillow_reader("Png")(io.BytesIO(data)).verify()  # spng skips the last chunk's checksum
+    pixels = imagecodecs.spng_decode(data)
     if key is None:
         return pixels
     return np.dstack([pixels[..., :3], (pixels[..., :3] != key).any(-1) * np.uint8(255)])
