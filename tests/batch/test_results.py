@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import nibabel
 import numpy as np
 import pytest
 
@@ -185,6 +186,20 @@ def test_a_disk_that_fills_during_the_dumps_leaves_the_earlier_ones_whole(limit)
     error = process.communicate()[1]
     assert process.returncode == 2 and "no room left" in error and "Traceback" not in error
     assert {name: Path("results", name).read_bytes() for name in listing()} == before
+
+
+@posix
+@pytest.mark.parametrize("slices", [4, 40])  # the writer hears of it as it closes, or as it writes
+def test_a_disk_that_fills_during_a_nifti_ends_the_command(slices):
+    nibabel.save(nibabel.Nifti1Image(zoo.noise(300, 300, slices), np.eye(4)), "a.nii")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
+    process = start("a.nii", "--no-dump", "--no-overlay", before=limit)
+    try:
+        error = process.communicate(timeout=120)[1]
+    finally:
+        process.kill()
+    assert process.returncode == 2 and "no room left" in error and "Traceback" not in error
+    assert listing() == []
 
 
 @posix

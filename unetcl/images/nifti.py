@@ -150,7 +150,13 @@ def write_nifti(
     for field in _GEOMETRY.split():
         header[field] = source[field]
     header.set_data_offset(header.single_vox_offset)
-    with gzip_ng_threaded.open(path, "wb", 2, threads=min(usable_cores(), _PACKERS)) as stream:
-        stream.write(header.binaryblock + bytes(4))
-        for values in slices:
-            stream.write(values.tobytes())
+    try:
+        with gzip_ng_threaded.open(path, "wb", 2, threads=min(usable_cores(), _PACKERS)) as stream:
+            stream.write(header.binaryblock + bytes(4))
+            for values in slices:
+                stream.write(values.tobytes())
+    except OSError as error:
+        # The stream raises one error again and again, which ends up as its own context.
+        # An ExitStack would follow that chain for ever.
+        error.__context__ = None
+        raise
