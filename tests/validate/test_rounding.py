@@ -54,10 +54,15 @@ def test_sound_kernels_pass_though_rounding_takes_them_past_the_usual_tolerance(
 @pytest.mark.parametrize("folder", [".", "tuned"])
 def test_a_fault_smaller_than_the_rounding_that_has_built_up_is_still_found(run, folder):
     label = run()
-    (path,) = Path("results/image", label, folder).glob("*_conv_7.npy")
+    dumps = {
+        path.stem.split("_", 1)[1]: path for path in Path("results/image", label, folder).glob("*_*.npy")
+    }
+    if not (name := next((name for name in ("conv_7", "activation_8") if name in dumps), None)):
+        pytest.skip("this device's kernels fuse that layer into the next")
+    path = dumps[name]
     np.save(path, np.load(path) * np.float32(1.02))
     report = compare("--no-torch")
-    assert failed(report)[0] == ("conv_7", label if folder == "." else f"{label} tuned")
+    assert failed(report)[0] == (name, label if folder == "." else f"{label} tuned")
 
 
 def test_a_planted_fault_is_found_and_isolated(run, device, monkeypatch):

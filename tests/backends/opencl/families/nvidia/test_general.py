@@ -193,3 +193,10 @@ def test_the_3x3_kernel_gets_only_networks_that_it_can_run_whole(capability, pre
 
     assert families(random_unet(32, 3)) == {f"{general}_3x3"}
     assert families(like_efficientnet()) == families(like_nnunet(2)) == {general}
+
+
+@pytest.mark.parametrize("graph", [like_efficientnet(), random_unet(32, 2)], ids=["general", "3x3"])
+def test_an_image_beyond_the_card_gets_a_plan_that_says_so(graph):
+    planner = Planner(graph, HOPPER, "fp16", choose_families(HOPPER, "fp16", None))
+    plan = planner.tuned((1, 100_000, 100_000, graph.input_channels), np.float32, RunSpec())
+    assert max(plan.assign_slots()[1]) >= 100_000**2 * graph.input_channels * 4

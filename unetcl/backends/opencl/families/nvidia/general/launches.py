@@ -45,6 +45,10 @@ class Step(NamedTuple):
 
 def join(plan: Plan, build: Build, stepwise: bool) -> None:
     last_use = {memory: index for index, launch in enumerate(plan.launches) for memory in _memories(launch)}
+    if max(memory.nbytes for memory in last_use) > plan.hardware.max_allocation:
+        # The engine will refuse it, so its jobs are not listed, and only its memory counts.
+        plan.launches = [launch._replace(args=tuple(_memories(launch))) for launch in plan.launches]
+        return
     launches: list[Launch] = []
     start = 0
     while start < len(plan.launches):
