@@ -65,9 +65,8 @@ class Crew:
             (len(self._workers) + bool(self.clerk)) * _WORKER_BYTES,
         )
         budget = Budget(network, self.pool or runner, options.max_memory, self._runs, reserved)
-        if (
-            runner.kind == "gpu" and not options.max_memory
-        ):  # which takes hundreds of tiles or batches a second
+        # A GPU takes hundreds of tiles or batches a second.
+        if runner.kind == "gpu" and not options.max_memory:
             keep_freed_memory(min(budget.image_bytes, _MOST_KEPT))
         self.segmenter = Segmenter(network, runner, budget)
 

@@ -33,9 +33,8 @@ _WITHOUT_HEADER_FILES = frozenset(f"{_PICTURES} {_TIFFS} npy nii gz".split())
 _IMAGE_NAME = re.compile(
     rf"\.(?:{'|'.join(f'{_PICTURES} {_TIFFS} {_MAPS} npy nii zarr'.split())}|nii\.gz)\Z", re.I
 )
-_SIDECAR_NAME = re.compile(
-    r"(?:w|\.wld|\.tab|\.rpb|_rpc\.txt|\.aux\.xml|\.msk)\0", re.I
-)  # of `_sidecar_ends`
+# Must match every ending that `_sidecar_ends` gives.
+_SIDECAR_NAME = re.compile(r"(?:w|\.wld|\.tab|\.rpb|_rpc\.txt|\.aux\.xml|\.msk)\0", re.I)
 _START = 1024  # bytes that tell a format
 _SMALL_FILE = 120 << 10
 _TO_NIFTI = "Convert it to NIfTI, as with SimpleITK's ReadImage and WriteImage."

@@ -105,9 +105,8 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
     layer: str
     family: str
-    stages: tuple[
-        tuple[Any, ...], ...
-    ] = ()  # the arguments of each of its parts, if these run one after the other
+    # The arguments of each of its parts, if these run one after the other.
+    stages: tuple[tuple[Any, ...], ...] = ()
 
 
 class Plan:

@@ -36,7 +36,7 @@ from unetcl.backends.opencl.planning.terms import activation_argument
 from unetcl.graph.blocks import Scaling
 from unetcl.graph.shape import Array, ceil_div
 
-EARLY_STAGES = 2
+EARLY_STAGES = 2  # whose weights a job asks for before it waits for its inputs
 
 
 @lru_cache(256)

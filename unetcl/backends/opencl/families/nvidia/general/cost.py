@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from unetcl.backends.opencl.families.nvidia.general.build import UNIT
 from unetcl.backends.opencl.families.nvidia.general.lowering import Lowering
+from unetcl.backends.opencl.families.nvidia.general.packing import beyond_slope
 from unetcl.backends.opencl.families.nvidia.general.records import MOST_TILES
 from unetcl.backends.opencl.families.nvidia.general.tiling import (
     Mainloop,
@@ -86,14 +87,14 @@ def _segment_cycles(lowering: Lowering, shape: TileShape, segment: Segment) -> f
     return each.segment + max(taps * groups * pixels / 2, math.hypot(*(x * x for x in limits)) ** 0.5)
 
 
-def job_parts(lowering: Lowering, shape: TileShape, loops: list[list[Mainloop]]) -> tuple[float, float]:
+def _job_parts(lowering: Lowering, shape: TileShape, loops: list[list[Mainloop]]) -> tuple[float, float]:
     """The cycles that a job takes once, and those for each tile. `loops` are each group's splits."""
     block, first, each = lowering.block, loops[0][-1].segments[0], CYCLES
     units = _units(lowering, shape, first, first.stage_chunks)
     once = each.first + each.first_unit * units
     once += first.prepared * (each.first_prologue + each.first_prepared_unit * units)
     once += (shape.splits > 1) * each.merge + each.merge_row * shape.rows * (shape.splits - 1)
-    curved = bool(block.activation and block.activation.kind not in ("relu", "leaky_relu"))
+    curved = beyond_slope(block.activation) is not None
     row = each.row + each.curved_row * curved + each.swap_row * shape.alternate
     tile = each.epilogue + row * shape.rows
     tile += bool(block.scaling) * (each.statistics + each.statistics_row * shape.rows)
@@ -110,7 +111,7 @@ def cost(lowering: Lowering, shape: TileShape, multiprocessors: int, hurried: bo
     loops = [mainloops(lowering, group, shape) for group in lowering.groups]
     if not all(loops):
         return None
-    once, tile = job_parts(lowering, shape, loops)
+    once, tile = _job_parts(lowering, shape, loops)
     in_image = math.prod(grid_of(lowering, shape))
     tiles = in_image * lowering.block.shape.batch * len(loops) // lowering.phases_z * shape.splits
     tiles = tiles * len(lowering.first_planes) // (1 + shape.wide)

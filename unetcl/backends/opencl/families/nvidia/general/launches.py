@@ -20,9 +20,8 @@ from unetcl.backends.opencl.families.nvidia.general.work import Space, Work, is_
 from unetcl.backends.opencl.planning.plan import OUTBOX, STREAM, Constant, Launch, Memory, Plan, Table, Tensor
 
 KERNEL = "layers"
-MOST_VISIBLE = (
-    BUFFERS - ARENA - 3
-)  # tensors that other launches use too; the pixels and the result may join them
+# Tensors that other launches use too; the pixels and the result may join them.
+MOST_VISIBLE = BUFFERS - ARENA - 3
 MOST_WEIGHT_UNITS = 1 << 26
 MEMORY_SHARE = 8  # a launch's own tensors take at most this part of the device's memory
 # Products in a launch, for each multiprocessor: under half a second on the slowest card, which a display's
