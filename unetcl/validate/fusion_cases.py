@@ -133,12 +133,12 @@ def _excite(net: RandomGraph, x: str, hidden: int, activation: ops.Activation) -
     return net.add(MULTIPLY, net.add(SIGMOID, _pointwise(net, gate, net.channels[x])), x)
 
 
-def inverted(net: RandomGraph, width: int, **options: Any) -> str:
+def inverted(net: RandomGraph, width: int, hidden: int = 5, **options: Any) -> str:
     """As in EfficientNet: a depthwise convolution, a squeeze-excite gate and a projection."""
     x = net.conv(net.input, 16)
     wide = net.add(SWISH, net.batch_norm(_pointwise(net, x, width)))
     subject = net.conv(wide, width, groups=width, **options)
-    gated = _excite(net, net.add(SWISH, net.batch_norm(subject)), 5, SWISH)
+    gated = _excite(net, net.add(SWISH, net.batch_norm(subject)), hidden, SWISH)
     projected = net.batch_norm(_pointwise(net, gated, 16))
     if "stride" not in options:
         net.add(ADD, projected, x)
@@ -221,6 +221,7 @@ def _norms(full: bool) -> Iterator[Case]:
 def _gates() -> Iterator[Case]:
     yield case_of("gate", ODD, inverted, width=96)
     yield case_of("gate", Shape(3, 3, 21, 38), inverted, width=20, kernel=(5, 5), stride=(2, 2))
+    yield case_of("gate", EVEN, inverted, width=24, hidden=260)
     yield case_of("gate", EVEN, attended, width=32)
     yield case_of("gate", EVEN, attended, width=13)
 

@@ -19,34 +19,59 @@ INLINE void finish_norm(Worker *w, uint2 wait) {
     }
 }
 
-// Some outputs of one layer of a gate, from the channels' means or from the layer before. A row of weights is the
-// layer's `width` floats, and ends with the bias. `tile_width` threads share a row.
-INLINE void dense_rows(Worker *w, uint2 wait) {
-    const local Layer *layer = LAYER(w);
+// A layer of a gate, in place of a Segment card. A row of its weights is `width` floats, and ends with the bias.
+typedef struct {
+    ulong weights, unused;
+    uint width, channels;
+    uint lanes;           // threads that share a row
+    uint rows;            // of a layer that the job computes whole; or 0, in the last
+    uint inputs, staged;  // where those and the weights are in local memory
+    Activation activation;
+} CARD Dense;
+
+#define EACH_DENSE(d) \
+    ROLLED for (const local Dense *d = (const local Dense *)SEGMENTS(w); d < (const local Dense *)SEGMENTS(w) + LAYER(w)->segments; d++)
+
+// The channels' means, or the outputs of the job before; and a one for the bias.
+INLINE void load_dense_inputs(const Worker *w, local float *inputs, uint width) {
     const local Prologue *p = PROLOGUES(w);
-    const uint width = layer->width, rows = JOB(w)->count, lanes = layer->tile_width;
-    local float *inputs = (local float *)(w->memory + layer->ring.start), *weights = inputs + width;
-    copy_units(w, address_of(weights), (ulong)(w->weights + JOB(w)->weights), rows * width / 4);
-    ask_for_job(w);
-    await_inputs(w, wait);
-    ROLLED for (uint first = 4 * w->id; first < width; first += 4 * THREADS) {
-        float4 values;
+    const uint channels = p->channels;
+    ROLLED for (uint first = w->id; first < width; first += 3 * THREADS) {
+        float values[3];
         if (p->kind == FROM_TOTALS) {
             const global Total *totals = totals_of(w, p->totals);
-            EACH(i, 4) values[i] = quanta_of(totals + MIN(first + i, p->channels - 1)).x * (p->totals.quantum[0] * p->share);
-        } else EACH(i, 4) values[i] = scaling_of(w, p->scaling, p->channels)[MIN(first + i, p->channels - 1)];
-        EACH(i, 4) inputs[first + i] = first + i < p->channels ? values[i] : first + i == width - 1;
+            EACH(i, 3) values[i] = quanta_of(totals + MIN(first + i * THREADS, channels - 1)).x * (p->totals.quantum[0] * p->share);
+        } else EACH(i, 3) values[i] = scaling_of(w, p->scaling, channels)[MIN(first + i * THREADS, channels - 1)];
+        EACH(i, 3) {
+            const uint at = first + i * THREADS;
+            if (at < width) inputs[at] = at < channels ? values[i] : at == width - 1;
+        }
     }
-    sync_threads();
-    const uint row = w->id / lanes, channel = JOB(w)->first + row;
-    float4 sums = 0.0f;
-    if (row < rows)
-        _Pragma("unroll 4") for (uint i = w->id % lanes; i < width / 4; i += lanes)
-            sums += ((const local float4 *)inputs)[i] * ((const local float4 *)(weights + row * width))[i];
-    float sum = sums.x + sums.y + sums.z + sums.w;
-    ROLLED for (uint apart = 1; apart < lanes; apart *= 2) sum += as_float(swap_lanes(as_uint(sum), apart));
-    if (row >= rows || w->id % lanes) return;
-    global float *to = scaling_of(w, layer->output, layer->channels) + channel;
-    to[0] = channel < layer->channels ? activate(sum, layer->activation) : 0.0f;
-    to[scaling_pitch(layer->channels)] = 0.0f;
+}
+
+// Some outputs of one layer of a gate. Each job first computes all of the layer before, if that is small.
+INLINE void dense_rows(Worker *w, uint2 wait) {
+    const uint first = JOB(w)->first, count = JOB(w)->count;
+    EACH_DENSE(d)
+        copy_units(w, address_of(w->memory + d->staged), d->weights + (d->rows ? 0 : 4 * first * d->width), (d->rows ?: count) * d->width / 4);
+    ask_for_job(w);
+    await_inputs(w, wait);
+    const local Dense *leading = (const local Dense *)SEGMENTS(w);
+    load_dense_inputs(w, (local float *)(w->memory + leading->inputs), leading->width);
+    EACH_DENSE(d) {
+        const uint lanes = d->lanes, units = d->width / 4, rows = d->rows ?: count, row = w->id / lanes;
+        const local float4 *inputs = (const local float4 *)(w->memory + d->inputs), *weights = (const local float4 *)(w->memory + d->staged);
+        sync_threads();
+        float4 sums = 0.0f;
+        if (row < rows) _Pragma("unroll 4") for (uint i = w->id & lanes - 1; i < units; i += lanes) sums += inputs[i] * weights[row * units + i];
+        float sum = sums.x + sums.y + sums.z + sums.w;
+        ROLLED for (uint apart = 1; apart < lanes; apart *= 2) sum += as_float(swap_lanes(as_uint(sum), apart));
+        if (row < rows && !(w->id & lanes - 1)) {
+            const uint channel = d->rows ? row : first + row;
+            const float value = channel < d->channels ? activate(sum, d->activation) : row + 1 == d->rows;
+            global float *to = scaling_of(w, LAYER(w)->output, d->channels) + channel;
+            if (d->rows) ((local float *)(w->memory + d[1].inputs))[row] = value;
+            else to[0] = value, to[scaling_pitch(d->channels)] = 0.0f;
+        }
+    }
 }

@@ -84,6 +84,7 @@ def test_the_self_test_takes_every_branch_of_the_kernel(precision):
         )
         taken.update(planner.tuned(pixels.shape, pixels.dtype, case.job).paths.get("wgmma", ()))
     assert taken >= {"alternate stages", "large record", "shortcut", "split-K", "gate", "delivery"}
+    assert "gate by layers" in taken
     assert ("producers in turns" in taken) == (precision == "fp16")
 
 

@@ -106,7 +106,9 @@ class GeneralFamily(Family):
             self._add(plan, Map(step, sources, scalings, plan.output(step.name, self._layout)), None)
 
     def _add(self, plan: Plan, layer: Work, scaling: Scaling | None) -> None:
-        step = launches.Step([layer, *(finishing(scaling, plan.scaling(scaling)) if scaling else ())])
+        step = launches.Step(
+            [layer, *(finishing(scaling, plan.scaling(scaling), self.build) if scaling else ())]
+        )
         plan.launch(
             self.build.program, launches.KERNEL, self.build.threads, self.build.threads, step
         )  # completed by `finish`

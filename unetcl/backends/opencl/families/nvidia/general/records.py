@@ -81,6 +81,11 @@ MAP_SOURCE = _card(
     *_fields("u8", "tensor unused"),
     *_fields("u4", "height width pixels planes at coefficients doubled one_channel"),
 )
+DENSE_CARD = _card(
+    *_fields("u8", "weights unused"),
+    *_fields("u4", "width channels lanes rows inputs staged"),
+    ("activation", "i4, f4, f4"),
+)
 IMPORT_CARD = _card(*_fields("u8", "pixels unused"), *_fields("i4", "type height width top left"))
 DELIVERY = _card(*_fields("u8", "source unused"), *_fields("u4", "sigmoid mask"), ("threshold", "f4"))
 BETWEEN = np.dtype("i4, i4, f4, i4")

@@ -1,16 +1,17 @@
 """The records and jobs that turn a tensor's totals into a scaling. See scalings.cl."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from unetcl.backends.opencl.families.nvidia.general import records
-from unetcl.backends.opencl.families.nvidia.general.build import CONSUMERS, UNIT
-from unetcl.backends.opencl.families.nvidia.general.records import filled
+from unetcl.backends.opencl.families.nvidia.general.build import CONSUMERS, UNIT, Build
+from unetcl.backends.opencl.families.nvidia.general.records import WEIGHTS, filled
 from unetcl.backends.opencl.families.nvidia.general.work import Jobs, Resource, Space, Work, one_band_each
 from unetcl.backends.opencl.planning.plan import SCALING_LANES, Memory
 from unetcl.backends.opencl.planning.terms import activation_argument
-from unetcl.graph.blocks import Prologue, Scaling
+from unetcl.graph.blocks import Dense, Prologue, Scaling
 from unetcl.graph.shape import Array, ceil_div
 
 WIDEST_GATE = 8000  # channels: a job holds them, and at least one row of weights
@@ -22,15 +23,32 @@ def can_finish(scaling: Scaling) -> bool:
     return all(layer.weights.shape[1] <= WIDEST_GATE for layer in scaling.dense)
 
 
-def finishing(scaling: Scaling, memory: Memory) -> list[Work]:
+def finishing(scaling: Scaling, memory: Memory, build: Build) -> list[Work]:
     """What follows the totals."""
     if scaling.norm:
         return [Norm(scaling, memory)]
+    count = len(scaling.dense)
+    if count == 2 and _is_small(scaling.dense[0], scaling.dense[1], build):
+        return [DenseLayers(scaling, range(2), None, memory)]
     hidden = [Memory(scaling.samples * 2 * _pitch(len(layer.bias)) * 4) for layer in scaling.dense[:-1]]
-    sources: list[Memory | None] = [None, *hidden]
-    return [
-        DenseLayer(scaling, n, *ends) for n, ends in enumerate(zip(sources, [*hidden, memory], strict=True))
-    ]
+    ends = zip([None, *hidden], [*hidden, memory], strict=True)
+    return [DenseLayers(scaling, range(n, n + 1), *each) for n, each in enumerate(ends)]
+
+
+def _is_small(first: Dense, second: Dense, build: Build) -> bool:
+    """Whether each job of the second layer has room to compute the first for itself, which saves a wait."""
+    floats = (_width(second) + 1) * (_width(first) + 1) + DENSE_FLOATS
+    return _width(second) <= CONSUMERS and 4 * floats <= UNIT * (build.local_units - build.workspace())
+
+
+def _width(dense: Dense) -> int:
+    return dense.weights.shape[1] // 4 * 4 + 4
+
+
+def _packed(dense: Dense, count: int) -> Array:
+    rows, (outputs, inputs) = np.zeros((count, _width(dense)), np.float32), dense.weights.shape
+    rows[:outputs, :inputs], rows[:outputs, -1] = dense.weights, dense.bias
+    return rows
 
 
 def _pitch(channels: int) -> int:
@@ -63,9 +81,11 @@ class Norm(NamedTuple):
         )
 
 
-class DenseLayer(NamedTuple):
+class DenseLayers(NamedTuple):
+    """Layers of a gate. Jobs share out the last, and each computes all of any before it."""
+
     scaling: Scaling
-    index_in_gate: int
+    numbers: range
     source: Memory | None  # or else the totals
     output: Memory
 
@@ -74,33 +94,45 @@ class DenseLayer(NamedTuple):
         return [self.source] if self.source else [], [self.output]
 
     def describe(self, space: Space) -> Jobs:
-        scaling, dense = self.scaling, self.scaling.dense[self.index_in_gate]
-        (outputs, inputs), pitch = dense.weights.shape, _pitch(len(dense.bias))
-        width = inputs // 4 * 4 + 4
-
-        def pack() -> Array:
-            rows = np.zeros((pitch, width), np.float32)
-            rows[:outputs, :inputs], rows[:outputs, -1] = dense.weights, dense.bias
-            return rows
-
-        weights = space.constant((scaling.name, self.index_in_gate), pitch * width * 4 // UNIT, pack)
-        lanes = min(32, 1 << (width // 64).bit_length())
-        rows = max(1, min(CONSUMERS // lanes, DENSE_FLOATS // width))
+        scaling, cards, end = self.scaling, [], space.build.workspace()
+        for number in self.numbers:
+            dense = scaling.dense[number]
+            width, count = _width(dense), _pitch(len(dense.bias) + 1)
+            weights = space.constant(
+                (scaling.name, number), count * width * 4 // UNIT, partial(_packed, dense, count)
+            )
+            lanes = min(32, 1 << (width // 64).bit_length())
+            whole = _width(scaling.dense[number + 1]) if number + 1 in self.numbers else 0
+            while lanes * whole > space.build.threads:
+                lanes //= 2
+            rows = whole or max(1, min(CONSUMERS // lanes, DENSE_FLOATS // width))
+            fields = {
+                "width": width,
+                "lanes": lanes,
+                "rows": whole,
+                "inputs": end,
+                "staged": end + width // 4,
+            }
+            cards.append(
+                filled(
+                    records.DENSE_CARD,
+                    weights=WEIGHTS << 56 | UNIT * weights,
+                    channels=len(dense.bias),
+                    activation=activation_argument(dense.activation),
+                    **fields,
+                )
+            )
+            end += (rows + 1) * width // 4
         reading = (
-            {"kind": records.FROM_SCALING, "scaling": space.address(self.source)} if self.source else None
+            {"kind": records.FROM_SCALING, "scaling": space.address(self.source)}
+            if self.source
+            else space.statistics(scaling)
         )
-        card = filled(records.PROLOGUE, channels=inputs, **(reading or space.statistics(scaling)))
-        layer = filled(
-            records.LAYER,
-            kind=records.DENSE,
-            output=space.address(self.output),
-            width=width,
-            tile_width=lanes,
-            ring=space.build.workspace(),
-            activation=activation_argument(dense.activation),
-            channels=outputs,
-        )
-        record, firsts = space.record([layer, filled(records.LAYOUT), card]), np.arange(0, pitch, rows)
-        fields = {"count": np.minimum(rows, pitch - firsts), "weights": weights + firsts * width * 4 // UNIT}
-        space.paths.add("gate")
-        return _jobs(self.source or scaling, self.output, scaling.samples, firsts, **fields, **record)
+        card = filled(records.PROLOGUE, channels=scaling.dense[self.numbers[0]].weights.shape[1], **reading)
+        output = space.address(self.output)
+        layer = filled(records.LAYER, kind=records.DENSE, output=output, prologues=1, segments=len(cards))
+        record = space.record([layer, filled(records.LAYOUT), card, *cards])
+        firsts = np.arange(0, pitch := _pitch(len(dense.bias)), rows)
+        space.paths.add("gate" if len(cards) > 1 else "gate by layers")
+        counts = np.minimum(rows, pitch - firsts)
+        return _jobs(self.source or scaling, self.output, scaling.samples, firsts, count=counts, **record)
