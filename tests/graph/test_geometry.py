@@ -114,7 +114,8 @@ def test_a_block_of_a_volume_with_its_halo_gives_what_the_whole_does(rule):
     found = engine.run(
         volume[(slice(None), *block.slices)], RunSpec(window=within, place=Place(block.starts, size))
     )
-    np.testing.assert_allclose(found, engine.run(volume, RunSpec(window=wanted)), atol=1e-5)
+    expected = engine.run(volume, RunSpec(window=wanted))  # BLAS may sum the two in different orders
+    np.testing.assert_allclose(found, expected, atol=1e-6 * np.abs(expected).max())
 
 
 def test_a_pyramid_of_adaptive_pools_takes_any_size_and_one_in_the_main_path_only_its_own():
