@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 
 from tests.graph.networks import networks, tensors_of
-from unetcl.graph import ops
+from unetcl.graph import Shape, ops
 from unetcl.graph.builder import RandomGraph
-from unetcl.graph.passes import project_before_upsampling, simplify
+from unetcl.graph.passes import drop_identities, project_before_upsampling, simplify
 
 
 @given(networks())
@@ -90,3 +90,26 @@ def test_what_exporters_spell_out_becomes_fewer_ops_with_the_same_result(name):
     assert [type(node.op).__name__ for node in simple.nodes[1:]] == left.split()
     found, expected = (tensors_of(each)[each.outputs[0]] for each in (simple, graph))
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("op", "size", "goes"),
+    [
+        (ops.Pad(), (6, 8), True),
+        (ops.Pad(), (6, 9), False),
+        (ops.Resize("linear", rule="half_pixel"), (6, 8), True),
+        (ops.Resize("nearest"), (7, 8), False),
+    ],
+)
+def test_a_layer_that_fits_a_skip_goes_at_the_sizes_where_it_changes_nothing(op, size, goes):
+    net = RandomGraph(2)
+    grown = net.conv_transpose(net.add(ops.Pool("max", (2, 2), (2, 2)), net.input), 2)
+    last = net.relu(fitted := net.add(op, grown, net.input))
+    graph = drop_identities(net.graph(), net.graph().shapes(Shape(1, 2, *size)))
+    assert graph[last].inputs == (grown if goes else fitted,)
+
+
+def test_a_pad_that_shifts_stays_though_it_keeps_the_size():
+    net = RandomGraph(2)
+    net.relu(shifted := net.add(ops.Pad((1, 0, -1, 0)), net.input))
+    assert shifted in drop_identities(net.graph(), net.graph().shapes(Shape(1, 2, 4, 4)))

@@ -1,13 +1,16 @@
 """Pure functions from Graph to Graph. A tensor that keeps its name keeps its value."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from operator import add, sub
 
+import numpy as np
+
 from unetcl.graph import ops
 from unetcl.graph.bounds import excess
 from unetcl.graph.graph import Graph, Node
+from unetcl.graph.shape import Shape
 
 # Gives the same tensor more cheaply, or None.
 Rewrite = Callable[[Node, Graph], Node | None]
@@ -37,13 +40,14 @@ def _rewritten(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
     return _with(graph, map(best, graph))
 
 
-def drop_identities(graph: Graph) -> Graph:
-    """Let the readers of each node that changes nothing read its input instead."""
+def drop_identities(graph: Graph, shapes: Mapping[str, Shape] | None = None) -> Graph:
+    """Let the readers of each node that changes nothing, at any size or at these, read its input instead."""
     real: dict[str, str] = {}
     nodes = []
     for node in graph:
         inputs = tuple(real.get(name, name) for name in node.inputs)
-        if len(inputs) == 1 and _changes_nothing(node.op):
+        fits = shapes and node.name not in graph.outputs and _fits_already(node, shapes)
+        if fits or (len(inputs) == 1 and _changes_nothing(node.op)):
             real[node.name] = inputs[0]
         else:
             nodes.append(node if inputs == node.inputs else replace(node, inputs=inputs))
@@ -54,6 +58,18 @@ def _changes_nothing(op: ops.Op) -> bool:
     if isinstance(op, ops.Resize):
         return op.size is None and set(op.scale) == {1}
     return isinstance(op, ops.Identity | ops.Concat) or (isinstance(op, ops.Pad) and not any(op.pads))
+
+
+def _fits_already(node: Node, shapes: Mapping[str, Shape]) -> bool:
+    """Decoders often pad or resize to their skip's size, which only odd sizes need."""
+    op = node.op
+    if not isinstance(op, ops.Pad | ops.Resize) or shapes[node.name] != shapes[node.inputs[0]]:
+        return False
+    inputs = [shapes[name] for name in node.inputs]
+    if isinstance(op, ops.Pad):
+        return not any(op.amounts(*inputs))
+    sizes = enumerate(inputs[0].size)
+    return all(np.array_equal(op.positions(axis, *inputs), np.arange(size)) for axis, size in sizes)
 
 
 def _pick_from_source(node: Node, graph: Graph) -> Node | None:

@@ -15,7 +15,7 @@ from unetcl.backends.opencl.planning.plan import Plan
 from unetcl.graph import Graph, Node, Shape, ops
 from unetcl.graph.blocks import ConvBlock, Step, scaling_written, scalings_read, written
 from unetcl.graph.fusion import fuse
-from unetcl.graph.passes import drop_unused, project_before_upsampling, simplify
+from unetcl.graph.passes import drop_identities, drop_unused, project_before_upsampling, simplify
 from unetcl.graph.placement import placed
 from unetcl.graph.windows import needed_windows
 
@@ -37,6 +37,7 @@ class Planner:
         graph = graph or self.simplified
         if not all(node.name in shapes for node in graph):  # simplifying has added tensors
             shapes = graph.shapes(shapes[graph.input])
+        graph = drop_identities(graph, shapes)
         if self.families and self.families[0].all_or_nothing:
             steps = _shared_out(graph, shapes, self.families[:1])
             if len(self.families) == 1 or _all_taken(graph, steps):
