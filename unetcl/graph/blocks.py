@@ -11,7 +11,7 @@ from unetcl.graph.graph import Node
 from unetcl.graph.shape import Array, Shape
 
 # What a block may have beyond the basics. A kernel family is offered only what it lists.
-Feature = Literal["depth", "prelu", "prologue", "residual prologue", "scaling", "shortcut"]
+Feature = Literal["deepened", "depth", "prelu", "prologue", "residual prologue", "scaling", "shortcut"]
 Nonlinearity = ops.Activation | ops.PRelu
 
 
@@ -64,6 +64,7 @@ class Operand(NamedTuple):
     rectified: bool = False  # after any prologue it is a ReLU's output, so that many of its values are zero
     prologue: Prologue | None = None
     clipped: bool = False  # every way to it from the input passes a clip, so it has no outliers of the image
+    deepened: bool = False  # the upsample doubles the slices too
 
 
 class Depth(NamedTuple):
@@ -136,6 +137,7 @@ class ConvBlock:
     @property
     def features(self) -> set[Feature]:
         parts: dict[Feature, object] = {
+            "deepened": any(source.deepened for source in self.sources),
             "depth": self.depth,
             "prelu": self.prelu,
             "prologue": any(source.prologue for source in self.sources),
@@ -177,8 +179,9 @@ class ConvBlock:
 class MapBlock:
     """output = activation(op(sources)), with no weights across channels. Without an op there is one source.
 
-    A pool or a resize has one source, and acts on each slice alone. A binary op has two; an axis of length 1
-    is repeated, in a volume only the channels. Only the sources of a binary op may be upsampled.
+    A pool or a resize has one source, and acts on rows and columns; a volume's pool also has a `depth`.
+    A binary op has two sources, which may be upsampled. An axis of length 1 is repeated, in a volume only
+    the channels.
     """
 
     node: Node  # that has the op; or else the last
@@ -190,6 +193,7 @@ class MapBlock:
     activation: Nonlinearity | None = None
     scaling: Scaling | None = None  # also compute this, from the output
     sizes: tuple[Shape, ...] = ()  # of a resize's inputs, for its `taps`
+    depth: Depth | None = None  # every window lies within the volume
 
     @property
     def inputs(self) -> tuple[str, ...]:

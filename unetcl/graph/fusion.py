@@ -64,6 +64,15 @@ def _flat(node: Node, source: Shape, shape: Shape) -> dict[str, object]:
     return {"conv": type(conv)(*plane, conv.groups), "depth": depth, "volume_weights": conv.weights}
 
 
+def _flat_pool(op: ops.Pool, source: Shape, shape: Shape) -> tuple[ops.Pool, Depth] | None:
+    """The same for a pool, unless a window reaches past the first slice or the last."""
+    pads = op.pads(source)
+    if pads[0] or (shape.depth - 1) * op.stride[0] + op.kernel[0] > source.depth:
+        return None
+    plane = replace(op, kernel=op.kernel[1:], stride=op.stride[1:], padding=(*pads[1:3], *pads[4:]))
+    return plane, Depth(op.kernel[0], op.stride[0], 1, 0, source.depth, shape.depth)
+
+
 class _Fuser:
     def __init__(self, graph: Graph, shapes: dict[str, Shape]) -> None:
         self.graph, self.shapes = graph, shapes
@@ -93,7 +102,7 @@ class _Fuser:
 
     def _lazy_residual(self, name: str, conv: Node) -> Operand | None:
         """The residual with a prologue, unless a later convolution may yet fuse those nodes."""
-        residual = self.operands.operand(name, False, True)
+        residual = self.operands.operand(name, 0, True)
         if not residual.prologue:
             return None
         is_settled = residual.prologue.scaling or self.order[residual.name] < self.order[conv.name]
@@ -122,23 +131,25 @@ class _Fuser:
 
     def _maps(self, last: Node) -> Iterator[MapBlock]:
         shape, operands = self.shapes[last.name], self.operands
-        whole = operands.operand(last.name, False, True)
+        whole = operands.operand(last.name, 0, True)
         alone = MapBlock(last, last.name, None, (whole,), shape.stacked, shape.depth)
         ends: list[tuple[Node, Nonlinearity | None]] = [(last, None)]
         if isinstance(last.op, Nonlinearity) and self._only_reader(last.inputs[0]):
             ends = [(self.graph[last.inputs[0]], last.op)]
         for node, activation in ends:
             op, sizes = node.op, tuple(self.shapes[name] for name in node.inputs)
-            scales = operands.operand(node.name, False, True).prologue
+            scales = operands.operand(node.name, 0, True).prologue
             if node.name in self.taken or scales or not isinstance(op, ops.Binary | ops.Pool | ops.Resize):
                 continue
-            binary = isinstance(op, ops.Binary)
-            if shape.rank == 3 and not (binary and sizes[0].size == sizes[1].size):
+            binary, block = isinstance(op, ops.Binary), replace(alone, op=op)
+            if shape.rank == 3 and isinstance(op, ops.Pool) and (flat := _flat_pool(op, sizes[0], shape)):
+                block = replace(alone, op=flat[0], depth=flat[1])
+            elif shape.rank == 3 and not (binary and sizes[0].size == sizes[1].size):
                 continue
             names = node.inputs if binary else node.inputs[:1]
-            ways = [(binary, True), (False, True), (False, False)]
+            ways = [(2 * binary, True), (0, True), (0, False)]
             for sources in dict.fromkeys(tuple(operands.operand(n, *way) for n in names) for way in ways):
-                yield replace(alone, node=node, op=op, sources=sources, activation=activation, sizes=sizes)
+                yield replace(block, node=node, sources=sources, activation=activation, sizes=sizes)
         if prologue := whole.prologue:
             linear = replace(prologue, key=(*prologue.key, "linear"), activation=None)
             before = linear if prologue.scaling or prologue.affine else None

@@ -38,7 +38,8 @@ class Operands:
 
     def readings(self, name: str) -> list[tuple[Operand, ...]]:
         """The tensor as a concatenation of operands, with the most work done on loading first."""
-        ways = [self._parts(name, upsample, lazily) for lazily in (True, False) for upsample in (True, False)]
+        upsampled = (3, 2, 0)[self.shapes[name].rank < 3 :]
+        ways = [self._parts(name, axes, lazily) for lazily in (True, False) for axes in upsampled]
         return list(dict.fromkeys([*ways, (self.plain(name),)]))
 
     def plain(self, name: str) -> Operand:
@@ -46,34 +47,38 @@ class Operands:
         rectified = isinstance(op, ops.Activation) and op.kind == "relu"
         return Operand(name, self.shapes[name].stacked, False, rectified, clipped=name in self._clipped)
 
-    def operand(self, name: str, upsample: bool, lazily: bool) -> Operand:
+    def operand(self, name: str, axes: int, lazily: bool) -> Operand:
+        """It takes over an upsample of at most this many axes, and with `lazily` a prologue."""
         node = self.graph[name]
-        if upsample and self._doubles(node):
-            return self.operand(node.inputs[0], False, lazily)._replace(upsampled=True)
+        if 0 < (doubled := self._doubled_axes(node)) <= axes:
+            return self.operand(node.inputs[0], 0, lazily)._replace(upsampled=True, deepened=doubled == 3)
         base, prologue = self._prologue(name) if lazily else (name, None)
         return self.plain(name)._replace(name=base, prologue=prologue)
 
-    def _parts(self, name: str, upsample: bool, lazily: bool) -> tuple[Operand, ...]:
-        node, whole = self.graph[name], self.operand(name, upsample, lazily)
+    def _parts(self, name: str, axes: int, lazily: bool) -> tuple[Operand, ...]:
+        node, whole = self.graph[name], self.operand(name, axes, lazily)
         if isinstance(node.op, ops.Concat):
-            return tuple(part for each in node.inputs for part in self._parts(each, upsample, lazily))
+            return tuple(part for each in node.inputs for part in self._parts(each, axes, lazily))
         if not isinstance(self.graph[whole.name].op, ops.Concat):
             return (whole,)
         if whole.prologue and whole.prologue.scaling:
             return (whole,)
         # An upsample or a prologue of a concatenation acts on each part alone.
-        parts = self._parts(whole.name, upsample and not whole.upsampled, lazily and not whole.prologue)
+        parts = self._parts(whole.name, 0 if whole.upsampled else axes, lazily and not whole.prologue)
         return tuple(_spread(whole, parts))
 
-    def _doubles(self, node: Node) -> bool:
-        op, shapes = node.op, [self.shapes[name] for name in node.inputs]
+    def _doubled_axes(self, node: Node) -> int:
+        """2 if it copies each pixel to 2×2, 3 if to 2×2×2, and else 0."""
+        op = node.op
         if not isinstance(op, ops.Resize) or op.mode != "nearest":
-            return False
-        factors = (1, 2, 2)[-shapes[0].rank :]
-        return all(
+            return 0
+        shapes = [self.shapes[name] for name in node.inputs]
+        factors = (1 + (self.shapes[node.name].depth > shapes[0].depth), 2, 2)[-shapes[0].rank :]
+        copies = all(
             np.array_equal(op.taps(axis, *shapes)[0], np.arange(size * factor) // factor)
             for axis, (size, factor) in enumerate(zip(shapes[0].size, factors, strict=True))
         )
+        return factors.count(2) if copies else 0
 
     def _prologue(self, name: str) -> tuple[str, Prologue | None]:
         """The tensor from which this one follows value by value, and how. More is stored as fusion goes on,
@@ -150,4 +155,4 @@ def _spread(whole: Operand, parts: tuple[Operand, ...]) -> Iterator[Operand]:
                 else activation,
             )
             part = part._replace(prologue=prologue, rectified=whole.rectified)
-        yield part._replace(upsampled=part.upsampled or whole.upsampled)
+        yield part._replace(upsampled=True, deepened=whole.deepened) if whole.upsampled else part

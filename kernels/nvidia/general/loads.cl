@@ -13,10 +13,10 @@ INLINE void place_job(const Worker *w) {
         copy_async(address_of(w->context->parameters + own), (ulong)(w->weights + job->weights + own % 64 + own / 64 * layer->second_weights));
     ROLLED for (uint i = own ^ 64; i < layer->segments; i += PRODUCERS) {  // not the warp that waits
         local Segment *s = (local Segment *)SEGMENTS(w) + i;
-        const uint slice = job->slice + s->front, image = s->on_output ? job->image : job->sample * s->slices + slice;
+        const uint slice = job->slice * s->slice_step + s->front, image = job->sample * s->slices + slice;
         const uint plane = (s->on_output ? job->plane : job->source_plane) + s->plane;
         s->tensor += ((ulong)plane * s->pixels + image * s->height * s->width) * PIXEL_BYTES;
-        s->planes = plane < s->planes && (s->on_output || slice < s->slices) ? s->planes - plane : 0;
+        s->planes = plane < s->planes && slice < s->slices ? s->planes - plane : 0;
         if (s->coefficients) s->coefficients += plane * 2 * sizeof(Coefficients) / 16;
     }
     if (own == 32) w->context->phases = HEADER(w)->phases;

@@ -14,8 +14,8 @@ typedef struct { uint rows, columns, per_rows, per_columns, count; } Box;
 typedef struct { int rows, columns, stride_y, stride_x; } Pooling;
 typedef struct { int first, second; float weight; int unused; } __attribute__((aligned(16))) Between;
 
-// In place of the Layout card. A job's `first` and `count` are its top and left in the output, and its `slice` and
-// `source_plane` those in the sources.
+// In place of the Layout card. A job's `first` and `count` are its top and left in the output, its `slice` and
+// `source_plane` those in the sources, and its `weights` their image. A pool has a source for each slice of its window.
 typedef struct {
     ulong rows, columns;  // of a resize: a Between for each of the output's
     Window counted;       // of an average: the pixels that count
@@ -33,6 +33,7 @@ typedef struct {
     uint at, coefficients;
     uint doubled;      // read through a nearest upsample
     uint one_channel;  // which stands for all
+    uint front;        // its offset in slices
 } CARD MapSource;
 
 #define MAP_OP(w) ((const local MapOp *)LAYOUT(w))
@@ -56,7 +57,8 @@ INLINE void load_box(const Worker *w, uint source) {
     const MapSource s = MAP_SOURCES(w)[source];
     const Box box = MAP_OP(w)->sources;
     const int top = JOB(w)->slice, left = JOB(w)->source_plane;
-    const uint first_plane = JOB(w)->plane, image = JOB(w)->image * s.height * s.width, to = address_of(staged(w, source));
+    const uint first_plane = JOB(w)->plane, image = (JOB(w)->weights + s.front) * s.height * s.width;
+    const uint to = address_of(staged(w, source));
     MAP_LOOP(i, box.count) {
         const uint3 at = place_in(box, i);
         const uint y = MIN(MAX(top + (int)at.y, 0) >> s.doubled, s.height - 1);
@@ -107,8 +109,7 @@ INLINE Pixel larger_pixel(Pixel a, Pixel b) {
 }
 
 // Three rows and columns at a time; past the window's end its last is taken again.
-INLINE Pixel largest(const local Pixel *corner, Pooling window, uint pitch) {
-    Pixel best = *corner;
+INLINE Pixel largest(Pixel best, const local Pixel *corner, Pooling window, uint pitch) {
     ROLLED for (int y = 0; y < window.rows; y += 3)
         ROLLED for (int x = 0; x < window.columns; x += 3)
             EACH(i, 3) EACH(j, 3)
@@ -192,15 +193,22 @@ INLINE void compute_box(const Worker *w, const uint op, const bool finishes) {
     const Pooling window = map->window;
     const uint pitch = map->sources.columns, plane_size = map->sources.rows * pitch;
     const Target target = target_of(w);
+    const uint slices = layer->segments, slice_size = map->sources.count;
     const local Pixel *first = staged(w, 0), *second = staged(w, layer->segments - 1);
     ROLLED for (uint i = w->id; i < box.count; i += THREADS) {
         const uint3 at = place_in(box, i);
         const local Pixel *corner = first + at.z * plane_size + at.y * window.stride_y * pitch + at.x * window.stride_x;
         float8 x;
-        if (op == MAX_POOL) x = decoded(largest(corner, window, pitch));
-        else if (op == AVERAGE_POOL)
-            x = average(w, corner, pitch, job.slice + at.y * window.stride_y, job.source_plane + at.x * window.stride_x);
-        else x = op == COPY ? decoded(first[i]) : combined(decoded(first[i]), decoded(second[i]), op);
+        if (op == MAX_POOL) {
+            Pixel best = *corner;
+            ROLLED for (uint z = 0; z < slices; z++) best = largest(best, corner + z * slice_size, window, pitch);
+            x = decoded(best);
+        } else if (op == AVERAGE_POOL) {
+            const int top = job.slice + at.y * window.stride_y, left = job.source_plane + at.x * window.stride_x;
+            x = 0.0f;
+            ROLLED for (uint z = 0; z < slices; z++) x += average(w, corner + z * slice_size, pitch, top, left);
+            x *= 1.0f / slices;
+        } else x = op == COPY ? decoded(first[i]) : combined(decoded(first[i]), decoded(second[i]), op);
         store_pixel(w, target, at, x, finishes);
     }
 }

@@ -30,7 +30,7 @@ typedef struct {
     uint waits, wait_count;  // pairs of a counter and the count that it must reach
     uint counter;            // which it adds one to
     uint image, sample;      // of the output: counted through the batch; the image or volume that this lies in
-    int slice;               // of the sources, within the sample, at depth offset 0
+    int slice;               // of the grid, within the sample
     uint first, count;       // tiles, row by row; in other kinds of job, rows or values
     uint spare;
     uint plane, source_plane;
@@ -119,7 +119,8 @@ typedef struct {
     uint doubled;               // each column is read twice
     Operands operands[2];
     Sharing sharing;
-    uint spare[4];
+    uint slice_step;  // from one slice of the grid to the next
+    uint spare[3];
     ulong stage_bytes;  // from a stage's planes in the tensor to the next stage's
     uint stage_planes, stages;
     uint taps, row;     // where their table is in the record; from one row of the tile to the next
@@ -128,7 +129,7 @@ typedef struct {
     uint weights, halo_size, stage_size, last_size;  // where they start, in the job's and in a stage; their sizes
     int front, slices;  // its depth offset, and the slices in a sample
     uint plane;         // its first
-    uint on_output;     // that and the image follow the output's, and not the sources'
+    uint on_output;     // that follows the output's, and not the sources'
     uint chunk_size;
     uint shares;  // a table. For each pixel: its place in the stage, its row << 14, column << 19 and plane << 26; or -1
 } CARD Segment;

@@ -24,7 +24,7 @@ _GROUPS_PER_UNIT = 12  # that keep a GPU's memory busy
 def takes(block: MapBlock) -> bool:
     """A resize with nothing before or after it is quicker by its own kernel."""
     if not isinstance(block.op, ops.Resize):
-        return True
+        return not block.depth
     fuses = block.sources[0].prologue or block.activation or block.scaling
     return bool(fuses) and block.op.mode in ("nearest", "linear")
 

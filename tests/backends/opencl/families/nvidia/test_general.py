@@ -84,7 +84,7 @@ def test_the_self_test_takes_every_branch_of_the_kernel(precision):
         )
         taken.update(planner.tuned(pixels.shape, pixels.dtype, case.job).paths.get("wgmma", ()))
     assert taken >= {"alternate stages", "large record", "shortcut", "split-K", "gate", "delivery"}
-    assert "gate by layers" in taken
+    assert taken >= {"gate by layers", "deepened source", "map: Pool of slices"}
     assert ("producers in turns" in taken) == (precision == "fp16")
 
 
@@ -146,6 +146,42 @@ def test_every_way_to_share_a_tile_matches_numpy(hopper, family, precision, grap
     assert measure(engine.run(pixels, JOB), NumpyEngine(graph).run(pixels, JOB)).passes(TOLERANCE[precision])
 
 
+def random_decoder(seed):
+    """A convolution of sources that are grown in any way, and a size for it."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    net = RandomGraph(2, seed, rank := pick(2, 3, 3))
+    sources = []
+    for kind in ["nearest", *pick((), ("skip",), ("skip", "transposed"), ("nearest",))]:
+        x, factors = net.conv(net.input, pick(3, 8, 20, 40), (1,) * rank), (pick(1, 2, 2), 2, 2)[-rank:]
+        x = x if kind == "skip" else net.add(ops.Pool(pick("max", "average"), factors, factors), x)
+        x = pick(lambda net, x: x, normed)(net, x)
+        if kind == "transposed":
+            x = net.conv_transpose(x, pick(13, 24), factors, stride=factors)
+        sources.insert(pick(0, 2), net.add(ops.Resize("nearest", factors), x) if kind == "nearest" else x)
+    kernel = pick(*[(3, 3, 3)] * 4, (1, 3, 3), (1, 1, 1), (2, 2, 2))[-rank:]
+    outputs, padding = pick(3, 16, 29, 72), pick("same", "same", (0, 0) * rank)
+    x = net.conv(net.add(ops.Concat(), *sources), outputs, kernel, padding=padding)
+    if padding == "same" and pick(0, 1):
+        x = net.add(ops.Binary("add"), x, net.relu(net.conv(net.input, outputs)))
+    pick(RandomGraph.relu, normed)(net, x)
+    return net.graph(), (pick(1, 2), *(pick(4, 6), pick(6, 18), pick(8, 20, 38))[-rank:])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_convolution_of_grown_sources_matches_numpy_in_any_tiling(hopper, seed):
+    family, precision = BUILDS.args[1][seed % 3]
+    (graph, size), rng = random_decoder(seed), np.random.default_rng(seed)
+    engine = OpenCLEngine(graph, hopper(132 if seed % 2 else 2), precision, families=[family], guarded=True)
+    (chosen,) = engine.planner.families
+    chosen.setting = lambda block: rng.choice(chosen.variants(block))
+    pixels = rng.integers(0, 256, (*size, 2), np.uint8)
+    assert measure(engine.run(pixels, JOB), NumpyEngine(graph).run(pixels, JOB)).passes(TOLERANCE[precision])
+
+
 @pytest.mark.parametrize("scale", [(2, 2), (3, 1.5), (0.75, 2)])
 def test_a_resize_in_strips_matches_numpy(hopper, scale):
     net = RandomGraph(9)
@@ -201,3 +237,18 @@ def test_an_image_beyond_the_card_gets_a_plan_that_says_so(graph):
     planner = Planner(graph, HOPPER, "fp16", choose_families(HOPPER, "fp16", None))
     plan = planner.tuned((1, 100_000, 100_000, graph.input_channels), np.float32, RunSpec())
     assert max(plan.assign_slots()[1]) >= 100_000**2 * graph.input_channels * 4
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_decoder_that_fits_its_skips_is_one_launch_where_they_fit_already(rank):
+    net, twos = RandomGraph(1, rank=rank), (2,) * rank
+    skip = net.relu(net.conv(net.input, 16))
+    x = net.add(ops.Resize("nearest", twos), net.conv(net.add(ops.Pool("max", twos, twos), skip), 16))
+    net.conv(net.add(ops.Concat(), skip, net.add(ops.Pad((0, 0) * rank), x, skip)), 2, (1,) * rank)
+    planner = Planner(net.graph(), HOPPER, "fp16", choose_families(HOPPER, "fp16", ["wgmma"]))
+
+    def launches(side):
+        plan = planner.tuned((1, *[side] * rank, 1), np.uint8, JOB._replace(threshold=0.5))
+        return sum(launch.family == "wgmma" for launch in plan.launches)
+
+    assert (launches(16), launches(17)) == (1, 2)

@@ -120,7 +120,7 @@ class Convolution(NamedTuple):
                 len(image),
                 image=image,
                 sample=image // slices,
-                slice=self._source_slice(image),
+                slice=image % slices // lowering.phases_z,
                 first=band * band_rows * across + run * in_band // runs,
                 count=(run + 1) * in_band // runs - run * in_band // runs,
                 plane=lowering.first_planes[tile],
@@ -165,12 +165,6 @@ class Convolution(NamedTuple):
         all_jobs = np.concatenate(tables), np.concatenate(bands)
         return Jobs(*all_jobs, reads, writes, *estimate[:2], samples if block.scaling else None)
 
-    def _source_slice(self, image: Array) -> Array:
-        lowering, depth = self.lowering, self.lowering.block.depth
-        if not depth:
-            return 0 * image
-        return image % depth.outputs // lowering.phases_z * lowering.depth.grid_stride(lowering.phases_z)
-
     def _reads(self, in_image: int, grid_rows: int) -> list[tuple[Resource, Array, Array]]:
         """Rows below the last real one make sums that are thrown away, but a zero weight may meet them."""
         lowering, depth = self.lowering, self.lowering.block.depth
@@ -184,9 +178,10 @@ class Convolution(NamedTuple):
         reads: list[tuple[Resource, Array, Array]] = []
         for (source, front), (stride, top, bottom) in spans.items():
             tensor, there = self.sources[source], image
-            if depth and not lowering.is_residual(source):
-                z = np.clip(self._source_slice(image) + front, 0, depth.inputs - 1)
-                there = image // depth.outputs * depth.inputs + z
+            if depth:
+                slices, step = lowering.slices_of(source)
+                z = np.clip(image % depth.outputs // lowering.phases_z * step + front, 0, slices - 1)
+                there = image // depth.outputs * slices + z
             height = tensor.shape.height
             first, last = band * grid_rows * stride + top, ((band + 1) * grid_rows - 1) * stride + bottom
             first, last = (there * height + y.clip(0, height - 1) for y in (first, last))
@@ -282,6 +277,7 @@ class Convolution(NamedTuple):
             "alternate stages": self.shape.alternate,
             "producers in turns": self.shape.turns > 1,
             "shortcut": self.lowering.block.shortcut,
+            "deepened source": "deepened" in self.lowering.block.features,
             "large record": tables.end > space.build.small_record,
         }
         space.paths.update(path for path, is_taken in taken.items() if is_taken)
@@ -292,7 +288,7 @@ class Convolution(NamedTuple):
         term, halo, piece = segment.term, segment.halo, segment.term.piece
         tensor, planes = self.sources[term.source], segment.stage_planes(build)
         shares, rows = _sharing(halo, planes, build.sharers(self.shape.turns), build.regions)
-        y_step = rows * piece.step[0]
+        y_step, (slices, slice_step) = rows * piece.step[0], lowering.slices_of(term.source)
         chunk_size, halo_size, fields = (
             segment.chunk_size(build),
             segment.halo_size(build),
@@ -337,7 +333,8 @@ class Convolution(NamedTuple):
             stage_size=chunks[0] * chunk_size,
             last_size=chunks[1] * chunk_size,
             front=term.front,
-            slices=lowering.block.depth.inputs if lowering.block.depth else 1,
+            slices=slices,
+            slice_step=slice_step,
             plane=segment.first_chunk * piece.planes(build) + (segment.only or 0) * lowering.tile_planes,
             on_output=lowering.is_residual(term.source),
             chunk_size=chunk_size,

@@ -33,7 +33,9 @@ MOST_PHASES = 16  # on an axis
 
 class GeneralFamily(Family):
     ignores_windows = True
-    features = frozenset({"depth", "prelu", "prologue", "residual prologue", "scaling", "shortcut"})
+    features = frozenset(
+        {"deepened", "depth", "prelu", "prologue", "residual prologue", "scaling", "shortcut"}
+    )
 
     def __init__(self, hardware: Hardware, precision: Precision) -> None:
         super().__init__(hardware, precision)

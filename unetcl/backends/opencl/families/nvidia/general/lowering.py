@@ -1,6 +1,7 @@
 """A convolution as tiles of weights, 64 rows each. None of it depends on the size of the image."""
 
 import itertools
+from collections import defaultdict
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -23,7 +24,7 @@ class Term(NamedTuple):
     """A piece of taps on one source, at one depth."""
 
     source: int  # in `Lowering.operands`
-    depth_tap: int
+    depth_taps: tuple[int, ...]  # whose weights are added up
     front: int  # its offset in slices
     piece: Piece
     chunks: int
@@ -52,7 +53,8 @@ class Lowering:
             self.operands.append(Operand(block.residual, block.shape, False, False, block.residual_prologue))
         self.planes = ceil_div(block.shape.channels, 8)
         self.depth = Axis(*block.depth[:4], self.transposed) if block.depth else Axis()
-        self.phases_z = self.depth.stride if self.transposed else 1
+        deepened = any(source.deepened for source in block.sources)
+        self.phases_z = self.depth.stride if self.transposed else 1 + deepened
 
         # Rows of phases fill a tile that a narrow layer or a small group would leave partly empty.
         narrow = ceil_div(block.shape.channels // conv.groups, 8)
@@ -99,6 +101,18 @@ class Lowering:
         image = self.operands[source].shape.channels <= IMAGE_CHANNELS < self.block.shape.channels
         return ("leading bits", "rest") if image and not self.build.half else ("all",)
 
+    def _depth_of(self, source: int) -> Axis:
+        return (
+            Axis() if self.is_residual(source) else self.depth._replace(halved=self.operands[source].deepened)
+        )
+
+    def slices_of(self, source: int) -> tuple[int, int]:
+        """Those in a sample, and those from one slice of the grid to the next."""
+        if not (depth := self.block.depth):
+            return 1, 0
+        slices = depth.outputs if self.is_residual(source) else depth.inputs >> self.operands[source].deepened
+        return slices, self._depth_of(source).grid_stride(self.phases_z)
+
     @cached_property
     def groups(self) -> list[Group]:
         every = itertools.product(range(self.phases[0]), range(self.tile_planes), range(self.phases[1]))
@@ -114,17 +128,20 @@ class Lowering:
     def _terms(self, phase_z: int, slots: tuple[Slot, ...]) -> tuple[tuple[Term, ...], int]:
         terms, size = [], PARAMETER_UNITS
         for source, operand in enumerate(self.operands):
-            rows, columns, depth = Axis(), Axis(), [(0, 0)]
+            rows, columns = Axis(), Axis()
             if not self.is_residual(source):
                 block = (source == len(self.block.sources) and self.block.shortcut) or self.block
                 axes = zip(block.kernel, block.conv.stride, block.conv.dilation, block.pads[:2], strict=True)
                 rows, columns = (Axis(*axis, self.transposed) for axis in axes)
-                rows, depth = rows._replace(halved=operand.upsampled), list(self.depth.offsets(phase_z))
+                rows = rows._replace(halved=operand.upsampled)
+            fronts: dict[int, tuple[int, ...]] = defaultdict(tuple)
+            for tap, front in self._depth_of(source).offsets(phase_z):
+                fronts[front] += (tap,)
             planes = self.planes_read(source)
             found = pieces(rows, columns, self.phases, slots, self.build.half and planes == 1, self.build)
-            for (tap, front), piece, share in itertools.product(depth, found, self.shares(source)):
+            for front, piece, share in itertools.product(fronts, found, self.shares(source)):
                 chunks = ceil_div(planes, piece.planes(self.build))
-                terms.append(Term(source, tap, front, piece, chunks, size, share))
+                terms.append(Term(source, fronts[front], front, piece, chunks, size, share))
                 size += chunks * len(piece.blocks) * self.build.block_units
         return tuple(terms), size
 
@@ -144,5 +161,5 @@ class Lowering:
     def key(self) -> tuple[object, ...]:
         """With the graph's fingerprint, all that the packed weights depend on."""
         block = self.block
-        sources = [(source.shape.channels, source.upsampled) for source in self.operands]
+        sources = [(source.shape.channels, source.upsampled, source.deepened) for source in self.operands]
         return block.nodes, bool(block.shortcut), *sources, block.pads, self.depth, self.units

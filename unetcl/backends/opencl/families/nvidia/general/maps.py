@@ -1,5 +1,6 @@
 """The records and jobs of pointwise ops, pools and resizes. See map.cl."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ BINARY_KINDS = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 COPY, MAX_POOL, AVERAGE_POOL, RESIZE = 0, 7, 8, 9
 LEAST_ROOM = 3072  # units, for the boxes
 LARGEST_POOL = 256  # pixels in a window, which one thread goes through
+DEEPEST_POOL = 4  # slices in a window
 JOB_PIXELS = 512, 16384  # the least and the most, of the output's planes
 WIDEST_BOX = 128
 LONGEST_STRIP = 16  # rows of a resize that one thread goes down
@@ -39,6 +41,11 @@ def _prologues(block: MapBlock) -> list[tuple[Prologue | None, int]]:
     return [*((each.prologue, each.shape.channels) for each in block.sources), (slopes, block.shape.channels)]
 
 
+def _slices(block: MapBlock) -> int:
+    """That each source gives to one of the output."""
+    return block.depth.taps if block.depth else 1
+
+
 def _room(block: MapBlock, build: Build) -> int:
     coefficients = sum(coefficient_units(channels) for each, channels in _prologues(block) if each)
     return build.local_units - build.workspace() - coefficients
@@ -48,10 +55,10 @@ def can_map(block: MapBlock, build: Build) -> bool:
     op = block.op
     if isinstance(op, ops.Resize) and op.mode not in ("nearest", "linear"):
         return False
-    if isinstance(op, ops.Pool) and math.prod(op.kernel) > LARGEST_POOL:
+    if isinstance(op, ops.Pool) and math.prod(op.kernel) * _slices(block) > LARGEST_POOL:
         return False
     curved = any(each.prologue and beyond_slope(each.prologue.activation) for each in block.sources)
-    return not curved and _room(block, build) >= LEAST_ROOM
+    return not curved and _slices(block) <= DEEPEST_POOL and _room(block, build) >= LEAST_ROOM
 
 
 def _reach(block: MapBlock, axis: int) -> tuple[Array, Array]:
@@ -98,9 +105,8 @@ def _boxes(block: MapBlock, space: Space, reaches: list[tuple[Array, Array]]) ->
             for (first, last), side in zip(reaches, box[1:], strict=True)
         )
         read = Box(box.planes, *spans)
-        if len(block.sources) * math.prod(read) * build.pixel_bytes // UNIT + rows + columns <= _room(
-            block, build
-        ):
+        staged = len(block.sources) * _slices(block) * math.prod(read) * build.pixel_bytes // UNIT
+        if staged + rows + columns <= _room(block, build):
             return box, read
         wanted //= 2
 
@@ -121,6 +127,8 @@ class Map(NamedTuple):
         box, read = _boxes(block, space, reaches)
         image, top = (np.indices((batch, ceil_div(height, box.rows))).reshape(2, -1).T * (1, box.rows)).T
         source_top, sample = reaches[0][0][top], image // block.slices
+        depth = block.depth
+        source_image = sample * depth.inputs + image % depth.outputs * depth.stride if depth else image
 
         reads: list[tuple[Resource, Array, Array]] = []
         prologues, tables, end = [], [], space.build.workspace()
@@ -133,10 +141,12 @@ class Map(NamedTuple):
                 reads += [(resource, sample, sample)] if resource else []
                 end += coefficient_units(count)
         sources = []
-        for source, tensor, table in zip(block.sources, self.sources, tables, strict=False):
+        operands = zip(block.sources, self.sources, tables, strict=False)
+        for (source, tensor, table), front in itertools.product(operands, range(_slices(block))):
             how = {
                 "coefficients": table,
                 "doubled": source.upsampled,
+                "front": front,
                 "one_channel": tensor.shape.channels < channels,
             }
             sources.append(
@@ -153,9 +163,8 @@ class Map(NamedTuple):
                 np.clip(y >> source.upsampled, 0, tensor.shape.height - 1)
                 for y in (source_top, source_top + read.rows - 1)
             ]
-            reads.append(
-                (tensor.memory, image * tensor.shape.height + rows[0], image * tensor.shape.height + rows[1])
-            )
+            above = (source_image + front) * tensor.shape.height
+            reads.append((tensor.memory, above + rows[0], above + rows[1]))
         layer = filled(
             records.LAYER,
             kind=records.MAP,
@@ -189,12 +198,13 @@ class Map(NamedTuple):
             records.JOB,
             len(band),
             slice=source_top[band],
+            weights=source_image[band],
             source_plane=reaches[1][0][left],
             **places,
             **record,
         )
         band_of_row = np.repeat(np.arange(len(top)), np.minimum(box.rows, height - top))
-        space.paths.add(f"map: {type(block.op).__name__}")
+        space.paths.add(f"map: {type(block.op).__name__}" + " of slices" * (_slices(block) > 1))
         moved = (len(sources) * math.prod(read) + math.prod(box)) * space.build.pixel_bytes
         return Jobs(
             jobs,

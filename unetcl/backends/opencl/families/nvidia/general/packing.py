@@ -1,5 +1,7 @@
 """Weights and parameters in the order in which the general kernel reads them."""
 
+from functools import reduce
+
 import numpy as np
 
 from unetcl.backends.opencl.families.nvidia.general.lowering import Group, Lowering, Term
@@ -69,7 +71,8 @@ def _tile_weights(lowering: Lowering) -> list[Array]:
 def _term(lowering: Lowering, term: Term, weights: Array) -> Array:
     """[tile][chunk][block][first or second channel of a thread][half of the chunk][slot][thread][16 bytes]"""
     piece, half, tiles = term.piece, lowering.build.half, len(weights)
-    weights = pad_axis(weights[:, :, :, term.depth_tap], 2, 8 * piece.planes(lowering.build))
+    weights = reduce(np.add, (weights[:, :, :, tap] for tap in term.depth_taps))
+    weights = pad_axis(weights, 2, 8 * piece.planes(lowering.build))
     # [row][column][tile][output][chunk][half of the chunk][channel]
     weights = weights.transpose(3, 4, 0, 1, 2)
     weights = weights.reshape(*weights.shape[:4], term.chunks, 2 - piece.thin, -1)

@@ -64,7 +64,8 @@ SEGMENT = _card(
     *_fields("i4", "stride_y stride_x top left step_y step_x reach doubled"),
     ("operands", "u4", (2, 4)),
     ("sharing", "u4", 4),
-    ("spare", "u4", 4),
+    ("slice_step", "u4"),
+    ("spare", "u4", 3),
     ("stage_bytes", "u8"),
     *_fields("u4", "stage_planes stages taps row coefficients region weights halo_size stage_size last_size"),
     *_fields("i4", "front slices"),
@@ -79,7 +80,7 @@ MAP_OP = _card(
 )
 MAP_SOURCE = _card(
     *_fields("u8", "tensor unused"),
-    *_fields("u4", "height width pixels planes at coefficients doubled one_channel"),
+    *_fields("u4", "height width pixels planes at coefficients doubled one_channel front"),
 )
 DENSE_CARD = _card(
     *_fields("u8", "weights unused"),
