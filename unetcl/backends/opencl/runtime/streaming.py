@@ -20,6 +20,8 @@ from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
 LEAST_COPY = 16 << 10  # pixels of the result
+# Bytes. A result this large comes in so many pieces that the other cores stay awake, and share smaller ones.
+LARGE_RESULT, SHARED_PIECE = 1 << 20, 128 << 10
 NOT_FINITE = 2  # a parcel's receipt
 MOST_RECLAIMED, READ_SECONDS = 512 << 10, 40e-6  # bytes of pixels; from their copy until the GPU has them
 LONGEST_WATCH = 0.02  # seconds; after that the driver does the waiting, and reports any fault
@@ -102,7 +104,9 @@ class DeliveredRun(StreamedRun):
     def _collect(self) -> Array:
         values, parcel, parcels = self._values, self._parcel, self._parcels
         result = np.empty(self._window.size, values.dtype)
-        result.fill(0)  # while there is nothing else to do: it is then mapped, and in the cache
+        large = result.nbytes >= LARGE_RESULT
+        # There is nothing else to do. This maps its pages, and brings a small one to this core's cache.
+        result.view(np.uint8)[:: PAGE if large else 1] = 0
         if len(self._bytes) <= MOST_RECLAIMED:
             self._reclaim()
         if len(result) < len(values):
@@ -110,11 +114,12 @@ class DeliveredRun(StreamedRun):
             result.reshape(self._window.shape)[:] = self._window
             return result
         done, step = 0, ceil_div(LEAST_COPY, parcel)
+        least_shared = SHARED_PIECE if large else LEAST_HURRIED
         while done < parcels:
             there = self._await(min(done + step, parcels))
             arrived = slice(done * parcel, there * parcel)
             source = values[arrived].view(np.uint8)
-            copy_for(len(source), LEAST_HURRIED)(result[arrived].view(np.uint8), source)
+            copy_for(len(source), least_shared)(result[arrived].view(np.uint8), source)
             done = there
         return result
 

@@ -38,6 +38,8 @@ class Cycles(NamedTuple):
     load_unit: float = 15
     prepare_stage: float = 1300
     prepare_unit: float = 30
+    hindrance: float = 0.02  # of the producers' time, even where it is not the longest
+    hindrance_kilobyte: float = 0.5  # of loads, likewise
     first: float = 730  # until the first stage is there
     first_unit: float = 90
     first_prologue: float = 250
@@ -84,7 +86,9 @@ def _segment_cycles(lowering: Lowering, shape: TileShape, segment: Segment) -> f
         local += halo * passes * each.local_prepared
         producing += each.prepare_stage * stages + each.prepare_unit * units
     limits = issuing, local, kilobytes * each.global_kilobyte, producing / shape.turns
-    return each.segment + max(taps * groups * pixels / 2, math.hypot(*(x * x for x in limits)) ** 0.5)
+    longest = max(taps * groups * pixels / 2, math.hypot(*(x * x for x in limits)) ** 0.5)
+    hindrance = each.hindrance * producing / shape.turns + each.hindrance_kilobyte * kilobytes
+    return each.segment + longest + hindrance
 
 
 def _job_parts(lowering: Lowering, shape: TileShape, loops: list[list[Mainloop]]) -> tuple[float, float]:

@@ -22,7 +22,7 @@ from unetcl.graph.shape import Array, ceil_div
 
 MOST_IMPORT = 64 << 10  # bytes of a job, which has whole rows
 MOST_CHANNELS = 1024
-IMPORT_PIXELS = 1024, 16384  # the least and the most in a job, where rows allow
+IMPORT_PIXELS = 1024, 8192  # the least and the most in a job, where rows allow
 PARCEL_STEP, MOST_PARCELS, LEAST_PARCELS = 2048, 1000, 128  # pixels; parcels; parcels, of a large result
 JOB_CYCLES = 10_000
 
