@@ -119,22 +119,28 @@ INLINE void store_sums(const Worker *w, const float *sums, uint rows, Corner c, 
 #endif
 }
 
-// Only a layer with one phase pools.
-INLINE void store_pooled(const Worker *w, const float *sums, uint rows, Corner c, bool rectifies) {
+// The layer has one phase; or two `phases` of rows, which are the halves of each warp. Those then swap, so that the
+// first pools the tile's even rows, and the second its odd ones.
+INLINE void store_pooled(const Worker *w, const float *sums, uint rows, Corner c, bool rectifies, const int phases) {
     const local Layer *layer = LAYER(w);
-    const uint width = layer->width / 2, pixel = (JOB(w)->image * layer->height + c.y) / 2 * width + c.x / 2;
+    const bool odd = phases == 2 && w->id & 16;
+    const uint width = layer->width / 2, pixel = ((JOB(w)->image * layer->height + c.y) / 2 + odd) * width + c.x / 2;
     const ulong first = layer->pooled + w->id / 4 % 4 * (PIXEL_BYTES / 4)
         + ((ulong)c.plane * (layer->pixels / 4) + pixel) * PIXEL_BYTES;
-    const int rows_left = c.columns_left > 0 ? c.rows_left : 0;
+    const int rows_left = c.columns_left > 0 ? c.rows_left - 2 * odd : 0;
     EACH_ROW(if (row % 2 == 0) {
         float best[2];
         EACH(i, 2) {
             const float *s = sums + 4 * row + 2 * i;
-            best[i] = max_or_nan(max_or_nan(s[0], s[1]), max_or_nan(s[4], s[5]));
+            const float upper = max_or_nan(s[0], s[1]);
+            const float lower = max_or_nan(s[4], s[5]);
+            const float other = phases == 2 ? as_float(swap_lanes(as_uint(odd ? upper : lower), 16)) : lower;
+            best[i] = max_or_nan(odd ? lower : upper, other);
         }
-        const ulong to = first + (ulong)width * (row / 2 * PIXEL_BYTES);
-        if (HALF) store_word_if(row < rows_left, to, rectifies ? to_rectified_halves(best[0], best[1]) : to_halves(best[0], best[1]));
-        else store_pair_if(row < rows_left, to, as_uint(best[0]), as_uint(best[1]));
+        const ulong to = first + (ulong)width * (phases * row / 2 * PIXEL_BYTES);
+        const bool real = phases * row < rows_left;
+        if (HALF) store_word_if(real, to, rectifies ? to_rectified_halves(best[0], best[1]) : to_halves(best[0], best[1]));
+        else store_pair_if(real, to, as_uint(best[0]), as_uint(best[1]));
     });
 }
 
@@ -198,6 +204,9 @@ INLINE void finish_tile(const Worker *w, float *sums, uint rows, int2 origin) {
         }
         store_sums(w, sums, rows, c, false);
     }
-    if (steps & POOLS) store_pooled(w, sums, rows, c, rectifies);
+    if (steps & POOLS) {
+        if (warp_uniform(c.row_step) == 1) store_pooled(w, sums, rows, c, rectifies, 1);
+        else store_pooled(w, sums, rows, c, rectifies, 2);
+    }
     if (steps & SUMS_UP) sum_tile(w, sums, rows, c);
 }

@@ -12,7 +12,7 @@ from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.errors import InputError
-from unetcl.graph import ops
+from unetcl.graph import Shape, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.validate.measure import measure
 from unetcl.validate.selftest import Suite, run_case
@@ -84,7 +84,7 @@ def test_the_self_test_takes_every_branch_of_the_kernel(precision):
         )
         taken.update(planner.tuned(pixels.shape, pixels.dtype, case.job).paths.get("wgmma", ()))
     assert taken >= {"alternate stages", "large record", "shortcut", "split-K", "gate", "delivery"}
-    assert taken >= {"gate by layers", "deepened source", "map: Pool of slices"}
+    assert taken >= {"gate by layers", "deepened source", "map: Pool of slices", "pool of phases"}
     assert ("producers in turns" in taken) == (precision == "fp16")
 
 
@@ -252,3 +252,20 @@ def test_a_decoder_that_fits_its_skips_is_one_launch_where_they_fit_already(rank
         return sum(launch.family == "wgmma" for launch in plan.launches)
 
     assert (launches(16), launches(17)) == (1, 2)
+
+
+@BUILDS
+@pytest.mark.parametrize(("width", "size"), [(32, (2, 38, 20)), (19, (1, 2, 34))])
+def test_a_narrow_layer_pools_in_every_tiling(hopper, family, precision, width, size):
+    net = RandomGraph(24)
+    conv = net.conv(net.input, width)
+    pool = net.add(ops.Pool("max", (2, 2), (2, 2)), net.relu(conv) if width == 32 else conv)
+    engine = OpenCLEngine(net.graph(), hopper(132), precision, families=[family], guarded=True)
+    x = np.random.default_rng(0).standard_normal((size[0], 24, *size[1:]), np.float32)
+    tensors = dict(NumpyEngine(net.graph()).layers(x))
+    ((block, chosen),) = engine.planner.steps(net.graph().shapes(Shape(*x.shape)))
+    for variant in chosen.variants(block):
+        chosen.setting = lambda block, variant=variant: variant
+        assert measure(engine.apply_block(block, chosen, tensors)[pool], tensors[pool]).passes(
+            TOLERANCE[precision]
+        )

@@ -277,6 +277,7 @@ class Convolution(NamedTuple):
             "alternate stages": self.shape.alternate,
             "producers in turns": self.shape.turns > 1,
             "shortcut": self.lowering.block.shortcut,
+            "pool of phases": self.lowering.pools_phases,
             "deepened source": "deepened" in self.lowering.block.features,
             "large record": tables.end > space.build.small_record,
         }

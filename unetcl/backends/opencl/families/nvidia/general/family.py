@@ -71,7 +71,11 @@ class GeneralFamily(Family):
             return False
         if block.kernel[0] * block.kernel[1] > MOST_TAPS:
             return False
-        if block.pool and Lowering(block, self.build).phases != (1, 1):
+        if (
+            block.pool
+            and (lowering := Lowering(block, self.build)).phases != (1, 1)
+            and not lowering.pools_phases
+        ):
             return False
         return bool(self.variants(block))
 

@@ -70,6 +70,8 @@ class Lowering:
         else:
             self.tile_planes = max(1, SLOTS // self.phases[1])
         self.first_planes = np.arange(0, self.planes, self.tile_planes)
+        # To pool, a warp needs both phases of a plane. Its taps then share no weights.
+        self.pools_phases = bool(block.pool) and rows == 2 and not self.transposed
 
     @cached_property
     def source_planes(self) -> tuple[Array, int]:
@@ -117,6 +119,7 @@ class Lowering:
     def groups(self) -> list[Group]:
         every = itertools.product(range(self.phases[0]), range(self.tile_planes), range(self.phases[1]))
         slots = [Slot(plane, y, x) for y, plane, x in every]
+        slots = sorted(slots) if self.pools_phases else slots
         groups, start = [], 0
         for phase_z, at in itertools.product(range(self.phases_z), range(0, len(slots), SLOTS)):
             tile = (*slots[at : at + SLOTS], *[Slot(NO_PLANE, 0, 0)] * SLOTS)[:SLOTS]
@@ -162,4 +165,12 @@ class Lowering:
         """With the graph's fingerprint, all that the packed weights depend on."""
         block = self.block
         sources = [(source.shape.channels, source.upsampled, source.deepened) for source in self.operands]
-        return block.nodes, bool(block.shortcut), *sources, block.pads, self.depth, self.units
+        return (
+            block.nodes,
+            bool(block.shortcut),
+            self.pools_phases,
+            *sources,
+            block.pads,
+            self.depth,
+            self.units,
+        )
