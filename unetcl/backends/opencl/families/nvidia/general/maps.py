@@ -30,6 +30,7 @@ LEAST_ROOM = 3072  # units, for the boxes
 LARGEST_POOL = 256  # pixels in a window, which one thread goes through
 DEEPEST_POOL = 4  # slices in a window
 JOB_PIXELS = 512, 16384  # the least and the most, of the output's planes
+JOB_CYCLES, BYTES_A_CYCLE = 4000, 20  # that a job takes to start; that it then moves
 WIDEST_BOX = 128
 LONGEST_STRIP = 16  # rows of a resize that one thread goes down
 
@@ -83,32 +84,48 @@ class Box(NamedTuple):
         return *self[1:], *(ceil_div(1 << 31, side) for side in self[1:]), math.prod(self)
 
 
-def _boxes(block: MapBlock, space: Space, reaches: list[tuple[Array, Array]]) -> tuple[Box, Box]:
-    """Of a job: in the output, and in the sources."""
+class _Cut(NamedTuple):
+    """A way to cut a map into jobs."""
+
+    cycles: float  # of them all, in whole waves
+    job_cycles: float
+    box: Box  # of a job, in the output
+    read: Box  # and in the sources
+
+
+def _cut(block: MapBlock, space: Space, reaches: list[tuple[Array, Array]], pixels: int) -> _Cut | None:
+    """Into boxes of at most so many pixels, if those fit local memory."""
     batch, channels, height, width = block.shape
     planes, build = ceil_div(channels, 8), space.build
-    wanted = int(np.clip(batch * planes * height * width // space.multiprocessors, *JOB_PIXELS))
 
     def even(size: int, most: int) -> int:
         return ceil_div(size, ceil_div(size, max(1, most)))
 
-    while True:
-        columns = even(width, min(WIDEST_BOX, wanted // 4))
-        rows = even(height, wanted // columns)
-        box = Box(even(planes, wanted // (rows * columns)), rows, columns)
-        spans = (
-            int(
-                np.max(
-                    np.maximum.reduceat(last, starts := np.arange(0, len(first), side)) + 1 - first[starts]
-                )
-            )
-            for (first, last), side in zip(reaches, box[1:], strict=True)
-        )
-        read = Box(box.planes, *spans)
-        staged = len(block.sources) * _slices(block) * math.prod(read) * build.pixel_bytes // UNIT
-        if staged + rows + columns <= _room(block, build):
-            return box, read
-        wanted //= 2
+    def span(first: Array, last: Array, side: int) -> int:
+        starts = np.arange(0, len(first), side)
+        return int(np.max(np.maximum.reduceat(last, starts) + 1 - first[starts]))
+
+    columns = even(width, min(WIDEST_BOX, pixels // 4))
+    rows = even(height, pixels // columns)
+    box = Box(even(planes, pixels // (rows * columns)), rows, columns)
+    read = Box(box.planes, span(*reaches[0], rows), span(*reaches[1], columns))
+    staged = len(block.sources) * _slices(block) * math.prod(read) * build.pixel_bytes
+    if staged // UNIT + rows + columns > _room(block, build):
+        return None
+    jobs = batch * math.prod(map(ceil_div, (planes, height, width), box))
+    job_cycles = JOB_CYCLES + (staged + math.prod(box) * build.pixel_bytes) / BYTES_A_CYCLE
+    return _Cut(ceil_div(jobs, space.multiprocessors) * job_cycles, job_cycles, box, read)
+
+
+def _best_cut(block: MapBlock, space: Space, reaches: list[tuple[Array, Array]]) -> _Cut:
+    """A few jobs more than there are multiprocessors would take twice as long."""
+    batch, channels, height, width = block.shape
+    share = batch * ceil_div(channels, 8) * height * width // space.multiprocessors
+    pixels = int(np.clip(share, *JOB_PIXELS))
+    while not _cut(block, space, reaches, pixels):
+        pixels //= 2
+    cuts = (_cut(block, space, reaches, int(pixels * more)) for more in (0.65, 1, 1.05, 1.1, 1.2, 1.35, 1.5))
+    return min(filter(None, cuts))
 
 
 class Map(NamedTuple):
@@ -124,7 +141,7 @@ class Map(NamedTuple):
     def describe(self, space: Space) -> Jobs:
         block, (batch, channels, height, width) = self.block, self.block.shape
         reaches = [_reach(block, axis) for axis in (0, 1)]
-        box, read = _boxes(block, space, reaches)
+        _, job_cycles, box, read = _best_cut(block, space, reaches)
         image, top = (np.indices((batch, ceil_div(height, box.rows))).reshape(2, -1).T * (1, box.rows)).T
         source_top, sample = reaches[0][0][top], image // block.slices
         depth = block.depth
@@ -205,13 +222,12 @@ class Map(NamedTuple):
         )
         band_of_row = np.repeat(np.arange(len(top)), np.minimum(box.rows, height - top))
         space.paths.add(f"map: {type(block.op).__name__}" + " of slices" * (_slices(block) > 1))
-        moved = (len(sources) * math.prod(read) + math.prod(box)) * space.build.pixel_bytes
         return Jobs(
             jobs,
             band,
             reads,
             {self.output.memory: one_band_each(band_of_row)},
-            *space.cycles(len(jobs), 4000 + moved / 20),
+            *space.cycles(len(jobs), job_cycles),
         )
 
     def _op(self, space: Space, box: Box) -> dict[str, Any]:
