@@ -48,12 +48,10 @@ def _shared_copy() -> Copy | None:
         def copy(target: Array, source: Array) -> None:
             whole = len(source) // PAGE * PAGE
             # OpenCV copies on one thread, but thresholds on all. This threshold changes no byte.
-            rows, into = (
-                source[:whole].reshape(-1, PAGE),
-                target[:whole].reshape(-1, PAGE),
-            )
+            rows, into = source[:whole].reshape(-1, PAGE), target[:whole].reshape(-1, PAGE)
             cv2.threshold(rows, 0, 0, cv2.THRESH_TOZERO, into)
-            target[whole:] = source[whole:]
+            if whole < len(source):
+                target[whole:] = source[whole:]
 
         if cv2.getNumThreads() >= LEAST_THREADS:
             return copy
