@@ -53,6 +53,12 @@ def test_op_on_two_rows_of_three(op, expected):
     np.testing.assert_allclose(evaluate(op, plane(X)), plane(expected), rtol=1e-6, strict=True)
 
 
+def test_nearest_resize_takes_the_pixel_on_whose_edge_it_lands():
+    """As PyTorch does. ONNX Runtime divides in float32, where 16 / (32 / 30) is 14.999999."""
+    found = evaluate(ops.Resize("nearest", size=(1, 32)), plane([range(30)]))
+    assert found.ravel().tolist() == [x * 30 // 32 for x in range(32)]
+
+
 @pytest.mark.parametrize(
     ("op", "expected"),
     [
