@@ -61,6 +61,10 @@ class Family(ABC):
     def emit(self, block: ConvBlock, plan: Plan) -> None:
         """Add the block's launches, reading `plan.input` tensors and writing `plan.output` ones."""
 
+    def for_graph(self, graph: Graph) -> "Family":
+        """What takes and emits this graph's steps, for a family whose choices depend on more than a step."""
+        return self
+
     def takes(self, step: ConvBlock | MapBlock | Scaling) -> bool:
         if isinstance(step, ConvBlock):
             return step.features <= self.features and self.accepts(step)

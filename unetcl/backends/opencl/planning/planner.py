@@ -110,6 +110,7 @@ class Planner:
 
 
 def _shared_out(graph: Graph, shapes: dict[str, Shape], families: Sequence[Family]) -> Section:
+    families = [family.for_graph(graph) for family in families]
     takers = [family.takes for family in families]
     return [(step, _family(step, families)) for step in fuse(graph, shapes, takers, [*takers, fused.takes])]
 

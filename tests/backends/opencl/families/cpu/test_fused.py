@@ -217,6 +217,24 @@ def test_a_hot_pixel_does_not_spoil_its_neighbours_behind_a_clip():
     assert "winograd" in kernels_of(engine, pixels)  # once the outliers are gone
 
 
+def test_a_hot_pixel_does_not_spoil_its_neighbours_behind_a_clip_further_on():
+    net = RandomGraph(16)
+    x = net.conv(net.relu(net.conv(net.input, 32)), 32, (1, 1))
+    net.conv(net.add(ops.Activation("clip", 0, 6), x), 32)
+    engine, pixels = engine_for(net.graph()), pixels_of(1, 30, 30, 16)
+    pixels[0, 5::13, 5::13, 0] = 1e4
+    assert_right(engine, pixels)
+    assert "winograd" in kernels_of(engine, pixels)
+
+
+def test_a_clip_at_the_end_or_in_a_gate_leaves_the_layers_before_it_to_winograd():
+    net, clip = RandomGraph(16), ops.Activation("clip", 0, 1)
+    x = net.relu(net.conv(net.input, 32))
+    gate = net.add(clip, net.conv(net.add(ops.GlobalPool("average"), x), 32, (1, 1)))
+    net.add(clip, net.conv(net.add(ops.Binary("multiply"), x, gate), 8, (1, 1)))
+    assert "winograd" in kernels_of(engine_for(net.graph()), pixels_of(1, 30, 30, 16))
+
+
 def test_swish_is_precise_from_tiny_values_to_huge_ones():
     net = RandomGraph(1)
     net.add(SWISH, net.add(ops.Conv(np.ones((1, 1, 1, 1), "f4"), np.zeros(1, "f4")), net.input))

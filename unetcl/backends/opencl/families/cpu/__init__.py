@@ -1,8 +1,10 @@
 """The kernel family for processors: the launches of kernels/cpu."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Set
+from types import ModuleType
 
-from unetcl.backends.opencl.families.cpu import chains, direct, launch, pixels, scatter, winograd
+from unetcl.backends.opencl.families.cpu import chains, direct, launch, outliers, pixels, scatter, winograd
 from unetcl.backends.opencl.families.cpu.arguments import MAX_SOURCES
 from unetcl.backends.opencl.families.cpu.tile import wide_tile
 from unetcl.backends.opencl.planning import terms
@@ -13,8 +15,6 @@ from unetcl.backends.opencl.planning.plan import Plan, Program
 from unetcl.graph import Graph, ops
 from unetcl.graph.blocks import ConvBlock
 from unetcl.graph.builder import RandomGraph
-
-_KERNELS = (scatter, winograd, direct)  # the preferred first
 
 
 def _register_lanes(hardware: Hardware) -> int:
@@ -30,6 +30,7 @@ def usual_program(hardware: Hardware) -> Program:
 class CpuFamily(Family):
     name = "cpu"
     features = frozenset({"depth", "prelu", "prologue", "residual prologue", "scaling"})
+    _before_clips: Set[str] = frozenset()
 
     def runs_here(self) -> bool:
         return self.hardware.kind == "cpu" and self.precision == "fp32"
@@ -39,14 +40,26 @@ class CpuFamily(Family):
         widths = [len(node.op.weights) for node in graph if isinstance(node.op, ops.Conv)]
         return Layout(min(_register_lanes(self.hardware), 8 if widths and widths[0] <= 8 else 16))
 
+    def for_graph(self, graph: Graph) -> Family:
+        family = copy.copy(self)
+        family._before_clips = outliers.before_inner_clips(graph)
+        return family
+
+    def _kernel(self, block: ConvBlock) -> ModuleType | None:
+        exact = outliers.loses_outliers(block, self._before_clips)
+        preferred = (scatter, direct) if exact else (scatter, winograd, direct)
+        return next((kernel for kernel in preferred if kernel.accepts(block)), None)
+
     def accepts(self, block: ConvBlock) -> bool:
         if block.residual_prologue and terms.curve_of(block.residual_prologue.activation):
             return False
         possible = len(block.sources) <= MAX_SOURCES and len(launch.rare_curves(block)) <= 1
-        return possible and any(kernel.accepts(block) for kernel in _KERNELS)
+        return possible and self._kernel(block) is not None
 
     def emit(self, block: ConvBlock, plan: Plan) -> None:
-        next(kernel for kernel in _KERNELS if kernel.accepts(block)).emit(block, plan)
+        kernel = self._kernel(block)
+        assert kernel
+        kernel.emit(block, plan)
 
     def trials(self, plan: Plan) -> Iterator[Trial]:
         """A chain of Winograd layers, and one of direct ones: the model may have only either program."""

@@ -38,15 +38,7 @@ _SMALL_BATCH, _BATCH, _RAW_BATCH = 24, 36, 60  # tiles
 _FEW_RAW_WEIGHTS = 128 * 256  # inputs times outputs
 
 
-def _clips_outliers(block: ConvBlock) -> bool:
-    """A tile's rounding errors follow its largest input, and would stand out once that is clipped away."""
-    clips = block.activation is not None and block.activation.kind == "clip"
-    return clips and not all(source.clipped for source in block.sources)
-
-
 def accepts(block: ConvBlock) -> bool:
-    if _clips_outliers(block):
-        return False
     inputs, outputs = block.input_shape.channels, block.shape.channels
     if phases_of(block):
         plane = min(each.height * each.width for each in (block.shape, block.input_shape))
