@@ -94,13 +94,13 @@ def has_room(path: Path, nbytes: int = 0) -> bool:
     return False
 
 
-def write(path: Path, data: Any) -> None:
-    if not has_room(path.parent, memoryview(data).nbytes):
+def write(path: Path, *parts: Any) -> None:
+    if not has_room(path.parent, sum(memoryview(part).nbytes for part in parts)):
         return
     with suppress(OSError):
         with replacing(path, path.name) as temporary:
             with temporary.open("wb") as file:
-                size = file.write(data)
+                size = sum(map(file.write, parts))
                 file.flush()
                 os.fsync(file.fileno())
             os.utime(temporary, (time.time(), _seal(size)))

@@ -176,7 +176,7 @@ def test_new_external_data_beside_the_same_onnx_file_is_noticed():
         assert (conv.weights == value).all()
 
 
-@pytest.mark.parametrize("pattern", ["models/*/*.npy", "models/*/manifest.json", "checked/*"])
+@pytest.mark.parametrize("pattern", ["models/*/model", "checked/*"])
 @pytest.mark.parametrize("junk", [b"", b'{"a": 1, "b": 2}', b'["0", "0"]'])
 def test_a_damaged_cache_is_rebuilt(reads, cache, pattern, junk):
     first = contents(open_model(Path("model.h5")))
