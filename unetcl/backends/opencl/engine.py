@@ -22,6 +22,7 @@ from unetcl.backends.opencl.runtime.helpers import Helpers, helpers_for
 from unetcl.backends.opencl.runtime.overlap import OverlappedRun, Slot
 from unetcl.backends.opencl.runtime.programs import BuildError, programs_for
 from unetcl.backends.opencl.runtime.staging import Staging, can_be_pinned
+from unetcl.backends.opencl.runtime.stored_plans import StoredPlan
 from unetcl.backends.opencl.runtime.streaming import quickest_run
 from unetcl.backends.opencl.trust import Trust
 from unetcl.errors import DeviceError, InputError
@@ -78,6 +79,8 @@ class OpenCLEngine(Engine):
         self._last_needs: tuple[Any, tuple[int, bool]] = None, (0, True)
         self._programs, self._max_memory = programs_for(device), max_memory
         self._constants = Constants(graph, hardware)
+        # Only the first plan, which a command that segments one image waits for.
+        self._stores_plan = device.kind == "cpu" and families is None and bool(self._constants.folder)
         try:
             self._queue = self._programs.queue(threads)
         except cl.Error as error:
@@ -158,7 +161,18 @@ class OpenCLEngine(Engine):
             self._prepared.clear()
 
     def _bind_job(self, shape: tuple[int, ...], dtype: Any, job: RunSpec) -> Executable:
-        executable = self._bind_tuned(lambda: self.planner.tuned(shape, dtype, job))
+        stored: list[StoredPlan] = []
+
+        def plan() -> Plan:
+            if not self._stores_plan:
+                return self.planner.tuned(shape, dtype, job)
+            stored[:] = [StoredPlan(self._constants, self.planner, shape, np.dtype(dtype), job)]
+            return stored[0].plan()
+
+        executable = self._bind_tuned(plan)
+        for entry in stored:
+            entry.keep()
+        self._stores_plan = False
         if len(self._prepared) >= _PLANS_KEPT:
             del self._prepared[next(iter(self._prepared))]
         return executable

@@ -1,8 +1,9 @@
 """A plan: the launches for one input shape, and the memory they use. Making one needs no device."""
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -109,6 +110,9 @@ class Launch(NamedTuple):
     stages: tuple[tuple[Any, ...], ...] = ()
 
 
+Slots = tuple[dict[Memory, int], list[int]]
+
+
 class Plan:
     def __init__(
         self, hardware: Hardware, layout: Layout, shapes: Mapping[str, Shape], windows: Mapping[str, Window]
@@ -131,12 +135,25 @@ class Plan:
         self.layer = self.family = ""  # what the next launches are credited to
         # Called for a tensor that no step writes, the network's input, in each layout that is asked for.
         self.importer: Callable[[str, Layout], Tensor] | None = None
+        self.slots: Slots | None = None
         self._scalings: dict[str, Memory] = {}
         self._forms: dict[tuple[str, Layout], Tensor] = {}
 
     @property
     def programs(self) -> set[Program]:
         return {launch.program for launch in self.launches}
+
+    @property
+    def constants(self) -> Iterator[Constant]:
+        return (arg for launch in self.launches for arg in launch.args if isinstance(arg, Constant))
+
+    def bare(self) -> "Plan":
+        """A finished plan without what served only to make it."""
+        bare = copy.copy(self)
+        bare.__dict__ = {
+            name: value for name, value in vars(self).items() if name[0] != "_" and not callable(value)
+        }
+        return bare
 
     def paths_of(self, family: str, layer: str | None = None) -> set[str]:
         """A family's kernels and the branches that it has noted: for one layer, or for all."""
@@ -199,8 +216,15 @@ class Plan:
         """Add a launch of at least `count` independent work-items. One group size spares PoCL recompiling."""
         self.launch(program, kernel, count, min(64, self.hardware.max_group_size), *args)
 
-    def assign_slots(self) -> tuple[dict[Memory, int], list[int]]:
-        """Share buffers by liveness: each memory's slot, and each slot's bytes, the largest first."""
+    def assign_slots(self) -> Slots:
+        """Share buffers by liveness: each memory's slot, and each slot's bytes, the largest first.
+
+        The answer is kept, so the plan must be finished.
+        """
+        self.slots = self.slots or self._shared_slots()
+        return self.slots
+
+    def _shared_slots(self) -> Slots:
         spans = dict.fromkeys(self.inputs, (0, 0))
         stages = [args for launch in self.launches for args in launch.stages or (launch.args,)]
         for index, args in enumerate(stages):

@@ -32,9 +32,9 @@ def upload(queue: Any, values: Array) -> Any:
 class Constants:
     def __init__(self, graph: Graph, hardware: Hardware) -> None:
         self._graph, self._hardware = graph, hardware
-        self._folder = None
+        self.folder = None
         if graph.fingerprint:
-            self._folder = cache.folder("weights", graph.fingerprint, cache.code_of("backends", "graph"))
+            self.folder = cache.folder("weights", graph.fingerprint, cache.code_of("backends", "graph"))
         self._buffers: dict[tuple[Any, ...], Any] = {}
         self._packer: threading.Thread | None = None
 
@@ -47,12 +47,11 @@ class Constants:
 
         def pack() -> None:
             with suppress(Exception):  # `get` meets the same error, and reports it
-                for arg in (arg for launch in plan.launches for arg in launch.args):
-                    if isinstance(arg, Constant):
-                        self._load(arg)
+                for constant in plan.constants:
+                    self._load(constant)
             return_free_memory()
 
-        if self._folder and not (self._packer or os.path.exists(self._folder)):
+        if self.folder and not (self._packer or os.path.exists(self.folder)):
             self._packer = threading.Thread(target=pack, name="unetcl-packer")
             self._packer.start()
 
@@ -68,10 +67,14 @@ class Constants:
                 self._buffers[constant.key] = upload(queue, np.frombuffer(data, np.uint8))
         return self._buffers[constant.key]
 
+    def has_file(self, constant: Constant) -> bool:
+        """For one that has been uploaded: whether it is large enough for an entry of its own."""
+        return self._buffers[constant.key].size >= _WORTH_CACHING
+
     def _load(self, constant: Constant) -> Any:
-        if self._folder is None:
+        if self.folder is None:
             return np.ascontiguousarray(constant.make())
-        path = self._folder / cache.name_for(constant.key)
+        path = self.folder / cache.name_for(constant.key)
         if stored := cache.read(path):
             return stored
         values = np.ascontiguousarray(constant.make())

@@ -1,6 +1,5 @@
 """Carries a plan to a helper process, and runs it there in guarded buffers."""
 
-import copy
 import io
 import pickle
 from collections.abc import Mapping, Sequence
@@ -34,12 +33,8 @@ def _marker(name: str) -> Array:
 
 
 def packed_plan(plan: Plan) -> bytes:
-    """The plan with its weights packed, and without what served only to make it."""
-    bare = copy.copy(plan)
-    bare.__dict__ = {
-        name: value for name, value in vars(plan).items() if name[0] != "_" and not callable(value)
-    }
-    _PlanPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(bare)
+    """The plan with its weights packed."""
+    _PlanPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(plan.bare())
     return file.getvalue()
 
 
