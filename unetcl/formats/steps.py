@@ -127,7 +127,6 @@ class Binarize(_Step):
         return x > _floats(self.threshold)
 
 
-@dataclass(frozen=True)
 class Truncate(_Step):
     """What a cast to an integer type does to values in its range."""
 
@@ -135,7 +134,6 @@ class Truncate(_Step):
         return np.trunc(x)
 
 
-@dataclass(frozen=True)
 class NonZero(_Step):
     """What a cast to bool does."""
 
@@ -143,13 +141,11 @@ class NonZero(_Step):
         return x != 0
 
 
-@dataclass(frozen=True)
 class Sigmoid(_Step):
     def apply(self, x: Array, measure: Measure) -> Array:
         return 1 / (1 + np.exp(-x))
 
 
-@dataclass(frozen=True)
 class Softmax(_Step):
     def apply(self, x: Array, measure: Measure) -> Array:
         powers = np.exp(x - x.max(-1, keepdims=True))

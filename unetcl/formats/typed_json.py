@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -72,12 +73,19 @@ def get(table: Table, key: str, kind: Any) -> Any:
         raise ValueError(f"{key!r} cannot be {json.dumps(table[key])[:60]}{choices}") from None
 
 
+@cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
+
+
 def _typed(value: Any, kind: Any) -> Any:
     """Raises TypeError."""
     if type(value) is kind and (kind in (str, bool, dict, NoneType) or (kind is int and abs(value) < 2**31)):
         return value
-    origin, parts = get_origin(kind), get_args(kind)
+    origin, parts = _parts(kind)
     if origin in (Union, UnionType):
+        if value is None and NoneType in parts:
+            return None
         for part in parts:
             with suppress(TypeError):
                 return _typed(value, part)

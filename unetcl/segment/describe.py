@@ -7,7 +7,10 @@ from unetcl.formats.source import Source
 from unetcl.formats.steps import Step
 from unetcl.segment.network import Network
 from unetcl.segment.preprocess import describe
-from unetcl.segment.scan import sized
+
+
+def sized(size: Sequence[float]) -> str:
+    return "×".join(f"{side:g}" for side in size)
 
 
 def _names(steps: Sequence[Step]) -> str:

@@ -1,7 +1,7 @@
 """One volume on its way to the network: cropped, scaled, turned and resampled as its slabs are read."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from unetcl.graph.shape import Array, Size, Window
 from unetcl.segment import resample
 from unetcl.segment.blend import Slabs
 from unetcl.segment.crop import nonzero_box, outside
+from unetcl.segment.describe import sized
 from unetcl.segment.measure import Steps
 from unetcl.segment.network import Network
 from unetcl.segment.pixels import Pixels
@@ -90,10 +91,6 @@ def _grid(pixels: Pixels, size: Size, network: Network, recipe: Recipe, say: Say
             "voxels. Are both in the same unit?"
         )
     return resample.to_spacing(size, spacing, wanted, recipe.resampling)
-
-
-def sized(size: Sequence[float]) -> str:
-    return "×".join(f"{side:g}" for side in size)
 
 
 class Scan:

@@ -12,8 +12,9 @@ from unetcl.graph.geometry import Geometry
 from unetcl.graph.shape import Size, ceil_div
 from unetcl.segment.blend import RESULT_VALUES
 from unetcl.segment.budget import SIDES, Budget
+from unetcl.segment.describe import sized
 from unetcl.segment.network import Network
-from unetcl.segment.scan import Course, sized
+from unetcl.segment.scan import Course
 from unetcl.segment.schedule import Schedule
 from unetcl.segment.tiling import Tiling
 from unetcl.segment.windows import Windows, exact_tiles, halo_tiles, patches
