@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from unetcl.errors import DeviceError, InputError
@@ -27,18 +27,12 @@ def expect_engines(devices: Sequence[str]) -> None:
 
 
 def building_ahead(devices: Sequence[str]) -> AbstractContextManager[object]:
-    """At the very first run, a processor's largest program is built while the caller converts its model."""
-    from unetcl import cache
+    """Has a processor's usual programs loaded, or at the very first run built, while the caller goes on."""
+    if not _need_opencl(devices[:1]):
+        return nullcontext()
+    from unetcl.backends.opencl.ahead import preparing
 
-    if _need_opencl(devices[:1]) and not cache.holds_any("programs"):
-        from unetcl.backends.opencl.families.cpu import usual_program
-        from unetcl.backends.opencl.runtime.devices import select_device
-        from unetcl.backends.opencl.runtime.helpers import started_early
-
-        with suppress(DeviceError):  # `open_engine` will say so
-            if (device := select_device(next(iter(devices), None))).kind == "cpu":
-                return started_early(device, usual_program(device.hardware))
-    return nullcontext()
+    return preparing(next(iter(devices), None))
 
 
 def open_engine(

@@ -12,8 +12,8 @@ from tests.backends.opencl.helpers import assert_agrees_with_numpy, forget_progr
 from unetcl.backends import building_ahead
 from unetcl.backends.engine import RunSpec
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.families.cpu import usual_program
-from unetcl.backends.opencl.runtime import process, programs
+from unetcl.backends.opencl.families.cpu import usual_programs
+from unetcl.backends.opencl.runtime import process, programs, quirks
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.backends.opencl.runtime.helpers import Helpers
 from unetcl.errors import DeviceError, InputError
@@ -101,10 +101,23 @@ def test_a_program_started_early_is_built_once_or_else_given_up(start, monkeypat
     forget_programs(monkeypatch, "cpu")
     started, build = [], Helpers._build
     monkeypatch.setattr(Helpers, "_build", lambda *args: (started.append(args[1]), build(*args)))
-    usual = usual_program(select_device("cpu").hardware)
+    usual = usual_programs(select_device("cpu").hardware).winograd
     with building_ahead(["cpu"]):
         if wanted:
             engine = OpenCLEngine(random_unet(32, 1), select_device("cpu"))
             assert_agrees_with_numpy(engine)
             assert usual in engine.planner.tuned((1, 32, 32, 3), "u1", RunSpec()).programs
     assert started.count(usual) == 1 or not wanted
+
+
+def test_programs_that_were_built_before_are_loaded_ahead(monkeypatch):
+    device = select_device("cpu")
+    if not quirks.loads_quietly(device.handle):
+        pytest.skip("its driver reports on each load")
+    graph = random_unet(32, 1)
+    assert_agrees_with_numpy(OpenCLEngine(graph, device))
+    forget_programs(monkeypatch, "cpu")
+    with building_ahead(["cpu"]):
+        pass
+    monkeypatch.setattr(programs.Programs, "_load", lambda *args: pytest.fail("it was not loaded"))
+    assert programs.programs_for(device).get(usual_programs(device.hardware).winograd)

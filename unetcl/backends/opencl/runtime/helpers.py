@@ -119,12 +119,12 @@ class Helpers:
 
 
 @contextmanager
-def started_early(device: Device, program: Program) -> Iterator[None]:
-    """Build a program before any plan asks for it. The first that does takes these helpers over."""
+def started_early(device: Device, wanted: Iterable[Program]) -> Iterator[None]:
+    """Build programs before any plan asks for them. The first that does takes these helpers over."""
     programs = programs_for(device)
     helpers = _early[programs] = Helpers(programs)
     try:
-        helpers.build([program])
+        helpers.build(wanted)
         yield
     finally:
         if _early.pop(programs, None):

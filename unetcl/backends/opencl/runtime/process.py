@@ -39,11 +39,12 @@ class DeviceProcess:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(programs, *args)`, with that process's Programs for the device."""
-        child = self._child or self._start()
+        call = pickle.dumps((function, args))
+        child, unsent = (self._child, call) if self._child else (self._start(call), b"")
         watch = threading.Timer(LONGEST_CALL, child.terminate)
         watch.start()
         try:
-            answer = _exchange(child, (function, args))
+            answer = _exchange(child, unsent)
         except _LOST:
             raise self._lost(Crashed) from None
         finally:
@@ -54,7 +55,8 @@ class DeviceProcess:
             raise answer
         return answer
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self, call: bytes) -> subprocess.Popen[bytes]:
+        """The first call goes along with the greeting: another thread may hold the interpreter for long."""
         # An embedded or frozen interpreter would start its application again.
         if self.closed or not os.path.basename(sys.executable or "").lower().startswith("python"):
             raise Unavailable("No process could be started.")
@@ -71,8 +73,9 @@ class DeviceProcess:
             raise Unavailable(f"No process could be started: {error}.") from None
         self._listener = threading.Thread(target=self._listen, args=(child.stderr,), daemon=True)
         self._listener.start()
+        greeting = pickle.dumps(list(map(str, sys.path))) + pickle.dumps(self._device)
         with suppress(*_LOST):
-            if _exchange(child, list(map(str, sys.path)), self._device) and not self.closed:
+            if _exchange(child, greeting + call) and not self.closed:
                 return child
         raise self._lost(Unavailable)
 
@@ -108,10 +111,9 @@ class DeviceProcess:
             child.kill()
 
 
-def _exchange(child: subprocess.Popen[bytes], *messages: Any) -> Any:
+def _exchange(child: subprocess.Popen[bytes], message: bytes) -> Any:
     assert child.stdin and child.stdout
-    for message in messages:
-        pickle.dump(message, child.stdin)
+    child.stdin.write(message)
     child.stdin.flush()
     return pickle.load(child.stdout)
 

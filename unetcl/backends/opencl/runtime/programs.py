@@ -5,7 +5,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,7 @@ class Programs:
         self.failures: dict[Program, str] = {}  # of those that helpers could not build
         self._sources: dict[Program, tuple[str, Path]] = {}
         self._built: dict[Program, Any] = {}
-        self._lock = threading.RLock()
+        self._lock, self._building = threading.RLock(), threading.Lock()
         self._parts: dict[int, Any] = {}
 
     @property
@@ -84,7 +84,7 @@ class Programs:
         return cl.CommandQueue(self.context, handle)
 
     def get(self, program: Program) -> Any:
-        with self._lock:
+        with self._building:
             if program not in self._built:
                 binary = self.binary(program)
                 try:
@@ -92,6 +92,12 @@ class Programs:
                 except BuildError:  # the driver no longer takes it
                     self.keep(program, self.compile(program, self._source(program)[0]))
             return self._built[program]
+
+    def load_stored(self, program: Program) -> None:
+        """Ahead of `get`, if the cache has its binary."""
+        with self._building:
+            if program not in self._built and (stored := disk.read(self._source(program)[1])):
+                self._built[program] = self._load(program, stored[:])
 
     def binary(self, program: Program) -> bytes:
         if program in self.failures:
@@ -110,7 +116,8 @@ class Programs:
         return {program: text for program, (text, path) in sources.items() if not os.path.exists(path)}
 
     def compile(self, program: Program, text: str) -> bytes:
-        built = self._build(program, text)
+        with compiling():
+            built = self._build(program, text)
         binary = built.get_info(cl.program_info.BINARIES)[0]
         changed = quirks.retargeted(binary)
         self._built[program] = built if changed is binary else self._load(program, changed)
@@ -133,13 +140,13 @@ class Programs:
         return self._sources[program]
 
     def _load(self, program: Program, binary: bytes) -> Any:
-        return self._build(program, [self.device.handle], [binary])
+        with nullcontext() if quirks.loads_quietly(self.device.handle) else compiling():
+            return self._build(program, [self.device.handle], [binary])
 
     def _build(self, program: Program, *source: Any) -> Any:
         options = ["-cl-std=CL1.2", "-w", *quirks.build_options(program.file, self.device.handle)]
         try:
-            with compiling():
-                return cl.Program(self.context, *source).build(options, cache_dir=False)
+            return cl.Program(self.context, *source).build(options, cache_dir=False)
         except cl.Error as error:
             log = str(error).splitlines()
             cause = next((line for line in log if "error" in line.lower()), log[0]).strip()

@@ -128,6 +128,11 @@ def group_limit(kernel: Any, device: Any) -> int:
     return kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
 
 
+def loads_quietly(device: Any) -> bool:
+    """Whether loading a binary raises no warning and takes over no signal, so that any thread may do it."""
+    return is_pocl_cpu(device)
+
+
 def brings_header(file: str, device: Any) -> bool:
     """Whether kernels/cpu/builtins.cl stands in for the wheel's standard header, which is slow to parse."""
     return file.startswith("cpu/") and is_wheel(device)

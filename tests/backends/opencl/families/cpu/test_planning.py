@@ -176,6 +176,15 @@ def test_the_quick_self_test_takes_every_branch_of_the_kernels():
     }
 
 
+@pytest.mark.parametrize(("widest", "side", "wanted"), [(512, 16, False), (512, 7, True), (1024, 16, True)])
+def test_the_least_gain_from_skipping_zeros_is_not_worth_a_program(widest, side, wanted):
+    net = RandomGraph(3)
+    low = net.relu(net.conv(net.relu(net.conv(net.input, widest, (1, 1))), 512, (1, 1)))
+    net.conv(net.add(ops.Resize("nearest"), low), 32)
+    kernels = [launch.kernel for launch in plan_for(net.graph(), (1, side, side, 3)).launches]
+    assert ("scatter" in kernels) == wanted
+
+
 def test_only_a_relu_makes_skipping_zeros_worth_while(zf_unet):
     def scattered(graph, side):
         return sum(launch.kernel == "scatter" for launch in plan_for(graph, (1, side, side, 3)).launches)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Set
 from types import ModuleType
+from typing import NamedTuple
 
 from unetcl.backends.opencl.families.cpu import chains, direct, launch, outliers, pixels, scatter, winograd
 from unetcl.backends.opencl.families.cpu.arguments import MAX_SOURCES
@@ -21,34 +22,52 @@ def _register_lanes(hardware: Hardware) -> int:
     return 16 if hardware.vector_width >= 16 else 8 if hardware.vector_width == 8 else 4
 
 
-def usual_program(hardware: Hardware) -> Program:
-    """The one that nearly every U-Net needs, and that takes the longest to build."""
+def _widths(graph: Graph) -> list[int]:
+    return [len(node.op.weights) for node in graph if isinstance(node.op, ops.Conv)]
+
+
+class UsualPrograms(NamedTuple):
+    """Those that nearly every U-Net needs."""
+
+    pixels: Program
+    direct: Program
+    winograd: Program
+
+
+def usual_programs(hardware: Hardware) -> UsualPrograms:
     layout = Layout(_register_lanes(hardware))
-    return launch.program("winograd", layout, wide_tile(hardware.vector_width, layout.lanes).defines)
+    tile = wide_tile(hardware.vector_width, layout.lanes).defines
+    return UsualPrograms(
+        pixels.program(layout),
+        launch.program("direct", layout, tile),
+        launch.program("winograd", layout, tile),
+    )
 
 
 class CpuFamily(Family):
     name = "cpu"
     features = frozenset({"depth", "prelu", "prologue", "residual prologue", "scaling"})
     _before_clips: Set[str] = frozenset()
+    _widest = 0
 
     def runs_here(self) -> bool:
         return self.hardware.kind == "cpu" and self.precision == "fp32"
 
     def layout(self, graph: Graph) -> Layout:
         """A vector is a register, or half of an AVX-512 one for a model too narrow to fill it."""
-        widths = [len(node.op.weights) for node in graph if isinstance(node.op, ops.Conv)]
+        widths = _widths(graph)
         return Layout(min(_register_lanes(self.hardware), 8 if widths and widths[0] <= 8 else 16))
 
     def for_graph(self, graph: Graph) -> Family:
         family = copy.copy(self)
         family._before_clips = outliers.before_inner_clips(graph)
+        family._widest = max(_widths(graph), default=0)
         return family
 
     def _kernel(self, block: ConvBlock) -> ModuleType | None:
-        exact = outliers.loses_outliers(block, self._before_clips)
-        preferred = (scatter, direct) if exact else (scatter, winograd, direct)
-        return next((kernel for kernel in preferred if kernel.accepts(block)), None)
+        if winograd.accepts(block) and not outliers.loses_outliers(block, self._before_clips):
+            return scatter if scatter.accepts(block, self._widest) else winograd
+        return direct if direct.accepts(block) else None
 
     def accepts(self, block: ConvBlock) -> bool:
         if block.residual_prologue and terms.curve_of(block.residual_prologue.activation):

@@ -24,14 +24,23 @@ _PATCH_PIXELS, _PATCH_COLUMNS = 512, 64  # of the source
 _ROUND_BYTES, _ROUND_CHANNELS = 40, 3  # all but the last of a chunk have at least so many
 
 
+def _is_small(source: Operand) -> bool:
+    return source.shape.height * source.shape.width <= _SMALL_IMAGE
+
+
 def _suits(source: Operand) -> bool:
-    small = source.shape.height * source.shape.width <= _SMALL_IMAGE
-    return source.rectified and source.shape.channels >= LEAST_CHANNELS and (source.upsampled or small)
+    wide = source.rectified and source.shape.channels >= LEAST_CHANNELS
+    return wide and (source.upsampled or _is_small(source))
 
 
-def accepts(block: ConvBlock) -> bool:
+def accepts(block: ConvBlock, widest: int) -> bool:
+    """Of the blocks that Winograd takes. `widest` counts the outputs of the network's widest layer.
+
+    An upsampled source of the least width gains too little to have this program built for it alone.
+    """
+    sources = [source for source in block.sources if widest >= 2 * LEAST_CHANNELS or _is_small(source)]
     plain = not (block.pool or block.head or block.features) and len(block.sources) <= 2
-    return plain and block.is_same_3x3 and winograd.accepts(block) and any(map(_suits, block.sources))
+    return plain and block.is_same_3x3 and any(map(_suits, sources))
 
 
 def split(block: ConvBlock) -> tuple[ConvBlock, ConvBlock]:
