@@ -16,10 +16,11 @@ typedef vec loose_vec __attribute__((aligned(4)));  // that may start at any flo
 
 #define CACHE_LINE 64
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__) || defined(__INTEL_LLVM_COMPILER))
-#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 3)
+#define PREFETCH_INTO(level, p) __builtin_prefetch((const void *)(size_t)(p), 0, 4 - (level))
 #else
-#define PREFETCH(p) ((void)0)
+#define PREFETCH_INTO(level, p) ((void)0)
 #endif
+#define PREFETCH(p) PREFETCH_INTO(1, p)
 
 // Keeps one worker's reads and writes in order, as other workers see them. PoCL's own `mem_fence` does nothing.
 #if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))

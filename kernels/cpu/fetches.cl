@@ -1,5 +1,8 @@
 // Rows of tensors, to be brought into the cache a little at a time while the products keep the processor busy.
 // A prefetch may point outside its tensor.
+//
+// The host defines SLOW_L3 where a core waits long for whatever is not in its own caches. Prefetches then queue up, and
+// stall it.
 #include "cpu/compiler.cl"
 
 #define MAX_FETCHES 256
@@ -38,7 +41,7 @@ INLINE void advance(Fetches *list, long bytes) {
 INLINE void keep_pace(Fetches *list) {
     list->due += list->lines;
     ROLLED for (; list->due > 0 && list->next != list->end; list->due -= FETCHED_LINES * list->calls) {
-        UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH(list->next->start + i * CACHE_LINE);
+        UNROLL for (int i = 0; i < FETCHED_LINES; i++) PREFETCH_INTO(SLOW_L3 ? 2 : 1, list->next->start + i * CACHE_LINE);
         advance(list, FETCHED_LINES * CACHE_LINE);
     }
 }

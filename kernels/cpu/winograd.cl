@@ -39,6 +39,7 @@ INLINE void plan_fetches(Fetches *list, const Layer *l, const Arguments *b, cons
     if (target->residual.values) list_fetches(list, l, 0, target->residual.values, shape, batch, block, stop_block, halves);
     if (!l->head_channels) list_fetches(list, l, 0, target->values, shape, batch, block, stop_block, halves);
     if (b->pooled) list_fetches(list, l, 0, (global float *)b->pooled, &pooled, batch, block, stop_block, 1);
+    if (SLOW_L3) return;
     ROLLED for (int i = 0; i < (l->phases == INPUT_PHASES ? 1 : l->source_count); i++) {
         const Source *s = l->sources + i;
         const int start = blocks_of(s->shape) * panel / panels, stop = blocks_of(s->shape) * (panel + 1) / panels;

@@ -44,7 +44,7 @@ typedef struct {
 // "group", and twice the width leaves those channels out.
 #define GROUP (ROWS / 2)
 #define WIDE_VECTORS (2 * VECTORS)
-INLINE bool skips_zeros(const Layer *l) { return l->vectors == WIDE_VECTORS; }
+INLINE bool skips_zeros(const Layer *l) { return !SLOW_L3 && l->vectors == WIDE_VECTORS; }
 INLINE int tile_rows(const Layer *l) { return l->vectors < VECTORS ? NARROW_ROWS : ROWS; }
 
 // A chunk's channels that are not zero in one group. A place says where a channel's inputs are, and in its upper half

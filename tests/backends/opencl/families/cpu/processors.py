@@ -12,9 +12,9 @@ CPUS = [device for device in list_devices() if device.kind == "cpu" and device.p
 needs_cpu = pytest.mark.skipif(not CPUS, reason="OpenCL offers no CPU")
 
 
-def engine_for(graph, vector_width=8, threads=2):
+def engine_for(graph, vector_width=8, threads=2, name="described"):
     """It plans for the processor described here, whichever one then runs the kernels."""
-    device = CPUS[0]._replace(hardware=CPUS[0].hardware._replace(vector_width=vector_width))
+    device = CPUS[0]._replace(hardware=CPUS[0].hardware._replace(vector_width=vector_width, name=name))
     return OpenCLEngine(graph, device, threads=threads, families=["cpu"], guarded=True)
 
 

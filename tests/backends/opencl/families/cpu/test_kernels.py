@@ -72,6 +72,18 @@ def test_every_register_tile_is_right(scatter_narrow, vector_width, width, tile)
     assert_right(engine, pixels)
 
 
+def test_an_intel_server_skips_no_zeros_in_winograd_and_gets_the_same_bits():
+    net = RandomGraph(3)
+    net.relu(net.conv(net.relu(net.conv(net.input, 64)), 64))
+    pixels, results = patchy(1, 40, 52, 3), set()
+    for name, skips in ("Intel(R) Xeon(R)", False), ("AMD EPYC", True):
+        engine = engine_for(net.graph(), 16, name=name)
+        paths = engine.planner.tuned(pixels.shape, pixels.dtype, RunSpec()).paths["cpu"]
+        assert ("winograd: skipping" in paths) == skips
+        results.add(assert_right(engine, pixels).tobytes())
+    assert len(results) == 1
+
+
 def test_bits_depend_on_neither_threads_nor_batch(scatter_narrow):
     graph, pixels = every_kernel(30), patchy(3, 28, 76, 3)
     expected = np.concatenate([engine_for(graph, threads=1).run(image[None], RunSpec()) for image in pixels])

@@ -39,8 +39,8 @@ def usual_programs(hardware: Hardware) -> UsualPrograms:
     tile = wide_tile(hardware.vector_width, layout.lanes).defines
     return UsualPrograms(
         pixels.program(layout),
-        launch.program("direct", layout, tile),
-        launch.program("winograd", layout, tile),
+        launch.program("direct", hardware, layout, tile),
+        launch.program("winograd", hardware, layout, tile),
     )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from unetcl.backends.opencl.families.cpu.chains import Link
 from unetcl.backends.opencl.planning import terms
+from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.layout import Layout
 from unetcl.backends.opencl.planning.plan import Memory, Plan, Program
 from unetcl.graph import ops
@@ -36,8 +37,16 @@ def scratch(plan: Plan, sizes: Iterable[int]) -> tuple[Memory, list[int]]:
     return Memory(share * plan.hardware.compute_units), [*ends, share // vector_bytes]
 
 
-def program(kernel: str, layout: Layout, defines: dict[str, int], rare_curve: int = 0) -> Program:
-    return Program.of(f"cpu/{kernel}.cl", **layout.defines, **defines, RARE_CURVE=rare_curve)
+def has_slow_l3(hardware: Hardware) -> bool:
+    """Intel's processors with AVX-512, nearly all for servers. Its runtime is the vendor of AMD's too."""
+    return "Intel" in hardware.name and hardware.vector_width >= 16
+
+
+def program(
+    kernel: str, hardware: Hardware, layout: Layout, defines: dict[str, int], rare_curve: int = 0
+) -> Program:
+    defines = defines | {"RARE_CURVE": rare_curve, "SLOW_L3": has_slow_l3(hardware)}
+    return Program.of(f"cpu/{kernel}.cl", **layout.defines, **defines)
 
 
 def launch_workers(
@@ -54,7 +63,15 @@ def launch_workers(
     workers, rare = min(plan.hardware.compute_units, tasks), max(rare_curves(block), default=0)
     pixels = block.shape.batch * block.shape.height * block.shape.width
     link = Link(fields, pixels * block.conv.weights.size * (block.depth.taps if block.depth else 1))
-    plan.launch(program(kernel, plan.layout, defines, rare), kernel, workers, 1, link, scratch, *pointers)
+    plan.launch(
+        program(kernel, plan.hardware, plan.layout, defines, rare),
+        kernel,
+        workers,
+        1,
+        link,
+        scratch,
+        *pointers,
+    )
 
 
 def note_paths(plan: Plan, kernel: str, **branches: object) -> None:

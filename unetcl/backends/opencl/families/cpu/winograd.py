@@ -19,6 +19,7 @@ from unetcl.backends.opencl.families.cpu.winograd_weights import (
     source_order,
 )
 from unetcl.backends.opencl.planning import fused
+from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Table
 from unetcl.backends.opencl.planning.statistics import Partials
 from unetcl.graph import Window
@@ -52,16 +53,20 @@ def accepts(block: ConvBlock) -> bool:
     return suits and small_head and not (image or is_narrow(block))
 
 
-def panel_tile(block: ConvBlock, tile: RegisterTile, method: Method, workers: int) -> RegisterTile:
+def panel_tile(block: ConvBlock, tile: RegisterTile, method: Method, hardware: Hardware) -> RegisterTile:
     """The tile whose panels are computed: twice as wide where zeros are skipped, which changes no sum.
 
     That must waste no outputs, nor leave each worker so few tiles that it only waits for its weights.
+    With a slow L3 it loses more than it gains.
     """
+    if launch.has_slow_l3(hardware):
+        return tile
     rectifies = block.activation is not None and block.activation.kind == "relu"
     has_zeros = rectifies or any(source.rectified for source in block.sources)
     pairs, odd = divmod(tile.panels(block.shape.channels), 2)
     tiles = ceil_div(block.shape.height, method.size) * ceil_div(block.shape.width, method.size)
-    fits = not (odd or method.raw) and depth_of(block).taps == 1 and tiles * pairs >= _SMALL_BATCH * workers
+    enough = tiles * pairs >= _SMALL_BATCH * hardware.compute_units
+    fits = not (odd or method.raw) and depth_of(block).taps == 1 and enough
     return tile._replace(vectors=2 * tile.vectors) if has_zeros and fits else tile
 
 
@@ -162,7 +167,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
     wide = wide_tile(plan.hardware.vector_width, lanes)
     register_tile = choose_tile(plan.hardware.vector_width, lanes, block.shape.channels)
     method = choose_method(block, window)
-    tile = panel_tile(block, register_tile, method, workers)
+    tile = panel_tile(block, register_tile, method, plan.hardware)
     ranges, skips = tasks_of_batch(block, tile), tile != register_tile
     batches = cut_batches(block, method, window, tile, skips, workers)
     scratch, places = launch.scratch(plan, _scratch_vectors(block, method, tile, batches.tiles))
