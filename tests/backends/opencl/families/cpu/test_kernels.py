@@ -72,14 +72,16 @@ def test_every_register_tile_is_right(scatter_narrow, vector_width, width, tile)
     assert_right(engine, pixels)
 
 
-def test_an_intel_server_skips_no_zeros_in_winograd_and_gets_the_same_bits():
+@pytest.mark.parametrize("width", [51, 52, 53])
+def test_an_intel_server_skips_other_zeros_and_gets_the_same_bits(width):
     net = RandomGraph(3)
-    net.relu(net.conv(net.relu(net.conv(net.input, 64)), 64))
-    pixels, results = patchy(1, 40, 52, 3), set()
+    x = net.relu(net.conv(net.relu(net.conv(net.input, 64)), 64))
+    net.conv(x, 160, (1, 1))
+    pixels, results = patchy(1, 40, width, 3), set()
     for name, skips in ("Intel(R) Xeon(R)", False), ("AMD EPYC", True):
         engine = engine_for(net.graph(), 16, name=name)
         paths = engine.planner.tuned(pixels.shape, pixels.dtype, RunSpec()).paths["cpu"]
-        assert ("winograd: skipping" in paths) == skips
+        assert ("winograd: skipping" in paths) == skips and "direct: sparse" in paths
         results.add(assert_right(engine, pixels).tobytes())
     assert len(results) == 1
 

@@ -112,7 +112,7 @@ def _scratch_vectors(
     lanes, side = tile.lanes, method.sheet_channels
     if method.kind == Kind.SPARSE:
         masks = ceil_div(2 * laid.floats // side + side, lanes)
-        return [laid.floats // lanes, masks, (cut.rows * (cut.columns + 1) + 2) * max(method.widths) // lanes]
+        return [laid.floats // lanes, masks, (cut.rows * (cut.columns + 2) + 3) * max(method.widths) // lanes]
     return [
         laid.floats // lanes + max(tile.rows, _STRIP),
         0,
