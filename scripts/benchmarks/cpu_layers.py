@@ -56,7 +56,9 @@ def needed_flops(engine: OpenCLEngine, shape: Shape) -> dict[str, int]:
     shapes = graph.shapes(shape)
     blocks = [step for step, _ in engine.planner.steps(shapes) if isinstance(step, ConvBlock)]
     return {
-        block.name: _winograd_flops(block) if winograd.accepts(block) else flops(graph[block.name], shapes)
+        block.name: _winograd_flops(block)
+        if winograd.accepts(block, engine.planner.hardware)
+        else flops(graph[block.name], shapes)
         for block in blocks
     }
 

@@ -86,6 +86,16 @@ def test_an_intel_server_skips_other_zeros_and_gets_the_same_bits(width):
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("first", [8, 16], ids=["8 lanes", "16 lanes"])
+def test_an_intel_servers_broad_tile_on_rows_of_any_length(first):
+    net = RandomGraph(3)
+    net.conv(net.conv(net.conv(net.input, first), 109, (1, 1)), 70, (5, 2))
+    engine = engine_for(net.graph(), 16, name="Intel(R) Xeon(R)")
+    assert "direct: broad" in engine.planner.tuned((1, 8, 8, 3), np.float32, RunSpec()).paths["cpu"]
+    for width in range(2, 16):
+        assert_right(engine, pixels_of(2, 7, width, 3))
+
+
 def test_bits_depend_on_neither_threads_nor_batch(scatter_narrow):
     graph, pixels = every_kernel(30), patchy(3, 28, 76, 3)
     expected = np.concatenate([engine_for(graph, threads=1).run(image[None], RunSpec()) for image in pixels])

@@ -65,7 +65,8 @@ class CpuFamily(Family):
         return family
 
     def _kernel(self, block: ConvBlock) -> ModuleType | None:
-        if winograd.accepts(block) and not outliers.loses_outliers(block, self._before_clips):
+        exact = outliers.loses_outliers(block, self._before_clips)
+        if winograd.accepts(block, self.hardware) and not exact:
             return scatter if scatter.accepts(block, self._widest) else winograd
         return direct if direct.accepts(block) else None
 

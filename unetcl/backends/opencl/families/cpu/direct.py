@@ -128,9 +128,8 @@ def _is_planar(name: str, plan: Plan) -> bool:
 
 def emit(block: ConvBlock, plan: Plan) -> None:
     lanes, tile = plan.layout.lanes, wide_tile(plan.hardware.vector_width, plan.layout.lanes)
-    method = methods.choose_method(
-        block, tile, all(_is_planar(source.name, plan) for source in block.sources)
-    )
+    planar = all(_is_planar(source.name, plan) for source in block.sources)
+    method = methods.choose_method(block, tile, planar, broad=launch.has_slow_l3(plan.hardware))
     sources = arguments.joined(
         [
             arguments.conv_source(plan, block, source, method.planar, geometry.source_strides(block, index))
@@ -188,6 +187,7 @@ def emit(block: ConvBlock, plan: Plan) -> None:
         Constant(key, lambda: methods.pack_weights(block, method, taps, lanes)),
     )
     name = f"{method.kind.name.lower()}{' of planar sources' * method.planar}"
-    launch.note_paths(plan, "direct", norm=norm, **{name: True}, **dict.fromkeys(block.features, True))
+    broad = method.kind == Kind.DENSE and method.widths[0] > tile.panel
+    launch.note_paths(plan, "direct", norm=norm, broad=broad, **dict.fromkeys([name, *block.features], True))
     if block.scaling and partials and not norm:
         finish_scaling(block.scaling, partials, plan)

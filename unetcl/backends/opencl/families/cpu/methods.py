@@ -59,7 +59,8 @@ def is_narrow(block: ConvBlock) -> bool:
     )
 
 
-def choose_method(block: ConvBlock, tile: RegisterTile, planar: bool) -> Method:
+def choose_method(block: ConvBlock, tile: RegisterTile, planar: bool, broad: bool) -> Method:
+    """With `broad` the dense method has panels of twice the tile's width too."""
     lanes, outputs, groups = tile.lanes, block.shape.channels, block.conv.groups
     blocks = ceil_div(outputs, lanes)
     if 1 < groups == outputs == block.input_shape.channels:
@@ -72,7 +73,9 @@ def choose_method(block: ConvBlock, tile: RegisterTile, planar: bool) -> Method:
         return Method(Kind.SPARSE, False, _SPARSE_CHANNELS, _SPARSE_CHANNELS, _sparse_widths(outputs, lanes))
     # A panel multiplies all the inputs of its groups, with zero weights where they are another output's.
     wide = blocks // tile.vectors if groups == 1 or outputs // groups > lanes else 0
-    widths = (tile.panel,) * wide + (lanes,) * (blocks - wide * tile.vectors)
+    doubles = wide // 2 if broad and groups == 1 else 0
+    widths = (2 * tile.panel,) * doubles + (tile.panel,) * (wide - 2 * doubles)
+    widths += (lanes,) * (blocks - wide * tile.vectors)
     return Method(Kind.DENSE, planar, *((1, 1) if planar else (_DENSE_CHANNELS, lanes)), widths)
 
 

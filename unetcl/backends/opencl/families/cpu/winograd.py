@@ -35,11 +35,21 @@ _LEAST_TILES = 4  # fewer take no less time
 _LARGE_TILE_GAIN = 0.92  # larger tiles have dearer transforms, so they must save this much
 # With fewer than these, a stride of 2 gains less from Winograd than it loses to the transforms.
 _PHASED_PIXELS, _PHASED_WEIGHTS = 16 * 16, 32 * 32  # the second counts inputs times outputs
+_DIRECT_OUTPUTS = 128  # and twice as many behind a ReLU, whose zeros the direct kernel skips
 _SMALL_BATCH, _BATCH, _RAW_BATCH = 24, 36, 60  # tiles
 _FEW_RAW_WEIGHTS = 128 * 256  # inputs times outputs
 
 
-def accepts(block: ConvBlock) -> bool:
+def _is_quicker_directly(block: ConvBlock, hardware: Hardware) -> bool:
+    """An input's four phases outgrow a core's cache. With a slow L3, a narrow layer saves too little."""
+    strided = phases_of(block) == Phases.OF_INPUT and not block.depth
+    most = _DIRECT_OUTPUTS * (2 if all(source.rectified for source in block.sources) else 1)
+    return launch.has_slow_l3(hardware) and strided and block.shape.channels <= most
+
+
+def accepts(block: ConvBlock, hardware: Hardware) -> bool:
+    if _is_quicker_directly(block, hardware):
+        return False
     inputs, outputs = block.input_shape.channels, block.shape.channels
     if phases_of(block):
         plane = min(each.height * each.width for each in (block.shape, block.input_shape))
