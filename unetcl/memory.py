@@ -1,9 +1,10 @@
 """How much memory this process holds, and how much more it may take."""
 
-import mmap
 import re
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from unetcl.cgroups import memory_limits
 from unetcl.errors import InputError
@@ -13,27 +14,11 @@ _SHARE = 0.7  # of what is free, taken when no limit is given
 
 
 def resident_bytes() -> int:
-    """Linux is asked directly, since importing psutil takes a thirtieth of a command on one image."""
-    with suppress(OSError, IndexError, ValueError):
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
-    import psutil
-
     return psutil.Process().memory_info().rss
-
-
-def _available_bytes(root: Path) -> int:
-    with suppress(OSError):
-        if found := re.search(rb"MemAvailable: *([1-9]\d*) kB", (root / "proc/meminfo").read_bytes()):
-            return int(found[1]) << 10
-    import psutil
-
-    return psutil.virtual_memory().available
 
 
 def family_bytes() -> int:
     """Those of this process and all that it has started."""
-    import psutil
-
     total = resident_bytes()
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):  # it has ended
@@ -44,7 +29,7 @@ def family_bytes() -> int:
 def free_bytes(root: Path = Path("/")) -> int:
     """What the machine and the container have left."""
     resident = resident_bytes()
-    return min([_available_bytes(root), *(limit - resident for limit in memory_limits(root))])
+    return min([psutil.virtual_memory().available, *(limit - resident for limit in memory_limits(root))])
 
 
 def parse_bytes(size: str | int) -> int:

@@ -4,7 +4,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.batch import zoo
@@ -14,7 +13,7 @@ from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.errors import InputError
 from unetcl.graph import Shape
 from unetcl.graph.builder import RandomGraph, random_unet
-from unetcl.memory import default_limit, free_bytes, parse_bytes, resident_bytes
+from unetcl.memory import default_limit, parse_bytes, resident_bytes
 from unetcl.model import Model
 from unetcl.segment.pool import EnginePool
 
@@ -43,24 +42,13 @@ def test_the_default_limit_heeds_the_machine_and_the_container(groups, file, tmp
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr("unetcl.memory.resident_bytes", lambda: 0)
+    monkeypatch.setattr("psutil.Process.memory_info", lambda self: SimpleNamespace(rss=0))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10 * GIB))
     write("proc/self/cgroup", groups)
     write("sys/fs/cgroup/jobs/mine/memory.max", "max\n")
     assert default_limit(tmp_path) == pytest.approx(7 * GIB)
     write(f"sys/fs/cgroup/{file}", f"{2 * GIB}\n")
     assert default_limit(tmp_path) == pytest.approx(1.4 * GIB)
-
-
-def test_resident_and_free_memory_are_what_psutil_finds():
-    assert resident_bytes() == pytest.approx(psutil.Process().memory_info().rss, rel=0.05)
-    assert free_bytes() <= 1.2 * psutil.virtual_memory().available
-
-
-def test_free_memory_counts_what_linux_can_reclaim(tmp_path):
-    (tmp_path / "proc").mkdir()
-    (tmp_path / "proc/meminfo").write_text("MemTotal: 9000 kB\nMemFree: 1000 kB\nMemAvailable:    5000 kB\n")
-    assert free_bytes(tmp_path) == 5_120_000
 
 
 def budget_of(graph, spare):
