@@ -101,7 +101,10 @@ class Segmenter:
         if self._in_doubt and request.mask:
             self._check_classes(Pixels.of(array, spacing=spacing))
         while True:
-            route = self.route(array.shape, array.dtype, request, spacing)
+            try:  # `route`, less the microseconds of its calls, which count on a GPU
+                route = self._routes[(array.shape, array.dtype, spacing), request]
+            except (KeyError, TypeError):
+                route = self.route(array.shape, array.dtype, request, spacing)
             try:
                 if route.spec and not progress:
                     return self._run(array, route.spec)

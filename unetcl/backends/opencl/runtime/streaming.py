@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from unetcl.backends.opencl.planning.plan import OUTBOX, STREAM
-from unetcl.backends.opencl.runtime.copying import LEAST_HURRIED, PAGE, copy_for, way_to_stream
+from unetcl.backends.opencl.runtime.copying import PAGE, copy_for, way_to_stream
 from unetcl.backends.opencl.runtime.executable import Executable
 from unetcl.backends.opencl.runtime.staging import MOST_PINNED, StagedRun, Staging
 from unetcl.errors import DeviceError
@@ -50,7 +50,7 @@ class StreamedRun(StagedRun):
                 self._executable.kernels[0][0].set_arg(index, np.uint64(address))
 
     def _start(self, pixels: Array) -> None:
-        source, arrived = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8), self._arrived
+        source, arrived = pixels.ravel().view(np.uint8), self._arrived
         arrived[0] = 0
         try:
             if status := self._first[0](*self._first[1]):
@@ -78,16 +78,16 @@ class DeliveredRun(StreamedRun):
         return bool(parcel and small) and StreamedRun.suits(executable)
 
     def __init__(self, executable: Executable, staging: Staging, pixels: Array) -> None:
-        export, self._parcel = executable.plan.export, executable.plan.parcel
+        export, parcel = executable.plan.export, executable.plan.parcel
         assert export
         batch, _, height, width = export.source.shape
         dtype, count = np.dtype("f4" if export.threshold is None else "u1"), batch * height * width
         super().__init__(executable, staging, pixels, PAGE + ceil_div(count, 4) * 4 * dtype.itemsize)
         self._point(OUTBOX, self._extra.ctypes.data)
-        self._values, self._shape = self._extra[PAGE:].view(dtype)[:count], export.shape
+        self._sent, self._shape = self._extra[PAGE : PAGE + count * dtype.itemsize], export.shape
         top, left, bottom, right = export.window
-        self._window = self._values.reshape(batch, height, width)[:, top:bottom, left:right]
-        self._parcels = ceil_div(count, self._parcel)
+        self._window = self._sent.view(dtype).reshape(batch, height, width)[:, top:bottom, left:right]
+        self._parcels, self._parcel = ceil_div(count, parcel), parcel * dtype.itemsize
         self._receipts, self._blank = self._extra[: self._parcels + 1].data, bytes(self._parcels + 1)
         # strlen counts the parcels up to the first gap. Other threads get the GIL during the pause.
         self._count, self._pause = ctypes.PyDLL(None).strlen, ctypes.CDLL(None).sched_yield
@@ -98,30 +98,26 @@ class DeliveredRun(StreamedRun):
         super()._start(pixels)
 
     def _finish(self, pixels: Array) -> Array | None:
-        result = self._collect()
-        return None if NOT_FINITE in self._receipts.tobytes() else result.reshape(self._shape)
-
-    def _collect(self) -> Array:
-        values, parcel, parcels = self._values, self._parcel, self._parcels
-        result = np.empty(self._window.size, values.dtype)
-        large = result.nbytes >= LARGE_RESULT
+        result = np.empty(self._shape, self._window.dtype)
+        source, target = self._sent, result.ravel().view(np.uint8)
+        parcel, parcels, large = self._parcel, self._parcels, len(target) >= LARGE_RESULT
         # There is nothing else to do. This maps its pages, and brings a small one to this core's cache.
-        result.view(np.uint8)[:: PAGE if large else 1] = 0
+        target[:: PAGE if large else 1] = 0
         if len(self._bytes) <= MOST_RECLAIMED:
             self._reclaim()
-        if len(result) < len(values):
-            self._await(parcels)
+        done, step = 0, ceil_div(LEAST_COPY * result.itemsize, parcel)
+        if len(target) < len(source):
+            done = self._await(parcels)
             result.reshape(self._window.shape)[:] = self._window
-            return result
-        done, step = 0, ceil_div(LEAST_COPY, parcel)
-        least_shared = SHARED_PIECE if large else LEAST_HURRIED
         while done < parcels:
             there = self._await(min(done + step, parcels))
             arrived = slice(done * parcel, there * parcel)
-            source = values[arrived].view(np.uint8)
-            copy_for(len(source), least_shared)(result[arrived].view(np.uint8), source)
+            if large:
+                copy_for((there - done) * parcel, SHARED_PIECE)(target[arrived], source[arrived])
+            else:
+                target[arrived] = source[arrived]
             done = there
-        return result
+        return None if NOT_FINITE in self._receipts.tobytes() else result
 
     def _reclaim(self) -> None:
         """The GPU's reads take the pinned pixels from this core's cache, which halves the next copy's speed.
