@@ -158,3 +158,10 @@ def test_an_address_without_a_scheduler_is_explained():
     draw("a.png")
     assert "dask scheduler" in infer("a.png", "--scheduler", "nonsense://127.0.0.1:1", status=2).stderr
     assert not Path("results").exists()
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    draw_folder(2)
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    monkeypatch.delitem(sys.modules, "unetcl.batch.cluster", raising=False)
+    assert 'pip install "unetcl[cluster]"' in infer("in", "--scheduler", "unused", status=2).stderr

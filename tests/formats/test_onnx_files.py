@@ -245,7 +245,7 @@ def test_an_input_of_bytes_must_be_cast_first(tmp_path):
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ModelError, match="pip install onnx"):
+    with pytest.raises(ModelError, match=r'pip install "unetcl\[onnx\]"'):
         read(tmp_path, convolution())
 
 

@@ -29,7 +29,9 @@ try:
     import dask
     import distributed
 except ImportError as error:
-    raise DeviceError(f"--scheduler needs Dask ({error}). Install the 'cluster' extra.") from None
+    raise DeviceError(
+        f'--scheduler needs Dask ({error}). Install the cluster extra: pip install "unetcl[cluster]"'
+    ) from None
 
 log = logging.getLogger("unetcl")
 _PREFIX = "unetcl-model-"

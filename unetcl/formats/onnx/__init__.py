@@ -13,7 +13,7 @@ def read_onnx(path: Path, options: ReadOptions) -> Source:
     except ImportError as error:
         raise ModelError(
             f"{path.name} is an ONNX model, but the onnx package cannot be imported ({error}). "
-            "Install it with: pip install onnx"
+            'Install the onnx extra: pip install "unetcl[onnx]"'
         ) from None
     from unetcl.formats.onnx.reader import read
 
