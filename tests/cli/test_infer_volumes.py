@@ -167,6 +167,12 @@ def test_statistics_are_a_frames_or_the_stacks(rank, statistics):
     np.testing.assert_allclose(np.load("results/a_prob.npy")[..., 0], scaled, atol=1e-5)
 
 
+def test_a_clip_below_zero_is_printed_legibly():
+    tifffile.imwrite("a.tif", zoo.noise(5, 6, 7))
+    use_model(Graph((Node("x", ops.Input.of(1, 3)), Node("y", ops.Identity(), ("x",))), ("y",)))
+    assert "clipped to [-1000, -200]" in infer("a.tif", "--no-dump", "--clip", "-1000,-200").stdout
+
+
 def test_a_volumes_dumps_cover_one_stated_window():
     result = nnunet("plain", DATA / "plain" / "images" / "case_0000.nii.gz", "--no-tta")
     assert json.loads(Path("results/run.json").read_text())["dumps"]["window"] == [4, 4, 4, 20, 20, 20]

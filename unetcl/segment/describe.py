@@ -21,7 +21,7 @@ def _names(steps: Sequence[Step]) -> str:
 
 def describe_scaling(source: Source) -> str:
     recipe = source.recipe
-    clip = "clipped to {:g}–{:g}, then ".format(*recipe.clip) if recipe.clip else ""
+    clip = "clipped to [{:g}, {:g}], then ".format(*recipe.clip) if recipe.clip else ""
     if recipe.before:
         return f"{clip}the model's own ({_names(recipe.before)})"
     over = f", measured on each {recipe.statistics}" * bool(recipe.statistics)
