@@ -17,6 +17,10 @@ def as_affine(op: ops.Op) -> ops.Affine | None:
     return op.as_affine() if isinstance(op, ops.BatchNorm) else op if isinstance(op, ops.Affine) else None
 
 
+def is_clip(op: ops.Op | None) -> bool:
+    return isinstance(op, ops.Activation) and op.kind == "clip"
+
+
 class Operands:
     """`stored` names the tensors that earlier blocks compute; nothing looks behind them."""
 
@@ -28,8 +32,7 @@ class Operands:
         self._scaled: dict[str, tuple[str, Scaling]] = {}  # a node that applies one: to which tensor
         self._clipped: set[str] = set()
         for node in graph:
-            clips = isinstance(node.op, ops.Activation) and node.op.kind == "clip"
-            if clips or (node.inputs and self._clipped.issuperset(node.inputs)):
+            if is_clip(node.op) or (node.inputs and self._clipped.issuperset(node.inputs)):
                 self._clipped.add(node.name)
             if found := self._scaling(node):
                 name, scaling = found

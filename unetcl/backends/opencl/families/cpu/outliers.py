@@ -7,10 +7,7 @@ from collections.abc import Container
 
 from unetcl.graph import Graph, ops
 from unetcl.graph.blocks import ConvBlock
-
-
-def _is_clip(op: ops.Op | None) -> bool:
-    return isinstance(op, ops.Activation) and op.kind == "clip"
+from unetcl.graph.operands import is_clip
 
 
 def before_inner_clips(graph: Graph) -> set[str]:
@@ -23,7 +20,7 @@ def before_inner_clips(graph: Graph) -> set[str]:
     for node in reversed(graph.nodes):
         if node.name in convolved or isinstance(node.op, ops.Conv | ops.ConvTranspose):
             convolved.update(node.inputs)
-        reaches = node.name in found or (_is_clip(node.op) and node.name in convolved)
+        reaches = node.name in found or (is_clip(node.op) and node.name in convolved)
         if reaches and not isinstance(node.op, ops.GlobalPool):
             found.update(node.op.operands(node.inputs))
     return found
@@ -31,5 +28,5 @@ def before_inner_clips(graph: Graph) -> set[str]:
 
 def loses_outliers(block: ConvBlock, before_clips: Container[str]) -> bool:
     """Whether the block reads values that no clip has bounded yet, and one bounds its results."""
-    clipped = _is_clip(block.activation) or block.name in before_clips
+    clipped = is_clip(block.activation) or block.name in before_clips
     return clipped and not all(source.clipped for source in block.sources)
