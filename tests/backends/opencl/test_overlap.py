@@ -8,6 +8,7 @@ from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.backends.opencl.runtime import staging
 from unetcl.backends.opencl.runtime.devices import select_device
+from unetcl.backends.opencl.runtime.pinned import Staging
 from unetcl.errors import InputError
 from unetcl.graph.builder import random_unet
 
@@ -17,7 +18,7 @@ SCALED = RunSpec((1 / 64,), (-2,))
 @pytest.fixture
 def engine(device):
     engine = OpenCLEngine(random_unet(32, 1), select_device(device))
-    engine._staging = staging.Staging(engine._queue)
+    engine._staging = Staging(engine._queue)
     return engine
 
 

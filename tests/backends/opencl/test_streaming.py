@@ -1,5 +1,9 @@
 """The host's side of staging and streaming, on a processor, with a toy kernel in the place of NVIDIA's."""
 
+import ctypes
+import gc
+import mmap
+import os
 import platform
 import sys
 
@@ -12,7 +16,8 @@ from unetcl.backends.opencl.planning.layout import PLANAR
 from unetcl.backends.opencl.planning.plan import OUTBOX, STREAM, Export, Memory, Plan, Program
 from unetcl.backends.opencl.runtime import programs
 from unetcl.backends.opencl.runtime.devices import select_device
-from unetcl.backends.opencl.runtime.staging import StagedRun, Staging
+from unetcl.backends.opencl.runtime.pinned import MOST_LOANS, Staging
+from unetcl.backends.opencl.runtime.staging import StagedRun
 from unetcl.backends.opencl.runtime.streaming import DeliveredRun, StreamedRun
 from unetcl.errors import DeviceError, InputError
 from unetcl.graph import Shape, Window
@@ -79,7 +84,7 @@ def assert_sound(engine):
 
 
 def test_each_result_is_its_own_images_and_stays_the_callers(engine, way):
-    inputs = [*images(3), images(1)[0, :, ::-1]]
+    inputs = [*images(MOST_LOANS + 2), images(1)[0, :, ::-1]]
     results = [engine.run(pixels, RunSpec()) for pixels in inputs]
     assert [type(run) for run in engine._prepared.values()] == [way]
     for pixels, result in zip(inputs, results, strict=True):
@@ -91,6 +96,47 @@ def test_the_host_crops_a_delivered_result(engine):
     (pixels,) = images(1)
     found = engine.run(pixels, RunSpec(window=Window(3, 5, 250, 111)))
     np.testing.assert_array_equal(found, pixels[:, 3:250, 5:111, 0] // 2, strict=True)
+
+
+@pytest.mark.parametrize("way", [DeliveredRun])
+@pytest.mark.parametrize("held", [lambda mask: mask[1, 5:].T, memoryview, np.from_dlpack])
+def test_a_results_memory_is_used_again_only_when_nothing_refers_to_it(engine, held):
+    first, *others = images(4)
+    result = engine.run(first, RunSpec())
+    address, kept = result.ctypes.data, held(result)
+    del result
+    assert address not in [engine.run(pixels, RunSpec()).ctypes.data for pixels in others]
+    np.testing.assert_array_equal(kept, held(first[..., 0] // 2))
+    del kept
+    assert engine.run(first, RunSpec()).ctypes.data == address
+
+
+@pytest.mark.parametrize("way", [DeliveredRun])
+def test_results_of_changing_sizes_stay_whole_whichever_are_dropped(engine):
+    rng, kept = np.random.default_rng(0), []
+    for _ in range(60):
+        pixels = rng.integers(0, 255, (1, rng.choice([1, 30, 70, 200]), 90, 1), np.uint8)
+        kept = [pair for pair in kept if rng.random() < 0.7]
+        kept.append((engine.run(pixels, RunSpec()), pixels[..., 0] // 2))
+        assert all(np.array_equal(*pair) for pair in kept)
+        assert len(engine._staging._outboxes) <= MOST_LOANS
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("way", [DeliveredRun])
+def test_a_result_outlives_its_engines_memory_and_reaches_a_forked_process(engine):
+    (pixels,) = images(1)
+    result = engine.run(pixels, RunSpec())
+    engine.replan()
+    engine._staging = None
+    gc.collect()
+    pages = ctypes.c_void_p(result.ctypes.data), ctypes.c_size_t(result.nbytes)
+    assert not ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTFORK)  # as a GPU's driver may
+    child = os.fork()
+    if not child:
+        os._exit(not np.array_equal(result, pixels[..., 0] // 2))
+    ctypes.CDLL(None).madvise(*pages, mmap.MADV_DOFORK)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_value_that_is_not_finite_is_reported_once(engine):

@@ -20,8 +20,9 @@ from unetcl.backends.opencl.runtime.devices import Device, check_not_forked
 from unetcl.backends.opencl.runtime.executable import Executable, driver_error, out_of_memory
 from unetcl.backends.opencl.runtime.helpers import Helpers, helpers_for
 from unetcl.backends.opencl.runtime.overlap import OverlappedRun, Slot
+from unetcl.backends.opencl.runtime.pinned import Staging
 from unetcl.backends.opencl.runtime.programs import BuildError, programs_for
-from unetcl.backends.opencl.runtime.staging import Staging, can_be_pinned
+from unetcl.backends.opencl.runtime.staging import can_be_pinned
 from unetcl.backends.opencl.runtime.stored_plans import StoredPlan
 from unetcl.backends.opencl.runtime.streaming import quickest_run
 from unetcl.backends.opencl.trust import Trust

@@ -129,6 +129,7 @@ class Plan:
         self.result: Memory | None = None  # read by the host after them
         self.export: Export | None = None  # what the last launch does
         self.parcel = 0  # pixels in each, if the first launch can deliver the result to an OUTBOX itself
+        self.delivers_window = False  # and crops it to the export's
         # For each family: the branches that its kernels will take by their arguments, such as "split-K".
         # The first-use check tries each of these, and each program, before a run relies on it.
         self.paths: dict[str, set[str]] = defaultdict(set)

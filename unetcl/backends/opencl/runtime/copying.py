@@ -10,7 +10,8 @@ from unetcl.graph.shape import Array, ceil_div
 PAGE = 4096  # STREAM_HEADER and RECEIPTS in the kernels
 PIECES, LEAST_PIECE = 24, 64 << 10  # on one core; bytes
 FIRST_PIECE, LARGEST_PIECE = 768 << 10, 3 << 20  # on several
-LEAST_HURRIED = 512 << 10  # bytes that are shared where the GPU waits for them
+# Bytes that are shared where the GPU waits for them: for a transfer, and for a kernel that reads each piece.
+LEAST_HURRIED, LEAST_STREAMED = 512 << 10, 1 << 20
 LEAST_SHARED, LEAST_THREADS = 2 << 20, 4  # bytes
 
 Copy = Callable[[Array, Array], None]  # to, from; both are bytes
@@ -29,7 +30,7 @@ def copy_for(nbytes: int, least_shared: int = LEAST_SHARED) -> Copy:
 
 def way_to_stream(nbytes: int) -> list[tuple[Copy, slice]]:
     """OpenCV wakes a thread for each 64 KB, and each takes some 10 µs to wake. So shared pieces grow."""
-    copy = copy_for(nbytes, LEAST_HURRIED)
+    copy = copy_for(nbytes, LEAST_STREAMED)
     if copy is np.copyto:
         return [(copy, at) for at in pieces(nbytes, max(nbytes // PIECES, LEAST_PIECE))]
     way, done, size = [], 0, FIRST_PIECE

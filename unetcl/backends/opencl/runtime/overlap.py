@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from unetcl.backends.opencl.runtime.copying import PAGE
 from unetcl.backends.opencl.runtime.executable import Executable, decoded
-from unetcl.backends.opencl.runtime.staging import Staging
+from unetcl.backends.opencl.runtime.pinned import Staging
 from unetcl.graph.shape import Array, ceil_div
 
 

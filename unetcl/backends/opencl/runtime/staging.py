@@ -8,12 +8,12 @@ import ctypes
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from unetcl.backends.opencl.planning.plan import Memory, Plan
 from unetcl.backends.opencl.runtime.copying import LEAST_HURRIED, PAGE, copy_for, pieces
 from unetcl.backends.opencl.runtime.devices import opencl_library
 from unetcl.backends.opencl.runtime.executable import Executable, decoded
+from unetcl.backends.opencl.runtime.pinned import Staging
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array, ceil_div
 
@@ -25,24 +25,6 @@ MOST_PINNED = 1 << 28  # larger transfers are left to the driver
 
 def can_be_pinned(plan: Plan) -> bool:
     return bool(plan.result and plan.inputs[0].nbytes + plan.result.nbytes <= MOST_PINNED)
-
-
-class Staging:
-    """Pinned host memory for one run at a time, of any plan."""
-
-    def __init__(self, queue: Any) -> None:
-        self._queue = queue
-        self._memory: Array = np.empty(0, np.uint8)
-
-    def take(self, nbytes: int) -> Array:
-        if nbytes > len(self._memory):
-            size = 1 << (nbytes - 1).bit_length()
-            buffer = cl.Buffer(
-                self._queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size
-            )
-            access = cl.map_flags.READ | cl.map_flags.WRITE
-            self._memory = cl.enqueue_map_buffer(self._queue, buffer, access, 0, size, np.uint8)[0]
-        return self._memory[:nbytes]
 
 
 class StagedRun:

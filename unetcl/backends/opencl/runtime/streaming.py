@@ -5,6 +5,7 @@ in kernels/nvidia/only3x3, and transfers.cl in kernels/nvidia/general.
 """
 
 import ctypes
+import math
 import platform
 import sys
 import time
@@ -13,17 +14,19 @@ from collections.abc import Callable
 import numpy as np
 
 from unetcl.backends.opencl.planning.plan import OUTBOX, STREAM
-from unetcl.backends.opencl.runtime.copying import PAGE, copy_for, way_to_stream
+from unetcl.backends.opencl.runtime.copying import LEAST_STREAMED, PAGE, copy_for, way_to_stream
 from unetcl.backends.opencl.runtime.executable import Executable
-from unetcl.backends.opencl.runtime.staging import MOST_PINNED, StagedRun, Staging
+from unetcl.backends.opencl.runtime.pinned import Outbox, Staging
+from unetcl.backends.opencl.runtime.staging import MOST_PINNED, StagedRun
 from unetcl.errors import DeviceError
+from unetcl.graph import Window
 from unetcl.graph.shape import Array, ceil_div
 
 LEAST_COPY = 16 << 10  # pixels of the result
 # Bytes. A result this large comes in so many pieces that the other cores stay awake, and share smaller ones.
 LARGE_RESULT, SHARED_PIECE = 1 << 20, 128 << 10
 NOT_FINITE = 2  # a parcel's receipt
-MOST_RECLAIMED, READ_SECONDS = 512 << 10, 40e-6  # bytes of pixels; from their copy until the GPU has them
+READ_SECONDS = 40e-6  # from a small image's copy until the GPU has it
 LONGEST_WATCH = 0.02  # seconds; after that the driver does the waiting, and reports any fault
 
 
@@ -69,7 +72,7 @@ class StreamedRun(StagedRun):
 
 
 class DeliveredRun(StreamedRun):
-    """The kernel sends all of the output, and the host crops it. Its one call to the driver is the launch."""
+    """Its one call to the driver is the launch. The caller gets the outbox itself, or else a copy."""
 
     @staticmethod
     def suits(executable: Executable) -> bool:
@@ -78,46 +81,70 @@ class DeliveredRun(StreamedRun):
         return bool(parcel and small) and StreamedRun.suits(executable)
 
     def __init__(self, executable: Executable, staging: Staging, pixels: Array) -> None:
-        export, parcel = executable.plan.export, executable.plan.parcel
+        plan, export = executable.plan, executable.plan.export
         assert export
-        batch, _, height, width = export.source.shape
-        dtype, count = np.dtype("f4" if export.threshold is None else "u1"), batch * height * width
-        super().__init__(executable, staging, pixels, PAGE + ceil_div(count, 4) * 4 * dtype.itemsize)
-        self._point(OUTBOX, self._extra.ctypes.data)
-        self._sent, self._shape = self._extra[PAGE : PAGE + count * dtype.itemsize], export.shape
-        top, left, bottom, right = export.window
-        self._window = self._sent.view(dtype).reshape(batch, height, width)[:, top:bottom, left:right]
-        self._parcels, self._parcel = ceil_div(count, parcel), parcel * dtype.itemsize
-        self._receipts, self._blank = self._extra[: self._parcels + 1].data, bytes(self._parcels + 1)
+        sent = export.window if plan.delivers_window else Window.whole(export.source.shape)
+        self._crop = None if sent == export.window else export.window  # that is left to the host
+        self._shape, self._sent_shape = export.shape, (export.source.shape.batch, *sent.size)
+        self._dtype, count = np.dtype("f4" if export.threshold is None else "u1"), math.prod(self._sent_shape)
+        self._nbytes = count * self._dtype.itemsize
+        super().__init__(executable, staging, pixels, PAGE + ceil_div(self._nbytes, PAGE) * PAGE)
+        self._staging, self._own = staging, Outbox(self._extra)
+        self._use(self._own)
+        self._parcels, self._parcel = ceil_div(count, plan.parcel), plan.parcel * self._dtype.itemsize
+        self._blank = bytes(self._parcels + 1)
         # strlen counts the parcels up to the first gap. Other threads get the GIL during the pause.
         self._count, self._pause = ctypes.PyDLL(None).strlen, ctypes.CDLL(None).sched_yield
-        self._address = ctypes.c_void_p(self._extra.ctypes.data)
+
+    def _use(self, outbox: Outbox) -> None:
+        self._point(OUTBOX, outbox.address)
+        self._outbox, self._address = outbox, ctypes.c_void_p(outbox.address)
 
     def _start(self, pixels: Array) -> None:
-        self._receipts[:] = self._blank
+        outbox = (not self._crop and self._staging.lendable(self._nbytes)) or self._own
+        if outbox is not self._outbox:
+            self._use(outbox)
+        outbox.receipts[: len(self._blank)] = self._blank
         super()._start(pixels)
 
     def _finish(self, pixels: Array) -> Array | None:
-        result = np.empty(self._shape, self._window.dtype)
-        source, target = self._sent, result.ravel().view(np.uint8)
-        parcel, parcels, large = self._parcel, self._parcels, len(target) >= LARGE_RESULT
-        # There is nothing else to do. This maps its pages, and brings a small one to this core's cache.
-        target[:: PAGE if large else 1] = 0
-        if len(self._bytes) <= MOST_RECLAIMED:
+        if len(self._bytes) < LEAST_STREAMED:
             self._reclaim()
+        if (outbox := self._outbox) is self._own:
+            result = self._cropped(self._crop) if self._crop else self._copied()
+        else:
+            result = outbox.lend(self._nbytes).view(self._dtype).reshape(self._shape)
+            self._await(self._parcels)
+        return None if NOT_FINITE in outbox.receipts[: self._parcels].tobytes() else result
+
+    def _new_result(self) -> tuple[Array, Array]:
+        """And its bytes. Writing them maps its pages, and brings a small one to this core's cache."""
+        result = np.empty(self._shape, self._dtype)
+        target = result.ravel().view(np.uint8)
+        target[:: PAGE if len(target) >= LARGE_RESULT else 1] = 0
+        return result, target
+
+    def _cropped(self, window: Window) -> Array:
+        (result, _), sent = self._new_result(), self._own.result[: self._nbytes].view(self._dtype)
+        wanted = sent.reshape(self._sent_shape)[:, *window.slices]
+        self._await(self._parcels)
+        result.reshape(wanted.shape)[:] = wanted
+        return result
+
+    def _copied(self) -> Array:
+        """Parcels are copied while later ones are computed."""
+        (result, target), source = self._new_result(), self._own.result[: self._nbytes]
+        parcel, parcels = self._parcel, self._parcels
         done, step = 0, ceil_div(LEAST_COPY * result.itemsize, parcel)
-        if len(target) < len(source):
-            done = self._await(parcels)
-            result.reshape(self._window.shape)[:] = self._window
         while done < parcels:
             there = self._await(min(done + step, parcels))
             arrived = slice(done * parcel, there * parcel)
-            if large:
+            if len(target) >= LARGE_RESULT:
                 copy_for((there - done) * parcel, SHARED_PIECE)(target[arrived], source[arrived])
             else:
                 target[arrived] = source[arrived]
             done = there
-        return None if NOT_FINITE in self._receipts.tobytes() else result
+        return result
 
     def _reclaim(self) -> None:
         """The GPU's reads take the pinned pixels from this core's cache, which halves the next copy's speed.

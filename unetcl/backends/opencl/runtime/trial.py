@@ -11,8 +11,8 @@ from unetcl.backends.opencl.planning import plan as plans
 from unetcl.backends.opencl.planning.plan import Constant, Plan, Program, Table
 from unetcl.backends.opencl.runtime.buffers import GuardedPool
 from unetcl.backends.opencl.runtime.executable import Executable, driver_error
+from unetcl.backends.opencl.runtime.pinned import Staging
 from unetcl.backends.opencl.runtime.programs import Programs
-from unetcl.backends.opencl.runtime.staging import Staging
 from unetcl.backends.opencl.runtime.streaming import quickest_run
 from unetcl.errors import DeviceError
 from unetcl.graph.shape import Array

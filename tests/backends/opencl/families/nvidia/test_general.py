@@ -7,12 +7,14 @@ from tests.backends.opencl.families.nvidia import emulator
 from unetcl.backends.engine import TOLERANCE, RunSpec, wrong_pixels
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.engine import OpenCLEngine
+from unetcl.backends.opencl.families.nvidia.general import transfers
 from unetcl.backends.opencl.planning.family import choose_families
 from unetcl.backends.opencl.planning.hardware import Hardware
+from unetcl.backends.opencl.planning.plan import OUTBOX
 from unetcl.backends.opencl.planning.planner import Planner
 from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.errors import InputError
-from unetcl.graph import Shape, ops
+from unetcl.graph import Shape, Window, ops
 from unetcl.graph.builder import RandomGraph, random_unet
 from unetcl.validate.measure import measure
 from unetcl.validate.selftest import Suite, run_case
@@ -108,6 +110,35 @@ def test_a_network_in_one_launch_matches_numpy(hopper, family, precision, graph,
     assert measure(engine.run(pixels, JOB), expected).passes(tolerance)
     mask = engine.run(pixels, JOB._replace(threshold=0.5))
     assert not wrong_pixels(mask, expected, 0.5, tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.parametrize(
+    ("classes", "threshold", "window"),
+    [
+        (1, None, Window(3, 5, 36, 52)),
+        (1, 0.5, None),
+        (3, 0.5, Window(0, 1, 40, 59)),
+        (11, 0.5, Window(9, 0, 31, 60)),
+    ],
+)
+def test_what_is_delivered_is_what_is_exported(hopper, monkeypatch, precision, classes, threshold, window):
+    monkeypatch.setattr(transfers, "LEAST_PARCELS", 1)  # so that one has several steps
+    net = RandomGraph(2)
+    logits = net.conv(net.input, classes)
+    if classes == 1:
+        net.add(ops.Activation("sigmoid"), logits)
+    engine = OpenCLEngine(net.graph(), hopper(3), precision, families=["wgmma"], guarded=True)
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 40, 60, 2), np.uint8)
+    outbox = np.zeros(1 << 14, np.complex128).view(np.uint8)
+    with engine.bound(pixels.shape, pixels.dtype, JOB._replace(threshold=threshold, window=window)) as bound:
+        index = [arg is OUTBOX for arg in bound.plan.launches[0].args].index(True)
+        bound.kernels[0][0].set_arg(index, np.uint64(outbox.ctypes.data))
+        exported, parcel = bound.run(pixels).ravel(), bound.plan.parcel
+    assert len(set(exported)) > 1
+    np.testing.assert_allclose(outbox[4096:].view(exported.dtype)[: len(exported)], exported, 1e-6)
+    assert outbox[:4096].tobytes().rstrip(b"\0") == b"\1" * -(-len(exported) // parcel)
+    assert not outbox[4096 + exported.nbytes + 15 :].any()
 
 
 def like_resnet():

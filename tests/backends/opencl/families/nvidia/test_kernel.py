@@ -1,5 +1,7 @@
 """The tensor-core kernels themselves, on NVIDIA GPUs. The self-test's cases cover their epilogues."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from unetcl.backends.engine import TOLERANCE, RunSpec
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.engine import OpenCLEngine
 from unetcl.backends.opencl.runtime.devices import select_device
+from unetcl.backends.opencl.runtime.pinned import MOST_LOANS
 from unetcl.backends.opencl.runtime.streaming import DeliveredRun, StreamedRun
 from unetcl.errors import InputError
 from unetcl.graph import Graph, Shape, Window, ops
@@ -79,7 +82,7 @@ def test_a_delivered_result_is_the_downloaded_one_and_stays_the_callers(
     engine_for, threshold, window, monkeypatch
 ):
     graph, job = random_unet(8, 2), RunSpec((1 / 64,) * 3, (-2,) * 3, window=window, threshold=threshold)
-    images = np.random.default_rng(4).integers(0, 256, (3, 7, 164, 700, 3), np.uint8)
+    images = np.random.default_rng(4).integers(0, 256, (MOST_LOANS + 1, 7, 164, 700, 3), np.uint8)
     engine = engine_for(graph)
     found = [engine.run(pixels, job) for pixels in images]
     assert [type(run) for run in engine._prepared.values()] == [DeliveredRun]
@@ -87,6 +90,19 @@ def test_a_delivered_result_is_the_downloaded_one_and_stays_the_callers(
     engine.replan()
     for pixels, result in zip(images, found, strict=True):
         np.testing.assert_array_equal(result, engine.run(pixels, job), strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_gets_a_delivered_result_of_its_own(engine_for):
+    pixels = np.random.default_rng(4).integers(0, 256, (1, 64, 96, 3), np.uint8)
+    result = engine_for(random_unet(8, 2)).run(pixels, RunSpec((1 / 64,), (-2,)))
+    expected = result.copy()
+    if not (child := os.fork()):
+        is_whole = np.array_equal(result, expected)
+        result[:] = -1
+        os._exit(not is_whole)
+    assert os.waitpid(child, 0)[1] == 0
+    np.testing.assert_array_equal(result, expected)
 
 
 def test_a_delivered_result_reports_an_overflow_and_the_next_is_sound(engine_for):

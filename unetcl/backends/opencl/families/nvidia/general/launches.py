@@ -122,7 +122,8 @@ def _complete(launch: Launch, step: Step, visible: list[Memory], plan: Plan, bui
     image_bytes = first.pixels.memory.nbytes if isinstance(first, Import) else 0
     result_bytes = 0
     if isinstance(last, Delivery):
-        plan.parcel, result_bytes = last.parcel, last.pixels * (1 if last.export.threshold is not None else 4)
+        plan.parcel, plan.delivers_window = last.parcel, True
+        result_bytes = last.pixels * (1 if last.export.threshold is not None else 4)
     works = [
         layer
         for layer in step.layers

@@ -88,7 +88,12 @@ DENSE_CARD = _card(
     ("activation", "i4, f4, f4"),
 )
 IMPORT_CARD = _card(*_fields("u8", "pixels unused"), *_fields("i4", "type height width top left"))
-DELIVERY = _card(*_fields("u8", "source unused"), *_fields("u4", "sigmoid mask"), ("threshold", "f4"))
+DELIVERY = _card(
+    *_fields("u8", "source unused"),
+    *_fields("u4", "sigmoid mask"),
+    ("threshold", "f4"),
+    *_fields("u4", "top left height width"),
+)
 BETWEEN = np.dtype("i4, i4, f4, i4")
 
 

@@ -10,7 +10,7 @@ from unetcl.backends.opencl.families.nvidia.general.work import Jobs, Resource, 
 from unetcl.graph.shape import Array
 
 HANDOVER_CYCLES = 2500  # from one job's end to the start of a job that waits for it
-UPLOAD_CYCLES, DOWNLOAD_CYCLES = 0.06, 0.2  # for a byte to come from the host, and to be copied out
+UPLOAD_CYCLES, DOWNLOAD_CYCLES = 0.06, 0.07  # for a byte to come from the host, and to go back
 LAG = 1.8  # jobs by which a reader is queued behind its writer
 COUNTER_WORDS = 8  # a sector to each
 

@@ -112,7 +112,7 @@ class Delivery(NamedTuple):
 
     @property
     def pixels(self) -> int:
-        return self.export.source.shape.batch * math.prod(self.export.source.shape.size)
+        return self.export.source.shape.batch * math.prod(self.export.window.size)
 
     @property
     def parcel(self) -> int:
@@ -123,14 +123,16 @@ class Delivery(NamedTuple):
         return steps * PARCEL_STEP
 
     def describe(self, space: Space) -> Jobs:
-        source, _, sigmoid, threshold, _ = self.export
+        source, window, sigmoid, threshold, _ = self.export
         fields = {"ring": space.build.workspace(), "channels": source.shape.channels, **tensor_fields(source)}
         form = {"sigmoid": sigmoid, "mask": threshold is not None, "threshold": threshold or 0}
-        card = filled(records.DELIVERY, source=space.address(source.memory), **form)
+        place = {"top": window.top, "left": window.left, "height": window.height, "width": window.width}
+        card = filled(records.DELIVERY, source=space.address(source.memory), **form, **place)
         record = space.record([filled(records.LAYER, kind=records.DELIVER, **fields), card])
         first = np.arange(0, self.pixels, self.parcel)
         count, parcels = np.minimum(self.parcel, self.pixels - first), np.arange(len(first))
         jobs = filled(records.JOB, len(first), image=parcels, first=first, count=count, **record)
-        reads = [(source.memory, first // source.shape.width, (first + count - 1) // source.shape.width)]
+        image, row = np.divmod(np.stack([first, first + count - 1]) // window.width, window.height)
+        top, bottom = image * source.shape.height + window.top + row
         space.paths.add("delivery")
-        return Jobs(jobs, parcels, reads, {}, 0, JOB_CYCLES)
+        return Jobs(jobs, parcels, [(source.memory, top, bottom)], {}, 0, JOB_CYCLES)
