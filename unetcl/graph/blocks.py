@@ -181,12 +181,12 @@ class MapBlock:
 
     A pool or a resize has one source, and acts on rows and columns; a volume's pool also has a `depth`.
     A binary op has two sources, which may be upsampled. An axis of length 1 is repeated, in a volume only
-    the channels.
+    the channels. A concatenation has any number, all as they are stored.
     """
 
     node: Node  # that has the op; or else the last
     name: str  # of the output
-    op: ops.Binary | ops.Pool | ops.Resize | None
+    op: ops.Binary | ops.Concat | ops.Pool | ops.Resize | None
     sources: tuple[Operand, ...]
     shape: Shape
     slices: int  # in a sample

@@ -133,6 +133,8 @@ class _Fuser:
         shape, operands = self.shapes[last.name], self.operands
         whole = operands.operand(last.name, 0, True)
         alone = MapBlock(last, last.name, None, (whole,), shape.stacked, shape.depth)
+        if isinstance(last.op, ops.Concat):
+            yield replace(alone, op=last.op, sources=tuple(map(operands.plain, last.inputs)))
         ends: list[tuple[Node, Nonlinearity | None]] = [(last, None)]
         if isinstance(last.op, Nonlinearity) and self._only_reader(last.inputs[0]):
             ends = [(self.graph[last.inputs[0]], last.op)]

@@ -42,7 +42,11 @@ class Operands:
     def readings(self, name: str) -> list[tuple[Operand, ...]]:
         """The tensor as a concatenation of operands, with the most work done on loading first."""
         upsampled = (3, 2, 0)[self.shapes[name].rank < 3 :]
-        ways = [self._parts(name, axes, lazily) for lazily in (True, False) for axes in upsampled]
+        node = self.graph[name]
+        outer = node.inputs if isinstance(node.op, ops.Concat) else (name,)
+        ways = [self._parts(name, axes, True) for axes in upsampled]
+        ways += [tuple(self.operand(each, axes, True) for each in outer) for axes in upsampled]
+        ways += [self._parts(name, axes, False) for axes in upsampled]
         return list(dict.fromkeys([*ways, (self.plain(name),)]))
 
     def plain(self, name: str) -> Operand:

@@ -162,6 +162,17 @@ def dense(net: RandomGraph, inputs: tuple[int, ...], activation: Nonlinear = REL
     return subject
 
 
+def grown(net: RandomGraph, layers: int, last: int = 8) -> str:
+    """DenseNet's block: each layer reads all before it. Then they are joined again, in another order."""
+    features = [net.conv(net.input, 16)]
+    for width in *[8] * layers, last:
+        x = net.add(ops.Concat(), *features)
+        features.append(subject := net.conv(net.relu(net.batch_norm(x)), width))
+    joined = net.add(ops.Concat(), features[1], features[1], net.add(ops.Concat(), *features))
+    net.conv(_norm(net, joined, RELU), 2)
+    return subject
+
+
 def resampled(net: RandomGraph, op: ops.Op, norm: bool = False) -> str:
     """A pool or a resize between two convolutions."""
     subject = net.conv(net.input, 19)
@@ -229,6 +240,7 @@ def _gates() -> Iterator[Case]:
 def _maps(full: bool) -> Iterator[Case]:
     yield case_of("map", ODD, dense, inputs=(32, 16, 16))
     yield case_of("map", ODD, dense, inputs=(5, 8, 3, 12, 7), activation="prelu", kernel=(1, 1))
+    yield case_of("map", ODD, grown, layers=4, last=5)
     pools = ops.Pool("max", (3, 3), (2, 2), (1, 1, 1, 1)), ops.Pool("average", (2, 3), (1, 2), (0, 1, 1, 1))
     resizes = ops.Resize("linear", rule="align_corners"), ops.Resize("nearest", (3.0, 1.5))
     for op in *pools, *resizes:

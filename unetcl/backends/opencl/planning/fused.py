@@ -22,9 +22,9 @@ _GROUPS_PER_UNIT = 12  # that keep a GPU's memory busy
 
 
 def takes(block: MapBlock) -> bool:
-    """A resize with nothing before or after it is quicker by its own kernel."""
+    """A concatenation has its own kernel, and a resize with nothing round it is quicker by its own."""
     if not isinstance(block.op, ops.Resize):
-        return not block.depth
+        return not (block.depth or isinstance(block.op, ops.Concat))
     fuses = block.sources[0].prologue or block.activation or block.scaling
     return bool(fuses) and block.op.mode in ("nearest", "linear")
 

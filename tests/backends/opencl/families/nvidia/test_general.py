@@ -7,7 +7,7 @@ from tests.backends.opencl.families.nvidia import emulator
 from unetcl.backends.engine import TOLERANCE, RunSpec, wrong_pixels
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.families.nvidia.general import transfers
+from unetcl.backends.opencl.families.nvidia.general import launches, transfers
 from unetcl.backends.opencl.planning.family import choose_families
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.plan import OUTBOX
@@ -16,6 +16,7 @@ from unetcl.backends.opencl.runtime.devices import select_device
 from unetcl.errors import InputError
 from unetcl.graph import Shape, Window, ops
 from unetcl.graph.builder import RandomGraph, random_unet
+from unetcl.validate.fusion_cases import grown
 from unetcl.validate.measure import measure
 from unetcl.validate.selftest import Suite, run_case
 
@@ -139,6 +140,37 @@ def test_what_is_delivered_is_what_is_exported(hopper, monkeypatch, precision, c
     np.testing.assert_allclose(outbox[4096:].view(exported.dtype)[: len(exported)], exported, 1e-6)
     assert outbox[:4096].tobytes().rstrip(b"\0") == b"\1" * -(-len(exported) // parcel)
     assert not outbox[4096 + exported.nbytes + 15 :].any()
+
+
+def run_in_launches(graph, device, precision, size):
+    """The plan, after a check of its result."""
+    engine = OpenCLEngine(graph, device, precision, families=["wgmma"], guarded=True)
+    pixels = np.random.default_rng(0).integers(0, 256, (*size, graph.input_channels), np.uint8)
+    assert measure(engine.run(pixels, JOB), NumpyEngine(graph).run(pixels, JOB)).passes(TOLERANCE[precision])
+    return engine.planner.tuned(pixels.shape, pixels.dtype, JOB)
+
+
+@pytest.mark.parametrize(("precision", "size"), [("fp16", (2, 9, 20)), ("fp32", (1, 3, 6, 10))])
+def test_a_dense_block_is_one_launch(hopper, precision, size):
+    grown(net := RandomGraph(2, rank=len(size) - 1), layers=12, last=5)
+    plan = run_in_launches(net.graph(), hopper(5), precision, size)
+    assert [launch.family for launch in plan.launches] == ["wgmma", "plain"]
+    assert "concatenation in place" in plan.paths["wgmma"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_concatenations_that_share_parts_match_numpy_wherever_launches_end(hopper, monkeypatch, seed):
+    rng, net = np.random.default_rng(seed), RandomGraph(8)
+    monkeypatch.setattr(launches, "MOST_VISIBLE", rng.choice([3, 4, 10]))
+    monkeypatch.setattr(launches, "MOST_PRODUCTS", rng.choice([2e5, 1e10]))
+    tensors = [net.input, net.conv(net.input, 16)]
+    for _ in range(5):
+        parts = tensors[:4] if rng.random() < 0.3 else rng.choice(tensors, rng.integers(2, 4)).tolist()
+        joined = net.add(ops.Concat(), *parts, *tensors[-1:] * int(rng.integers(2)))
+        squared = net.add(ops.Binary("multiply"), joined, net.add(ops.Activation("tanh"), joined))
+        tensors += joined, net.conv(squared, rng.choice([8, 8, 16, 5]), (1, 1))
+    net.conv(net.add(ops.Concat(), *tensors[3::2]), 2)
+    assert "wgmma" in run_in_launches(net.graph(), hopper(3), "fp32", (2, 10, 12)).paths
 
 
 def like_resnet():
@@ -278,11 +310,11 @@ def test_a_decoder_that_fits_its_skips_is_one_launch_where_they_fit_already(rank
     net.conv(net.add(ops.Concat(), skip, net.add(ops.Pad((0, 0) * rank), x, skip)), 2, (1,) * rank)
     planner = Planner(net.graph(), HOPPER, "fp16", choose_families(HOPPER, "fp16", ["wgmma"]))
 
-    def launches(side):
+    def count(side):
         plan = planner.tuned((1, *[side] * rank, 1), np.uint8, JOB._replace(threshold=0.5))
         return sum(launch.family == "wgmma" for launch in plan.launches)
 
-    assert (launches(16), launches(17)) == (1, 2)
+    assert (count(16), count(17)) == (1, 2)
 
 
 @BUILDS

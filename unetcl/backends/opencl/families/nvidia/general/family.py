@@ -14,6 +14,7 @@ from unetcl.backends.opencl.families.nvidia.general.cost import tile_shapes
 from unetcl.backends.opencl.families.nvidia.general.lowering import Lowering
 from unetcl.backends.opencl.families.nvidia.general.maps import Map, can_map
 from unetcl.backends.opencl.families.nvidia.general.packing import beyond_slope
+from unetcl.backends.opencl.families.nvidia.general.parts import are_whole_planes, parts_of
 from unetcl.backends.opencl.families.nvidia.general.scalings import can_finish, finishing
 from unetcl.backends.opencl.families.nvidia.general.sums import Sum
 from unetcl.backends.opencl.families.nvidia.general.tiling import TileShape
@@ -29,6 +30,7 @@ from unetcl.graph.builder import RandomGraph
 
 MOST_TAPS = 1024  # of a kernel's rows and columns, and phases of a transposed one
 MOST_PHASES = 16  # on an axis
+MOST_SPREAD = 2  # sources that share out one batch norm. More are quicker read whole, as parts.py lays them.
 
 
 class GeneralFamily(Family):
@@ -58,6 +60,9 @@ class GeneralFamily(Family):
         if block.head or any(prologue and beyond_slope(prologue.activation) for prologue in prologues):
             return False
         if len({*block.inputs, *block.scalings}) + 2 > launches.MOST_VISIBLE:
+            return False
+        spread = sum(bool(source.prologue and not source.prologue.scaling) for source in block.sources)
+        if spread > MOST_SPREAD and are_whole_planes(block.sources):
             return False
         if (conv.groups > 1 and len(block.sources) > 1) or (block.scaling and not can_finish(block.scaling)):
             return False
@@ -99,14 +104,19 @@ class GeneralFamily(Family):
         self._add(plan, convolution, block.scaling)
 
     def accepts_map(self, step: MapBlock | Scaling) -> bool:
-        return (
-            can_finish(step) if isinstance(step, Scaling) else not step.scaling and can_map(step, self.build)
-        )
+        if isinstance(step, Scaling):
+            return can_finish(step)
+        if isinstance(step.op, ops.Concat):
+            return not step.scaling and are_whole_planes(step.sources)
+        return not step.scaling and can_map(step, self.build)
 
     def emit_map(self, step: MapBlock | Scaling, plan: Plan) -> None:
         sources = [plan.input(name, self._layout) for name in step.inputs]
         if isinstance(step, Scaling):
             self._add(plan, Sum(step, sources[0]), step)
+        elif isinstance(step.op, ops.Concat):
+            for part in parts_of(step, sources, plan.output(step.name, self._layout)):
+                self._add(plan, part, None)
         else:
             scalings = {scaling: plan.scaling(scaling) for scaling in step.scalings}
             self._add(plan, Map(step, sources, scalings, plan.output(step.name, self._layout)), None)
@@ -123,11 +133,17 @@ class GeneralFamily(Family):
         launches.join(plan, self.build, stepwise)
 
     def trials(self, plan: Plan) -> Iterator[Trial]:
-        """The import, a norm and the delivery, in one launch."""
+        """The import, a norm, a concatenation and the delivery, in one launch."""
         net, ones = RandomGraph(3), np.ones(16, np.float32)
         normed = net.add(ops.GroupNorm(ones, ones, 16), net.conv(net.input, 16))
         net.conv(net.relu(normed), 1, (1, 1))
         yield Trial(net.graph())
+        if "concatenation in place" in plan.paths[self.name]:
+            net = RandomGraph(3)
+            first = net.conv(net.input, 8)
+            joined = net.add(ops.Concat(), first, net.conv(first, 16), first)
+            net.conv(net.add(ops.Pool("max", (2, 2), (2, 2)), joined), 1, (1, 1))
+            yield Trial(net.graph())
 
 
 class WgmmaFamily(GeneralFamily):

@@ -7,6 +7,7 @@ import numpy as np
 
 from unetcl.backends.opencl.families.nvidia.general.build import Build
 from unetcl.backends.opencl.families.nvidia.general.convolution import Convolution
+from unetcl.backends.opencl.families.nvidia.general.parts import place_parts
 from unetcl.backends.opencl.families.nvidia.general.records import ARENA, BUFFERS, FIRST_SET
 from unetcl.backends.opencl.families.nvidia.general.scalings import Norm
 from unetcl.backends.opencl.families.nvidia.general.schedule import during_copies, queue
@@ -36,10 +37,12 @@ class Step(NamedTuple):
 
     @property
     def memories(self) -> tuple[list[Memory], list[Memory]]:
-        return (
-            [memory for layer in self.layers for memory in layer.memories[0]],
-            [memory for layer in self.layers for memory in layer.memories[1]],
-        )
+        """Those that it reads before it writes them, and those that it writes."""
+        read, written = dict[Memory, None](), dict[Memory, None]()
+        for inputs, outputs in (layer.memories for layer in self.layers):
+            read.update((memory, None) for memory in inputs if memory not in written)
+            written.update(dict.fromkeys(outputs))
+        return list(read), list(written)
 
 
 def join(plan: Plan, build: Build, stepwise: bool) -> None:
@@ -74,8 +77,7 @@ def _memories(launch: Launch) -> list[Memory]:
 def _visible(step: Step, stop: int, last_use: dict[Memory, int]) -> list[Memory]:
     """What these layers share with earlier launches, or with those from `stop` on."""
     read, written = step.memories
-    own = set(written)
-    return [*dict.fromkeys(m for m in read if m not in own), *(m for m in written if last_use[m] >= stop)]
+    return list(dict.fromkeys([*read, *(memory for memory in written if last_use[memory] >= stop)]))
 
 
 def _end_of_run(plan: Plan, start: int, last_use: dict[Memory, int]) -> int:
@@ -88,15 +90,15 @@ def _end_of_run(plan: Plan, start: int, last_use: dict[Memory, int]) -> int:
         if launch.program != plan.launches[start].program:
             break
         read, written = launch.args[0].memories
-        own.update(written)
         inputs.update(set(read) - own)
-        room -= sum(memory.nbytes for memory in written)
+        room -= sum(memory.nbytes for memory in set(written) - own)
+        own.update(written)
         for layer in launch.args[0].layers:
             if isinstance(layer, Convolution):
                 weights, products = weights - layer.lowering.units, products - layer.lowering.products
         if min(room, weights, products) < 0:
             break
-        if len(inputs) + sum(last_use[memory] >= stop for memory in own) <= MOST_VISIBLE:
+        if len(inputs.union(memory for memory in own if last_use[memory] >= stop)) <= MOST_VISIBLE:
             best = stop
     return best
 
@@ -126,7 +128,7 @@ def _complete(launch: Launch, step: Step, visible: list[Memory], plan: Plan, bui
         result_bytes = last.pixels * (1 if last.export.threshold is not None else 4)
     works = [
         layer
-        for layer in step.layers
+        for layer in place_parts(step.layers, space)
         if not (isinstance(layer, Norm) and is_inline(layer.scaling) and layer.output not in visible)
     ]
     cycles = [each.cycles(space.multiprocessors) if isinstance(each, Convolution) else 0 for each in works]

@@ -250,4 +250,4 @@ class Map(NamedTuple):
                 "counted": (-above, -left, shape.height + below, shape.width + right),
                 "window": (*op.kernel, *op.stride),
             }
-        return {"op": 1 + BINARY_KINDS.index(op.kind) if op else COPY}
+        return {"op": 1 + BINARY_KINDS.index(op.kind) if isinstance(op, ops.Binary) else COPY}

@@ -55,7 +55,8 @@ def queue(layers: Sequence[Jobs], space: Space, image_bytes: int, result_bytes: 
         waits = [np.empty((0, 3), np.int64)]  # band, counter, count
         if index == 0 and image_bytes:
             waits.append(np.stack([layer.bands, jobs["partials_counter"], jobs["partials"]], 1)[1:])
-        for resource, first, last in layer.reads:
+        reads = ((piece, top, end) for whole, top, end in layer.reads for piece in space.written_as(whole))
+        for resource, first, last in reads:
             if writer := writers.get(resource):
                 first, last = writer.counters[writer.bands[0, first]], writer.counters[writer.bands[1, last]]
                 time = np.maximum(time, writer.finished[last])

@@ -82,7 +82,8 @@ class Space:
         self.state_words = TICKET_WORDS
         self.totals_at: dict[Scaling, int] = {}
         self.paths: set[str] = set()
-        self._addresses = {memory: number << 56 for number, memory in enumerate(visible, ARENA + 1)}
+        self.pieces: dict[Resource, list[Memory]] = {}  # of each concatenation, which layers write apart
+        self.addresses = {memory: number << 56 for number, memory in enumerate(visible, ARENA + 1)}
 
     def cycles(self, jobs: int, job_cycles: float) -> tuple[float, float]:
         """Of a layer, and of each of its jobs."""
@@ -90,10 +91,16 @@ class Space:
 
     def address(self, memory: Memory) -> int:
         """Layers of one launch overlap in time, so the tensors in its arena share no memory."""
-        if memory not in self._addresses:
-            self._addresses[memory] = ARENA << 56 | self.arena_bytes
+        if memory not in self.addresses:
+            self.addresses[memory] = ARENA << 56 | self.arena_bytes
             self.arena_bytes += ceil_div(memory.nbytes, 256) * 256
-        return self._addresses[memory]
+        return self.addresses[memory]
+
+    def written_as(self, resource: Resource) -> list[Resource]:
+        """Itself, or else the pieces of a concatenation."""
+        if resource not in self.pieces:
+            return [resource]
+        return [inner for piece in self.pieces[resource] for inner in self.written_as(piece)]
 
     def table(self, *parts: Array) -> int:
         """Where they start. Each is padded to whole units."""
