@@ -91,6 +91,7 @@ def _in_child() -> None:
         place = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(len(pages))
         ctypes.CDLL(None).mmap(*place, access, private | _MAP_FIXED, -1, ctypes.c_long(0))
         pages[:] = copy
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pages))  # freeing them would call the driver, and hang
     _forking.copies = []
 
 
