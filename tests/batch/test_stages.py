@@ -91,14 +91,14 @@ def test_several_devices_share_the_work(device, monkeypatch):
     ran, both = [], threading.Event()
     for engine in NumpyEngine, OpenCLEngine:
 
-        def run(self, pixels, job, run=engine.run):
+        def submit(self, pixels, job, submit=engine.submit):
             ran.append(self.kind)
             if len(set(ran)) == 2:
                 both.set()
             assert both.wait(120)  # so the other device must be working meanwhile
-            return run(self, pixels, job)
+            return submit(self, pixels, job)
 
-        monkeypatch.setattr(engine, "run", run)
+        monkeypatch.setattr(engine, "submit", submit)
     assert len(report("in", "--device", device)["devices"]) == 2
     assert_masks({name: read(f"one/{name}") for name in listing("one") if name != "run.json"})
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from unetcl.graph import ops
 from unetcl.graph.graph import Node
+from unetcl.graph.outliers import is_clip
 from unetcl.graph.shape import Array, Shape
 
 # What a block may have beyond the basics. A kernel family is offered only what it lists.
@@ -107,6 +108,7 @@ class ConvBlock:
     scaling: Scaling | None = None  # also compute this, from the output. There is then no pool or head.
     depth: Depth | None = None
     volume_weights: Array | None = None  # with a depth
+    before_clip: bool = False  # its pixels reach a clip that a convolution follows
 
     @property
     def name(self) -> str:
@@ -160,6 +162,12 @@ class ConvBlock:
     def is_same_3x3(self) -> bool:
         """Whether this is the U-Net's usual convolution: dense, 3×3, and keeping the size."""
         return is_dense(self.conv, (3, 3)) and self.pads == (1, 1, 1, 1)
+
+    @property
+    def loses_outliers(self) -> bool:
+        """Whether it reads values that no clip has bounded yet, and one bounds its results."""
+        clipped = self.before_clip or is_clip(self.activation)
+        return clipped and not all(source.clipped for source in self.sources)
 
     def weights(self) -> Array:
         """[out][in / groups][depth taps, in a volume][rows][columns]"""

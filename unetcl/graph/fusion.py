@@ -7,6 +7,7 @@ from unetcl.graph import ops
 from unetcl.graph.blocks import ConvBlock, Depth, MapBlock, Nonlinearity, Operand, Scaling, Step, is_dense
 from unetcl.graph.graph import Graph, Node
 from unetcl.graph.operands import Operands, as_affine
+from unetcl.graph.outliers import before_inner_clips
 from unetcl.graph.shape import Shape
 
 
@@ -79,6 +80,7 @@ class _Fuser:
         self.order = {node.name: index for index, node in enumerate(graph)}
         self.taken: set[str] = set()
         self.operands = Operands(graph, shapes, self.taken)
+        self.before_clips = before_inner_clips(graph)
 
     def conv_blocks(self, node: Node) -> Iterator[ConvBlock]:
         """Every block that this convolution can start, the largest first."""
@@ -167,7 +169,10 @@ class _Fuser:
         """The bare convolution, then the same with one more node each time."""
         assert isinstance(node.op, ops.Conv | ops.ConvTranspose)
         source, shape = self.operands.plain(node.inputs[0]), self.shapes[node.name]
-        blocks = [ConvBlock((node.name,), node.op, (source,), source.shape, shape.stacked)]
+        before_clip = node.name in self.before_clips
+        blocks = [
+            ConvBlock((node.name,), node.op, (source,), source.shape, shape.stacked, before_clip=before_clip)
+        ]
         if shape.rank == 3:
             blocks = [replace(blocks[0], **_flat(node, self.shapes[source.name], shape))]  # type: ignore[arg-type]
         while (reader := self._only_reader(blocks[-1].output)) and (

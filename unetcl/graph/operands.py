@@ -8,6 +8,7 @@ import numpy as np
 from unetcl.graph import ops
 from unetcl.graph.blocks import Dense, Nonlinearity, Operand, Prologue, Scaling, is_dense
 from unetcl.graph.graph import Graph, Node
+from unetcl.graph.outliers import is_clip
 from unetcl.graph.shape import Shape
 
 MOST_DENSE = 2  # layers in a gate
@@ -15,10 +16,6 @@ MOST_DENSE = 2  # layers in a gate
 
 def as_affine(op: ops.Op) -> ops.Affine | None:
     return op.as_affine() if isinstance(op, ops.BatchNorm) else op if isinstance(op, ops.Affine) else None
-
-
-def is_clip(op: ops.Op | None) -> bool:
-    return isinstance(op, ops.Activation) and op.kind == "clip"
 
 
 class Operands:

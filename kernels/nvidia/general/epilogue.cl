@@ -81,6 +81,8 @@ INLINE void add_partials(const Worker *w, float *sums, uint rows) {
 // The code of most activations is long, so the sums take turns at one copy of it.
 INLINE void activate_sums(float *sums, uint rows, Activation activation) {
     if (activation.kind == SWISH) EACH_SUM(sums[i] = quick_swish(sums[i]))
+    else if (activation.kind == CLIP) EACH_SUM(sums[i] = clipped(sums[i], activation.alpha, activation.beta))
+    else if (activation.kind == HARD_SWISH) EACH_SUM(sums[i] *= clipped(activation.alpha * sums[i] + activation.beta, 0.0f, 1.0f))
     else ROLLED for (uint row = 0; row < rows; row += 2) {
         Plane x;
         EACH(n, MOST_ROWS / 2) EACH(i, 8) x.at[i] = n == 0 || row == 2 * n ? sums[8 * n + i] : x.at[i];

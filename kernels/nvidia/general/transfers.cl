@@ -75,58 +75,45 @@ INLINE void import_rows(Worker *w, uint2 wait, ulong stream) {
     }
 }
 
-#define PIXELS_TOGETHER (HALF ? 8 : 4)  // of a thread
-
 // Where the result's nth pixel lies in a plane.
 INLINE uint in_source(const local Layer *layer, const local Delivery *d, uint n) {
     const uint row = n / d->width, image = row / d->height;
     return (image * layer->height + d->top + row - image * d->height) * layer->width + d->left + n - row * d->width;
 }
 
-// The results of some pixels from `first` on, into `staged`. Returns NaN unless they are finite.
-INLINE float stage_results(const Worker *w, local uchar *staged, uint first, uint stop) {
+// A mask, or the values of one channel. The job's `image` is its parcel, and `first` that parcel's first pixel.
+INLINE void deliver_parcel(Worker *w, uint2 wait, ulong outbox) {
     const local Layer *layer = LAYER(w);
     const local Delivery *d = (const local Delivery *)LAYOUT(w);
-    const uint channels = warp_uniform(layer->channels);
-    uint at[PIXELS_TOGETHER], classes[PIXELS_TOGETHER];
-    float best[PIXELS_TOGETHER], check = 0.0f;
-    EACH(i, PIXELS_TOGETHER) at[i] = MIN(first + i * THREADS + w->id, stop - 1), classes[i] = 0, best[i] = -INFINITY;
-    if (d->height != layer->height || d->width != layer->width) EACH(i, PIXELS_TOGETHER) at[i] = in_source(layer, d, at[i]);
-    ROLLED for (uint plane = 0; 8 * plane < channels; plane++) {
-        Pixel pixels[PIXELS_TOGETHER];
-        EACH(i, PIXELS_TOGETHER) pixels[i] = ((const global Pixel *)d->source)[(ulong)plane * layer->pixels + at[i]];
-        EACH(c, 8) {
-            if (c && 8 * plane + c >= channels) break;
-            EACH(i, PIXELS_TOGETHER) {
-                const Plane v = {decoded(pixels[i])};
-                check += v.at[c] * 0.0f;
-                if (v.at[c] > best[i]) best[i] = v.at[c], classes[i] = 8 * plane + c;
-            }
-        }
-    }
-    if (d->sigmoid) EACH(i, PIXELS_TOGETHER) best[i] = 1.0f / (1.0f + exp(-best[i]));
-    if (channels == 1) EACH(i, PIXELS_TOGETHER) classes[i] = best[i] > d->threshold;
-    if (d->mask) EACH(i, PIXELS_TOGETHER) staged[i * THREADS + w->id] = classes[i];
-    else EACH(i, PIXELS_TOGETHER) ((local float *)staged)[i * THREADS + w->id] = best[i];
-    return check;
-}
-
-// A mask, or the values of one channel. The job's `image` is its parcel, and `first` that parcel's first pixel.
-// They pass through local memory, so that a warp both reads and writes whole lines.
-INLINE void deliver_parcel(Worker *w, uint2 wait, ulong outbox) {
-    enum { STEP = PIXELS_TOGETHER * THREADS };
-    local uint4 *const staged = w->memory + LAYER(w)->ring.start;
-    local uint *receipt = (local uint *)staged + STEP;
-    const uint stop = JOB(w)->first + JOB(w)->count, size = ((const local Delivery *)LAYOUT(w))->mask ? 1 : 4;
+    local uint *receipt = (local uint *)(w->memory + layer->ring.start);
+    const uint stop = JOB(w)->first + JOB(w)->count, channels = layer->channels;
+    const bool crops = d->height != layer->height || d->width != layer->width;
     if (w->id == 0) *receipt = FINITE;
     await_inputs(w, outbox ? wait : (uint2)0);
-    ask_for_job(w);
-    ROLLED for (uint first = JOB(w)->first; outbox && first < stop; first += STEP) {
-        if (stage_results(w, (local uchar *)staged, first, stop) != 0.0f) *receipt = NOT_FINITE;
-        sync_threads();
-        global uint4 *to = (global uint4 *)(outbox + RECEIPTS + (ulong)first * size);
-        ROLLED for (uint i = w->id; 16 * i < MIN(stop - first, STEP) * size; i += THREADS) to[i] = staged[i];
-        sync_threads();
+    float check = 0.0f;
+    _Pragma("unroll 2") for (uint first = JOB(w)->first + 4 * w->id; outbox && first < stop; first += 4 * THREADS) {
+        float best[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+        uint classes[4] = {0, 0, 0, 0}, at[4];
+        EACH(i, 4) at[i] = MIN(first + i, stop - 1);
+        if (crops) EACH(i, 4) at[i] = in_source(layer, d, at[i]);
+        ROLLED for (uint plane = 0; plane < layer->planes; plane++) {
+            Pixel pixels[4];
+            EACH(i, 4) pixels[i] = ((const global Pixel *)d->source)[(ulong)plane * layer->pixels + at[i]];
+            EACH(i, 4) {
+                const Plane v = {decoded(pixels[i])};
+                EACH(c, 8) if (8 * plane + c < channels) {
+                    check += v.at[c] * 0.0f;
+                    if (v.at[c] > best[i]) best[i] = v.at[c], classes[i] = 8 * plane + c;
+                }
+            }
+        }
+        if (d->sigmoid) EACH(i, 4) best[i] = 1.0f / (1.0f + exp(-best[i]));
+        if (channels == 1) EACH(i, 4) classes[i] = best[i] > d->threshold;
+        if (d->mask) *(global uint *)(outbox + RECEIPTS + first) = classes[0] | classes[1] << 8 | classes[2] << 16 | classes[3] << 24;
+        else *(global float4 *)(outbox + RECEIPTS + 4 * (ulong)first) = (float4)(best[0], best[1], best[2], best[3]);
     }
+    if (check != 0.0f) *receipt = NOT_FINITE;
+    ask_for_job(w);
+    sync_threads();
     if (outbox && w->id == THREADS - 1) tell_host(outbox + JOB(w)->image, *receipt);
 }

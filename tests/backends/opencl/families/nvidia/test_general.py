@@ -124,7 +124,7 @@ def test_a_network_in_one_launch_matches_numpy(hopper, family, precision, graph,
     ],
 )
 def test_what_is_delivered_is_what_is_exported(hopper, monkeypatch, precision, classes, threshold, window):
-    monkeypatch.setattr(transfers, "LEAST_PARCELS", 1)  # so that one has several steps
+    monkeypatch.setattr(transfers, "LEAST_PARCELS", 1)  # so that a thread has several turns
     net = RandomGraph(2)
     logits = net.conv(net.input, classes)
     if classes == 1:
@@ -332,3 +332,17 @@ def test_a_narrow_layer_pools_in_every_tiling(hopper, family, precision, width, 
         assert measure(engine.apply_block(block, chosen, tensors)[pool], tensors[pool]).passes(
             TOLERANCE[precision]
         )
+
+
+def test_fp32_carries_large_values_to_a_clip_within_the_tolerance(hopper):
+    net = RandomGraph(16)
+    conv = net.conv(net.input, 32, (1, 1))
+    net.conv(net.add(ops.Activation("clip", 0, 6), net.add(ops.Binary("maximum"), conv, conv)), 8, (1, 1))
+    graph = net.graph()
+    graph[conv].op.weights[:] -= graph[conv].op.weights.mean(1, keepdims=True)  # so the offset cancels
+    pixels = np.random.default_rng(0).normal(300, 2, (1, 16, 16, 16)).astype(np.float32)
+    first, last = (node.op for node in graph if isinstance(node.op, ops.Conv))
+    hidden = (pixels.astype(np.float64) @ first.weights[..., 0, 0].T + first.bias).clip(0, 6)
+    exact = hidden @ last.weights[..., 0, 0].T + last.bias
+    found = OpenCLEngine(graph, hopper(3), families=["wgmma"]).run(pixels, RunSpec())
+    assert measure(found, exact).passes(TOLERANCE["fp32"])

@@ -1,11 +1,11 @@
 """The kernel family for processors: the launches of kernels/cpu."""
 
 import copy
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
-from unetcl.backends.opencl.families.cpu import chains, direct, launch, outliers, pixels, scatter, winograd
+from unetcl.backends.opencl.families.cpu import chains, direct, launch, pixels, scatter, winograd
 from unetcl.backends.opencl.families.cpu.arguments import MAX_SOURCES
 from unetcl.backends.opencl.families.cpu.tile import wide_tile
 from unetcl.backends.opencl.planning import terms
@@ -47,7 +47,6 @@ def usual_programs(hardware: Hardware) -> UsualPrograms:
 class CpuFamily(Family):
     name = "cpu"
     features = frozenset({"depth", "prelu", "prologue", "residual prologue", "scaling"})
-    _before_clips: Set[str] = frozenset()
     _widest = 0
 
     def runs_here(self) -> bool:
@@ -60,13 +59,11 @@ class CpuFamily(Family):
 
     def for_graph(self, graph: Graph) -> Family:
         family = copy.copy(self)
-        family._before_clips = outliers.before_inner_clips(graph)
         family._widest = max(_widths(graph), default=0)
         return family
 
     def _kernel(self, block: ConvBlock) -> ModuleType | None:
-        exact = outliers.loses_outliers(block, self._before_clips)
-        if winograd.accepts(block, self.hardware) and not exact:
+        if winograd.accepts(block, self.hardware) and not block.loses_outliers:
             return scatter if scatter.accepts(block, self._widest) else winograd
         return direct if direct.accepts(block) else None
 

@@ -99,9 +99,11 @@ class Lowering:
     def shares(self, source: int) -> tuple[Share, ...]:
         """In fp32 an image is multiplied twice: by its weights' leading bits, which bf16 holds exactly, and
         by the rest. Its pixels are so alike that the sums mostly cancel, and every later layer magnifies what
-        they lose. This one layer would make most of a deep network's error."""
+        they lose. This one layer would make most of a deep network's error. So would those that carry
+        large values to a clip."""
         image = self.operands[source].shape.channels <= IMAGE_CHANNELS < self.block.shape.channels
-        return ("leading bits", "rest") if image and not self.build.half else ("all",)
+        twice = image or (self.block.loses_outliers and not self.is_residual(source))
+        return ("leading bits", "rest") if twice and not self.build.half else ("all",)
 
     def _depth_of(self, source: int) -> Axis:
         return (

@@ -1,13 +1,14 @@
-"""Where Winograd's rounding would show.
+"""Where a kernel's rounding would show.
 
-A tile's rounding errors follow its largest input. They stand out once a clip has taken the large values away.
+Rounding errors follow the largest input. They stand out once a clip has taken the large values away.
 """
 
-from collections.abc import Container
+from unetcl.graph import ops
+from unetcl.graph.graph import Graph
 
-from unetcl.graph import Graph, ops
-from unetcl.graph.blocks import ConvBlock
-from unetcl.graph.operands import is_clip
+
+def is_clip(op: ops.Op | None) -> bool:
+    return isinstance(op, ops.Activation) and op.kind == "clip"
 
 
 def before_inner_clips(graph: Graph) -> set[str]:
@@ -24,9 +25,3 @@ def before_inner_clips(graph: Graph) -> set[str]:
         if reaches and not isinstance(node.op, ops.GlobalPool):
             found.update(node.op.operands(node.inputs))
     return found
-
-
-def loses_outliers(block: ConvBlock, before_clips: Container[str]) -> bool:
-    """Whether the block reads values that no clip has bounded yet, and one bounds its results."""
-    clipped = is_clip(block.activation) or block.name in before_clips
-    return clipped and not all(source.clipped for source in block.sources)
