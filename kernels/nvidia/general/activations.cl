@@ -1,6 +1,9 @@
 // The activations that are more than a slope, on eight values. The common ones are unrolled.
 #include "nvidia/general/ptx.cl"
 
+// NVIDIA's compiler would copy it byte by byte.
+INLINE Activation activation_at(const local Activation *a) { return (Activation){a->kind, a->alpha, a->beta}; }
+
 INLINE float quick_logistic(float x) { return quick_reciprocal(1.0f + quick_exp2(-M_LOG2E_F * x)); }
 
 // Special functions are the limit, and fp16 can do with one.

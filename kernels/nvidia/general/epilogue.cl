@@ -199,7 +199,7 @@ INLINE void finish_tile(const Worker *w, float *sums, uint rows, int2 origin) {
             const float2 slope = PARAMETERS(w)->zw;
             EACH_SUM(sums[i] = leaky(sums[i], OF_CHANNEL(slope, i)));
         }
-        if (steps & ACTIVATES) activate_sums(sums, rows, layer->activation);
+        if (steps & ACTIVATES) activate_sums(sums, rows, activation_at(&layer->activation));
         if (steps & RESCALES) {
             const float4 scale_and_shift = PARAMETERS(w)[1];
             EACH_SUM(sums[i] = sums[i] * OF_CHANNEL(scale_and_shift.xy, i) + OF_CHANNEL(scale_and_shift.zw, i));

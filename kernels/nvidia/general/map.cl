@@ -133,7 +133,7 @@ INLINE float8 finished(const Worker *w, float8 value, uint plane) {
     const local Layer *layer = LAYER(w);
     Plane x = {value};
     if (MAP_OP(w)->slopes) x.all = with_coefficients(w, x.all, MAP_OP(w)->slopes, plane);
-    if (layer->activation.kind) x.all = activated(x.all, layer->activation);
+    if (layer->activation.kind) x.all = activated(x.all, activation_at(&layer->activation));
     EACH(i, 8) x.at[i] = 8 * plane + i < layer->channels ? x.at[i] : 0.0f;
     return x.all;
 }

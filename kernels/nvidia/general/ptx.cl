@@ -9,10 +9,11 @@ INLINE uint address_of(const local void *pointer) { return (uint)(size_t)pointer
 
 INLINE local uint4 *at_address(uint address) { return (local uint4 *)(size_t)address; }
 
-// The first build is wanted for its PTX alone. The host removes this.
+// The first build is wanted for its PTX alone. The host removes the exit, and tells the assembler to leave loops alone.
 INLINE void begin_kernel(void) {
 #if WGMMA
     asm volatile("exit; //sm_90 only");
+    asm volatile("//no more unrolling");
 #endif
 }
 

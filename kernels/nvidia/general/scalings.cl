@@ -68,7 +68,7 @@ INLINE void dense_rows(Worker *w, uint2 wait) {
         ROLLED for (uint apart = 1; apart < lanes; apart *= 2) sum += as_float(swap_lanes(as_uint(sum), apart));
         if (row < rows && !(w->id & lanes - 1)) {
             const uint channel = d->rows ? row : first + row;
-            const float value = channel < d->channels ? activate(sum, d->activation) : row + 1 == d->rows;
+            const float value = channel < d->channels ? activate(sum, activation_at(&d->activation)) : row + 1 == d->rows;
             global float *to = scaling_of(w, LAYER(w)->output, d->channels) + channel;
             if (d->rows) ((local float *)(w->memory + d[1].inputs))[row] = value;
             else to[0] = value, to[scaling_pitch(d->channels)] = 0.0f;

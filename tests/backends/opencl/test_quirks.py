@@ -138,3 +138,9 @@ def test_retargeting_uncovers_the_hopper_instructions():
     )
     after = b".target sm_90a, texmode_independent\n.reqntid 512, 1, 1\n.minnctapersm 1\n\nwgmma.fence;"
     assert quirks.retargeted(before) == after
+
+
+@pytest.mark.parametrize("mark", [b"", b"//no more unrolling"])
+def test_a_kernel_can_forbid_the_assembler_to_unroll(mark):
+    ptx = quirks.retargeted(b".target sm_90\n.address_size 64\n.entry k() {\n//sm_90a wgmma.fence;\n" + mark)
+    assert (b'.address_size 64\n.pragma "nounroll";\n.entry' in ptx) == bool(mark)

@@ -26,6 +26,7 @@ _THREAD_SETTINGS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT")  # its ol
 _SET_BY_LIBRARIES = ("PYOPENCL_HOME", "HWLOC_PLUGINS_PATH")  # by pyopencl and PoCL, for their own start
 _SIGACTION_BYTES = 256  # more than any system's struct sigaction
 _PTX_MARK = b"//sm_90a "
+_ROLLED_MARK = b"//no more unrolling"
 # A helper process is ended without a chance to tidy up, so it shares any scratch folder of this one.
 helper_settings = {SPECIALIZATION: "0", "PYOPENCL_NO_CACHE": "1"}
 _names: dict[int, Any] = {}  # of the renamed devices; PoCL keeps pointers to these
@@ -151,6 +152,9 @@ def retargeted(binary: bytes) -> bytes:
         return binary
     ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", binary)
     ptx = re.sub(rb"(\.reqntid[^\n]*)", rb"\1\n.minnctapersm 1", ptx)  # setmaxnreg needs a known budget
+    # ptxas 13.0 can lose a loop's own pragma, and unrolling the products costs a twelfth of the speed.
+    if _ROLLED_MARK in ptx:
+        ptx = re.sub(rb"(\.address_size \d+)", rb'\1\n.pragma "nounroll";', ptx)
     return ptx.replace(_PTX_MARK, b"").replace(b"exit; //sm_90 only", b"")
 
 
