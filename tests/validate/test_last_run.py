@@ -107,6 +107,13 @@ def test_fault_in_the_tuned_path_alone_is_found_and_isolated(device, monkeypatch
     ]
 
 
+@pytest.mark.parametrize(("gain", "suggested"), [(1, False), (1.0002, True), (1.01, False)])
+def test_a_near_miss_suggests_isolation(dumps, gain, suggested):
+    np.save(dumps / "001_conv_1.npy", np.load(dumps / "001_conv_1.npy") * np.float32(gain))
+    report = compare("--no-torch")
+    assert (report["passed"], "--isolate" in "".join(report["notes"])) == (gain == 1, suggested)
+
+
 def test_isolation_passes_on_sound_kernels(dumps):
     report = compare("--no-torch", "--isolate")
     assert report["passed"] and f"{dumps.name} tuned" in report["layers"][3]["checks"]

@@ -140,7 +140,8 @@ def _check_arguments(inputs: tuple[str, ...], weights: str | None, flags: dict[s
     metavar="NAME|N",
     multiple=True,
     callback=lambda ctx, param, heads: heads or None,
-    help="The output to use, by name or by number from 0. Several are joined.  [default: the first]",
+    help="The output to use, by name or by number from 0. Several are joined.  "
+    "[default: the first of the largest]",
 )
 @click.option(
     "--multi-label",

@@ -24,6 +24,8 @@ from unetcl.validate.measure import KERNEL_TOLERANCE, MASK_TOLERANCE, logits_of,
 from unetcl.validate.rounding import FACTOR, Rounding
 from unetcl.validate.run_file import Run, RunDevice, model_of, read_run
 
+_NEAR = 3  # times the tolerance
+
 
 def compare_run(
     results: Path,
@@ -85,6 +87,11 @@ def compare_run(
     result.check_layers(kept.items() or reference, logits_of(graph), pairs, [keep_outputs, *observers])
     if not isolate:
         _check_masks(result, run, source, outputs, x.shape[2:], mask_tolerance, rounding)
+        if (first := result.first_failure) and first.difference.passes(_NEAR * first.tolerance):
+            result.notes.append(
+                "The first error is close to the tolerance, as rounding that builds up over many layers "
+                "can be. Add --isolate to tell that from a faulty kernel."
+            )
     return result
 
 

@@ -6,6 +6,7 @@ import operator
 import re
 import reprlib
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,7 +42,8 @@ def convert_module(module: Any, shape: Any) -> Source:
 
 def convert_script(path: Path, signature: Signature | None, size: Size) -> Source:
     try:
-        module = torch.jit.load(path, map_location="cpu")
+        with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
+            module = torch.jit.load(path, map_location="cpu")
     except (RuntimeError, ValueError) as error:
         raise ModelError(f"PyTorch {torch.__version__} cannot load {path.name}: {_gist(error)}") from None
     shapes, layouts = signature or (_guessed_shapes(module, size, path.name), ())
