@@ -20,9 +20,8 @@ _MAP_FIXED = 0x10
 
 def _pinned(queue: Any, nbytes: int) -> Array:
     buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
-    return cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, nbytes, np.uint8)[
-        0
-    ]
+    access = cl.map_flags.READ | cl.map_flags.WRITE
+    return cl.enqueue_map_buffer(queue, buffer, access, 0, nbytes, np.uint8)[0]
 
 
 class Outbox:

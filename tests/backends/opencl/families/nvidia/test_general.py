@@ -7,7 +7,7 @@ from tests.backends.opencl.families.nvidia import emulator
 from unetcl.backends.engine import TOLERANCE, RunSpec, wrong_pixels
 from unetcl.backends.numpy import NumpyEngine
 from unetcl.backends.opencl.engine import OpenCLEngine
-from unetcl.backends.opencl.families.nvidia.general import launches, transfers
+from unetcl.backends.opencl.families.nvidia.general import launches, records, transfers
 from unetcl.backends.opencl.planning.family import choose_families
 from unetcl.backends.opencl.planning.hardware import Hardware
 from unetcl.backends.opencl.planning.plan import OUTBOX
@@ -346,3 +346,19 @@ def test_fp32_carries_large_values_to_a_clip_within_the_tolerance(hopper):
     exact = hidden @ last.weights[..., 0, 0].T + last.bias
     found = OpenCLEngine(graph, hopper(3), families=["wgmma"]).run(pixels, RunSpec())
     assert measure(found, exact).passes(TOLERANCE["fp32"])
+
+
+def test_a_window_is_not_all_delivered_before_the_whole_image_has_arrived():
+    """The host would start its next image while this launch still waits for bytes."""
+    net = RandomGraph(2)
+    net.conv(net.input, 1)
+    planner = Planner(net.graph(), HOPPER, "fp16", choose_families(HOPPER, "fp16", ["wgmma"]))
+    launch = planner.tuned((1, 600, 500, 2), np.uint8, JOB._replace(window=Window(0, 0, 8, 8))).launches[0]
+    jobs, tables = launch.args[0].values[:-1], launch.args[6].values
+    kinds = [tables[16 * job["record"] :][:128].view(records.LAYER)["kind"][0] for job in jobs]
+    needed = {len(jobs) - 1 - kinds[::-1].index(records.DELIVER)}
+    for index in reversed(range(len(jobs))):
+        if index in needed:
+            waits = tables.view(np.uint32).reshape(-1, 2)[jobs[index]["waits"] :][: jobs[index]["wait_count"]]
+            needed.update(np.flatnonzero(np.isin(jobs["counter"], waits[:, 0])))
+    assert max(jobs["partials"][index] for index in needed if kinds[index] == records.IMPORT) == 600 * 500 * 2

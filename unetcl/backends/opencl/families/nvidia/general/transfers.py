@@ -134,5 +134,8 @@ class Delivery(NamedTuple):
         jobs = filled(records.JOB, len(first), image=parcels, first=first, count=count, **record)
         image, row = np.divmod(np.stack([first, first + count - 1]) // window.width, window.height)
         top, bottom = image * source.shape.height + window.top + row
+        # The last parcel also waits for the rows below the window. The host must not start its next image
+        # while this launch still reads the pinned memory.
+        bottom[-1] = source.shape.batch * source.shape.height - 1
         space.paths.add("delivery")
         return Jobs(jobs, parcels, [(source.memory, top, bottom)], {}, 0, JOB_CYCLES)
