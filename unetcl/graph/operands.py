@@ -38,10 +38,11 @@ class Operands:
 
     def readings(self, name: str) -> list[tuple[Operand, ...]]:
         """The tensor as a concatenation of operands, with the most work done on loading first."""
-        upsampled = (3, 2, 0)[self.shapes[name].rank < 3 :]
+        upsampled = (3, 2, 0) if self.shapes[name].rank == 3 else (2, 0)
         node = self.graph[name]
         outer = node.inputs if isinstance(node.op, ops.Concat) else (name,)
         ways = [self._parts(name, axes, True) for axes in upsampled]
+        # Next, with any inner concatenation read whole.
         ways += [tuple(self.operand(each, axes, True) for each in outer) for axes in upsampled]
         ways += [self._parts(name, axes, False) for axes in upsampled]
         return list(dict.fromkeys([*ways, (self.plain(name),)]))

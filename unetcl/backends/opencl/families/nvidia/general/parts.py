@@ -58,16 +58,17 @@ def place_parts(layers: Sequence[Work], space: Space) -> list[Work]:
             wholes.setdefault(layer.whole, []).append(layer)
     addresses, in_place = space.addresses, set[int]()
     for whole, parts in reversed(wholes.items()):
-        if (start := addresses.get(parts[0].source)) is not None and all(
-            addresses.get(part.source) == start + part.offset for part in parts
-        ):
-            addresses.setdefault(whole, start)
+        start = addresses.get(parts[0].source)
+        if start is not None and all(addresses.get(part.source) == start + part.offset for part in parts):
+            addresses.setdefault(whole, start)  # its parts lie in order already
         for part in parts:
-            address, piece = space.address(whole) + part.offset, part.source
-            if addresses.setdefault(piece, address) == address:
+            address = space.address(whole) + part.offset
+            if addresses.setdefault(part.source, address) == address:
+                piece = part.source
                 in_place.add(id(part))
                 space.paths.add("concatenation in place")
             else:
-                addresses[piece := part.copy.output.memory] = address
+                piece = part.copy.output.memory
+                addresses[piece] = address
             space.pieces.setdefault(whole, []).append(piece)
     return [layer for layer in layers if id(layer) not in in_place]
